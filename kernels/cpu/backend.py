@@ -1,0 +1,166 @@
+"""The kernel interface on the CPU. Activations are float32; weights and the cache keep the model's dtype."""
+
+import platform
+from collections.abc import Sequence
+
+import llvmlite
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from seriatim.kernels.cpu import attention, linear, logprobs, rowwise, sampling
+from seriatim.kernels.cpu.jit import Array
+from seriatim.kernels.cpu.simd import LANES
+from seriatim.kernels.interface import (
+    Batch,
+    HeadNorm,
+    Kernels,
+    KVCache,
+    Linear,
+    Logprobs,
+    Rope,
+    SamplingState,
+)
+
+_CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float32: torch.float32}
+_NO_VECTOR = np.empty(0, np.float32)
+_NO_MATRIX = np.empty((0, 0), np.float32)
+
+
+def _array(tensor: Tensor) -> Array:
+    # The kernels address memory directly, so a strided view would be misread in silence.
+    if not tensor.is_contiguous():
+        raise ValueError(f"CPU kernels need contiguous tensors, not strides {tensor.stride()}")
+    return tensor.numpy()
+
+
+def _arrays(*tensors: Tensor) -> Sequence[Array]:
+    return [_array(tensor) for tensor in tensors]
+
+
+def _stored(tensor: Tensor) -> Array:
+    return tensor.view(_CARRIERS[tensor.dtype]).numpy()
+
+
+class CpuKernels(Kernels):
+    """Use it on the thread that made it: Numba keeps its thread count per thread."""
+
+    device = torch.device("cpu")
+    activation_dtype = torch.float32
+
+    def __init__(self, threads: int = 1) -> None:
+        self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(self.threads)
+        self._scratch_memory = np.empty((self.threads, 0), np.float32)
+        self._tickets = np.zeros(1, np.int64)
+
+    def _scratch(self, floats: int) -> Array:
+        """At least that many floats for each thread, on cache lines of its own."""
+        if self._scratch_memory.shape[1] < floats:
+            self._scratch_memory = torch.zeros(self.threads, floats + -floats % LANES).numpy()
+        return self._scratch_memory
+
+    def identity(self) -> dict[str, str]:
+        return {
+            "device": f"cpu-{platform.machine()}",
+            "numba": numba.__version__,
+            "llvm": llvmlite.__version__,
+        }
+
+    def pack_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        padded_bias = None if bias is None else linear.pad_to_tiles(bias.float())
+        return Linear(linear.pack(weight), padded_bias, weight.shape[0], weight.shape[1])
+
+    def new_cache(
+        self, num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype
+    ) -> KVCache:
+        slots = num_blocks * block_size
+        keys = torch.empty(num_kv_heads, -(-slots // LANES), head_dim, LANES, dtype=dtype)
+        values = torch.empty(num_kv_heads, slots, head_dim + -head_dim % LANES, dtype=dtype)
+        return KVCache(keys, values, num_kv_heads, head_dim, block_size)
+
+    def embed(self, tokens: Tensor, table: Linear, first_id: int, out: Tensor) -> None:
+        paired = table.packed.dtype == torch.bfloat16
+        linear.embed(_array(tokens), _stored(table.packed), paired, first_id, table.out_features, _array(out))
+
+    def linear(self, x: Tensor, weight: Linear, out: Tensor) -> None:
+        inputs, outputs = _array(x), _array(out)
+        if inputs.shape[1] != weight.in_features or outputs.shape != (len(inputs), weight.out_features):
+            wanted = (weight.out_features, weight.in_features)
+            raise ValueError(f"a weight of shape {wanted} cannot take {inputs.shape} to {outputs.shape}")
+        if len(inputs):
+            bias = _NO_VECTOR if weight.bias is None else _array(weight.bias)
+            linear.linear(inputs, _stored(weight.packed), bias, outputs, self._scratch(linear.SCRATCH_FLOATS))
+
+    def add_rms_norm(
+        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor
+    ) -> None:
+        added = _NO_MATRIX if delta is None else _array(delta)
+        rowwise.add_rms_norm(_array(residual), added, _array(weight), eps, _array(out))
+
+    def rope_and_cache(
+        self, qkv: Tensor, norm: HeadNorm | None, rope: Rope, batch: Batch, cache: KVCache, queries: Tensor
+    ) -> None:
+        rowwise.rope_and_cache(
+            _array(qkv),
+            _array(norm.query) if norm else _NO_VECTOR,
+            _array(norm.key) if norm else _NO_VECTOR,
+            norm.eps if norm else 0.0,
+            _array(rope.cos),
+            _array(rope.sin),
+            _array(batch.seats),
+            _array(batch.positions),
+            _array(batch.block_tables),
+            cache.block_size,
+            _stored(cache.keys),
+            _stored(cache.values),
+            _array(queries),
+        )
+
+    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, out: Tensor) -> None:
+        group = queries.shape[1] // cache.head_dim // cache.num_kv_heads
+        attention.attention(
+            _array(queries),
+            _stored(cache.keys),
+            _stored(cache.values),
+            _array(batch.seats),
+            _array(batch.positions),
+            _array(batch.query_starts),
+            _array(batch.block_tables),
+            cache.block_size,
+            scale,
+            _array(out),
+            self._scratch(attention.scratch_floats(group, cache.head_dim)),
+            self._tickets,
+        )
+
+    def silu_and_mul(self, gate_up: Tensor, out: Tensor) -> None:
+        rowwise.silu_and_mul(_array(gate_up), _array(out))
+
+    def adjust_logits(
+        self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
+    ) -> None:
+        sampling.adjust_logits(
+            *_arrays(logits, seats, positions, state.history, state.prompt_len),
+            *_arrays(state.repetition_penalty, state.frequency_penalty, state.presence_penalty),
+            *_arrays(state.num_biases, state.bias_ids, state.bias_values, out),
+            *[self._scratch(logits.shape[1]).view(np.int32)],
+        )
+
+    def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor) -> None:
+        sampling.apply_mask(*_arrays(scores, rows, masks))
+
+    def sample(
+        self, scores: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
+    ) -> None:
+        sampling.sample(
+            *_arrays(scores, seats, positions, state.vocab_limit, state.temperature),
+            *_arrays(state.min_p, state.top_k, state.top_p, state.seed, state.choice, out),
+            *[self._scratch(sampling.scratch_floats(scores.shape[1]))],
+        )
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, num_top: Tensor, out: Logprobs) -> None:
+        logprobs.logprobs(
+            *_arrays(logits, tokens, num_top, out.chosen, out.rank, out.top_ids, out.top_values)
+        )

@@ -1,0 +1,143 @@
+"""Kernels that treat each token on its own: norms, the gated activation, rope and the cache write."""
+
+import numpy as np
+
+from seriatim.kernels.cpu.functions import exp
+from seriatim.kernels.cpu.jit import Array, kernel, prange, routine
+from seriatim.kernels.cpu.simd import (
+    LANES,
+    Pointer,
+    at,
+    fma,
+    lane_sum,
+    load_first,
+    splat,
+    store_first,
+    write,
+)
+
+# Below this many tokens, waking the other threads costs more than they save.
+_PARALLEL_ROWS = 16
+
+
+@routine
+def _rms_norm(x: Pointer, weight: Pointer, width: int, eps: float, out: Pointer) -> None:
+    squares = splat(0.0)
+    for i in range(0, width, LANES):
+        values = load_first(x, i, width - i, 0.0)
+        squares = fma(values, values, squares)
+    scale = splat(np.float32(1) / np.sqrt(lane_sum(squares) / np.float32(width) + np.float32(eps)))
+    for i in range(0, width, LANES):
+        left = width - i
+        store_first(out, i, left, load_first(x, i, left, 0.0) * scale * load_first(weight, i, left, 0.0))
+
+
+@routine
+def _add_rms_norm_row(residual: Array, delta: Array, weight: Array, eps: float, out: Array, row: int) -> None:
+    width = len(weight)
+    x = at(residual, row * width)
+    if len(delta):
+        for i in range(0, width, LANES):
+            left = width - i
+            store_first(
+                x, i, left, load_first(x, i, left, 0.0) + load_first(delta, row * width + i, left, 0.0)
+            )
+    _rms_norm(x, at(weight, 0), width, eps, at(out, row * width))
+
+
+@kernel
+def add_rms_norm(residual: Array, delta: Array, weight: Array, eps: float, out: Array) -> None:
+    if len(out) < _PARALLEL_ROWS:
+        for row in range(len(out)):
+            _add_rms_norm_row(residual, delta, weight, eps, out, row)
+    else:
+        for row in prange(len(out)):
+            _add_rms_norm_row(residual, delta, weight, eps, out, np.int64(row))
+
+
+@routine
+def _silu_and_mul_row(gate_up: Array, out: Array, row: int) -> None:
+    width = out.shape[1]
+    source = at(gate_up, 2 * row * width)
+    for i in range(0, width, LANES):
+        gate, up = load_first(source, i, width - i, 0.0), load_first(source, width + i, width - i, 0.0)
+        store_first(out, row * width + i, width - i, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
+
+
+@kernel
+def silu_and_mul(gate_up: Array, out: Array) -> None:
+    if len(out) < _PARALLEL_ROWS:
+        for row in range(len(out)):
+            _silu_and_mul_row(gate_up, out, row)
+    else:
+        for row in prange(len(out)):
+            _silu_and_mul_row(gate_up, out, np.int64(row))
+
+
+@routine
+def _rotate(x: Pointer, cos: Pointer, sin: Pointer, half: int, out: Pointer) -> None:
+    for i in range(0, half, LANES):
+        left = half - i
+        a, b = load_first(x, i, left, 0.0), load_first(x, half + i, left, 0.0)
+        c, s = load_first(cos, i, left, 0.0), load_first(sin, i, left, 0.0)
+        store_first(out, i, left, a * c - b * s)
+        store_first(out, half + i, left, b * c + a * s)
+
+
+@routine
+def _rope_row(
+    qkv: Array,
+    query_norm: Array,
+    key_norm: Array,
+    eps: float,
+    cos: Array,
+    sin: Array,
+    position: int,
+    block_table: Array,
+    block_size: int,
+    keys: Array,
+    values: Array,
+    queries: Array,
+) -> None:
+    kv_heads, _, head_dim, _ = keys.shape
+    heads, half = len(queries) // head_dim, head_dim // 2
+    slot = np.int64(block_table[position // block_size]) * block_size + position % block_size
+    for head in range(heads + kv_heads):
+        x = at(qkv, head * head_dim)
+        if len(query_norm):
+            _rms_norm(x, at(query_norm, 0) if head < heads else at(key_norm, 0), head_dim, eps, x)
+        rotated = at(queries, head * head_dim) if head < heads else x
+        _rotate(x, at(cos, position * half), at(sin, position * half), half, rotated)
+    for head in range(kv_heads):
+        key = at(keys, (head * keys.shape[1] + slot // LANES) * head_dim * LANES + slot % LANES)
+        value = at(values, (head * values.shape[1] + slot) * values.shape[2])
+        for d in range(head_dim):
+            write(key, d * LANES, qkv[(heads + head) * head_dim + d])
+        for d in range(head_dim):
+            write(value, d, qkv[(heads + kv_heads + head) * head_dim + d])
+
+
+@kernel
+def rope_and_cache(
+    qkv: Array,
+    query_norm: Array,
+    key_norm: Array,
+    eps: float,
+    cos: Array,
+    sin: Array,
+    seats: Array,
+    positions: Array,
+    block_tables: Array,
+    block_size: int,
+    keys: Array,
+    values: Array,
+    queries: Array,
+) -> None:
+    if len(qkv) < _PARALLEL_ROWS:
+        for t in range(len(qkv)):
+            x, position, table, q = qkv[t], positions[t], block_tables[seats[t]], queries[t]
+            _rope_row(x, query_norm, key_norm, eps, cos, sin, position, table, block_size, keys, values, q)
+    else:
+        for t in prange(len(qkv)):
+            x, position, table, q = qkv[t], positions[t], block_tables[seats[t]], queries[t]
+            _rope_row(x, query_norm, key_norm, eps, cos, sin, position, table, block_size, keys, values, q)

@@ -1,0 +1,214 @@
+"""From logits to a token: biases, penalties, masks, cut-offs and the Gumbel maximum."""
+
+import numpy as np
+
+from seriatim.kernels.cpu.functions import exp, largest, log
+from seriatim.kernels.cpu.jit import Array, kernel, prange, routine
+from seriatim.kernels.cpu.simd import LANES, any_at_least, at, load_first, splat, store_first
+from seriatim.kernels.interface import NO_TOKEN, SAMPLING_WINDOW, TOP_P_BITS
+
+_RADIX_BITS = 11
+_WORD = np.uint64(0xFFFFFFFF)
+_HALF = np.uint64(32)
+
+
+def scratch_floats(vocab_size: int) -> int:
+    return 3 * vocab_size
+
+
+@routine
+def _penalise(
+    scores: Array,
+    history: Array,
+    prompt_len: int,
+    repetition: float,
+    frequency: float,
+    presence: float,
+    seen: Array,
+) -> None:
+    """`seen` counts 2 for each use in the output, and has its lowest bit set by any use."""
+    for token in history:
+        seen[token] = 0
+    for position, token in enumerate(history):
+        seen[token] = (seen[token] | 1) + (2 if position >= prompt_len else 0)
+    for token in history:
+        if seen[token]:
+            score = scores[token] / repetition if scores[token] > 0 else scores[token] * repetition
+            if seen[token] > 1:
+                score = score - frequency * np.float32(seen[token] // 2) - presence
+            scores[token], seen[token] = score, 0
+
+
+@kernel
+def adjust_logits(
+    logits: Array,
+    seats: Array,
+    positions: Array,
+    history: Array,
+    prompt_len: Array,
+    repetition: Array,
+    frequency: Array,
+    presence: Array,
+    num_biases: Array,
+    bias_ids: Array,
+    bias_values: Array,
+    out: Array,
+    scratch: Array,
+) -> None:
+    for thread in prange(len(scratch)):
+        for row in range(np.int64(thread), len(logits), len(scratch)):
+            s, scores = seats[row], out[row]
+            for token in range(len(scores)):
+                scores[token] = logits[row, token]
+            for i in range(num_biases[s]):
+                scores[bias_ids[s, i]] += bias_values[s, i]
+            if repetition[s] != 1 or frequency[s] != 0 or presence[s] != 0:
+                tokens = history[s, : positions[row]]
+                _penalise(
+                    scores, tokens, prompt_len[s], repetition[s], frequency[s], presence[s], scratch[thread]
+                )
+
+
+@kernel
+def apply_mask(scores: Array, rows: Array, masks: Array) -> None:
+    for i in prange(len(rows)):
+        for word in range(-(-scores.shape[1] // 32)):
+            if masks[i, word] != -1:
+                for token in range(32 * word, min(32 * word + 32, scores.shape[1])):
+                    if not masks[i, word] >> (token & 31) & 1:
+                        scores[rows[i], token] = -np.inf
+
+
+@routine
+def _philox(seed: int, index: int, position: int, choice: int) -> tuple[np.uint64, ...]:
+    key0, key1 = np.uint64(seed) & _WORD, np.uint64(seed) >> _HALF
+    a, b, c, d = np.uint64(index), np.uint64(position), np.uint64(choice), np.uint64(0)
+    for _ in range(10):
+        p, q = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
+        a, b, c, d = (q >> _HALF) ^ b ^ key0, q & _WORD, (p >> _HALF) ^ d ^ key1, p & _WORD
+        key0, key1 = (key0 + np.uint64(0x9E3779B9)) & _WORD, (key1 + np.uint64(0xBB67AE85)) & _WORD
+    return a, b, c, d
+
+
+@routine
+def _keep_best(ids: Array, gaps: Array, weights: Array, count: int, target: int) -> int:
+    """Keep the smallest gaps until their weights reach `target`, and any tied with the last.
+
+    A radix select: gaps are not negative, so their bits order as they do. No weights means 1 each.
+    """
+    bits = gaps.view(np.int32)
+    bound = 0
+    for shift in range(2 * _RADIX_BITS, -1, -_RADIX_BITS):
+        totals = np.zeros(1 << _RADIX_BITS, np.int64)
+        for i in range(count):
+            if bits[i] >> (shift + _RADIX_BITS) == bound:
+                totals[bits[i] >> shift & len(totals) - 1] += np.int64(weights[i]) if len(weights) else 1
+        digit = 0
+        while totals[digit] < target:
+            target -= totals[digit]
+            digit += 1
+        bound = bound << _RADIX_BITS | digit
+    kept = 0
+    for i in range(count):
+        ids[kept], gaps[kept] = ids[i], gaps[i]
+        kept += bits[kept] <= bound
+    return kept
+
+
+@routine
+def _keep_top_p(ids: Array, gaps: Array, weights: Array, count: int, top_p: float) -> int:
+    for i in range(0, count, LANES):
+        scaled = exp(splat(0.0) - load_first(gaps, i, count - i, 0.0)) * splat(2.0**TOP_P_BITS)
+        store_first(weights, i, count - i, scaled)
+    total = np.int64(0)
+    for i in range(count):
+        total += np.int64(weights[i])
+    return _keep_best(ids, gaps, weights, count, max(1, int(np.ceil(np.float64(top_p) * total))))
+
+
+@routine
+def _gumbel_max(ids: Array, gaps: Array, count: int, seed: int, position: int, choice: int) -> int:
+    best, best_id = np.float32(-np.inf), NO_TOKEN
+    index, words = 0, _philox(seed, 0, position, choice)
+    for i in range(count):
+        if ids[i] >> 2 != index:
+            index = np.int64(ids[i] >> 2)
+            words = _philox(seed, index, position, choice)
+        u = (np.float64(words[ids[i] & 3] >> np.uint64(9)) + 0.5) * 2.0**-23
+        # Noise is below -log(1 - u). That settles almost every token without the two logarithms.
+        lead = np.float64(best) + gaps[i]
+        if (lead > 3 and u < 0.95) or (lead > 7 and u < 0.999):
+            continue
+        score = np.float32(-log(-log(u))) - gaps[i]
+        if score > best:
+            best, best_id = score, ids[i]
+    return best_id
+
+
+@routine
+def _sample_row(
+    scores: Array,
+    temperature: float,
+    min_p: float,
+    top_k: int,
+    top_p: float,
+    seed: int,
+    position: int,
+    choice: int,
+    scratch: Array,
+) -> int:
+    size = len(scores)
+    peak = largest(at(scores, 0), size)
+    if not np.isfinite(peak):
+        return NO_TOKEN
+    if temperature == 0:
+        token = 0
+        while not any_at_least(load_first(scores, token, size - token, -np.inf), peak):
+            token += LANES
+        while scores[token] != peak:
+            token += 1
+        return token
+
+    # A candidate's gap is how far its scaled logit lies below the best.
+    ids, gaps, weights = scratch[:size].view(np.int32), scratch[size : 2 * size], scratch[2 * size :]
+    window = np.float32(min(SAMPLING_WINDOW, -log(np.float64(min_p))) if min_p > 0 else SAMPLING_WINDOW)
+    for i in range(0, size, LANES):
+        store_first(
+            weights, i, size - i, (splat(peak) - load_first(scores, i, size - i, 0.0)) / splat(temperature)
+        )
+    count = 0
+    for token in range(size):
+        ids[count], gaps[count] = (
+            token,
+            abs(weights[token]),
+        )  # abs turns a -0.0 into the 0.0 that sorts first.
+        count += weights[token] <= window
+    if 0 < top_k < count:
+        count = _keep_best(ids, gaps, weights[:0], count, np.int64(top_k))
+    if top_p < 1:
+        count = _keep_top_p(ids, gaps, weights, count, top_p)
+    return _gumbel_max(ids, gaps, count, seed, position, choice)
+
+
+@kernel
+def sample(
+    scores: Array,
+    seats: Array,
+    positions: Array,
+    vocab_limit: Array,
+    temperature: Array,
+    min_p: Array,
+    top_k: Array,
+    top_p: Array,
+    seed: Array,
+    choice: Array,
+    out: Array,
+    scratch: Array,
+) -> None:
+    for thread in prange(len(scratch)):
+        for row in range(np.int64(thread), len(scores), len(scratch)):
+            s, own = seats[row], scratch[thread]
+            live = scores[row, : vocab_limit[s]]
+            out[row] = _sample_row(
+                live, temperature[s], min_p[s], top_k[s], top_p[s], seed[s], positions[row], choice[s], own
+            )

@@ -1,0 +1,172 @@
+"""What a back end provides.
+
+Every back end that serves keeps one rule: the order of each floating-point sum depends on the model's
+shape and the token's position, and on nothing else.
+
+The calls are shaped for graph capture. Results go to buffers that the caller owns, whatever varies by
+step is read from tensors, and nothing comes back to the host. Tensors are contiguous, and indices int32.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Raise this with any change that can move a bit of any result. It is part of the fingerprint.
+NUMERICS_VERSION = 1
+
+# Gumbel noise lies within (-2.9, 16.7), so a token this far below the best scaled logit cannot win.
+SAMPLING_WINDOW = 20.0
+# Top-p adds probabilities as integers with this many fraction bits, so their order cannot matter.
+TOP_P_BITS = 32
+# What `sample` writes for a row that has no finite, unmasked logit.
+NO_TOKEN = -1
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A weight matrix in the layout of the back end that packed it."""
+
+    packed: Tensor
+    bias: Tensor | None
+    out_features: int
+    in_features: int
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's keys and values, in the layout of the back end that made it."""
+
+    keys: Tensor
+    values: Tensor
+    num_kv_heads: int
+    head_dim: int
+    block_size: int
+
+
+@dataclass(frozen=True)
+class Rope:
+    cos: Tensor  # [max_model_len, head_dim / 2], float32
+    sin: Tensor
+
+
+@dataclass(frozen=True)
+class HeadNorm:
+    """RMS norm of each query and key head, before the rotation."""
+
+    query: Tensor  # [head_dim], float32
+    key: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where the tokens of one forward pass stand. A seat is a running sequence's row in per-seat tensors."""
+
+    seats: Tensor  # [tokens]
+    positions: Tensor  # [tokens], consecutive within a sequence
+    query_starts: Tensor  # [sequences + 1], each sequence's first token
+    block_tables: Tensor  # [seats, max blocks]
+
+
+@dataclass(frozen=True)
+class SamplingState:
+    """What the sampler knows of each seat. Tensors are [seats] unless noted."""
+
+    history: Tensor  # [seats, max_model_len], prompt then output
+    prompt_len: Tensor
+    vocab_limit: Tensor  # ids from here up are padding, and never sampled
+    seed: Tensor  # int64
+    choice: Tensor
+    temperature: Tensor  # 0 is greedy
+    top_k: Tensor  # 0 is off
+    top_p: Tensor
+    min_p: Tensor
+    repetition_penalty: Tensor
+    frequency_penalty: Tensor
+    presence_penalty: Tensor
+    num_biases: Tensor
+    bias_ids: Tensor  # [seats, max biases], distinct
+    bias_values: Tensor  # [seats, max biases]
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    chosen: Tensor  # [rows], float32
+    rank: Tensor  # [rows], from 1; ties go to the lower id
+    top_ids: Tensor  # [rows, max top], best first
+    top_values: Tensor  # [rows, max top], float32
+
+
+class Kernels(ABC):
+    """Logits are always float32. Other activations are of `activation_dtype`."""
+
+    device: torch.device
+    activation_dtype: torch.dtype
+
+    @abstractmethod
+    def identity(self) -> dict[str, str]:
+        """The device type and the compiler versions that can change a result."""
+
+    @abstractmethod
+    def pack_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """Take over a [out, in] weight, keeping its dtype."""
+
+    @abstractmethod
+    def new_cache(
+        self, num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype
+    ) -> KVCache:
+        """An uninitialised cache. No kernel lets a slot that was never written reach a result."""
+
+    @abstractmethod
+    def embed(self, tokens: Tensor, table: Linear, first_id: int, out: Tensor) -> None:
+        """out[i] = row tokens[i] - first_id of the table, or zeros if it has no such row."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Linear, out: Tensor) -> None:
+        """out = x @ weight.T + bias."""
+
+    @abstractmethod
+    def add_rms_norm(
+        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor
+    ) -> None:
+        """residual += delta, then out = rms_norm(residual) * weight."""
+
+    @abstractmethod
+    def rope_and_cache(
+        self, qkv: Tensor, norm: HeadNorm | None, rope: Rope, batch: Batch, cache: KVCache, queries: Tensor
+    ) -> None:
+        """Rotate the heads of [tokens, q | k | v], store keys and values, and write the queries out."""
+
+    @abstractmethod
+    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, out: Tensor) -> None:
+        """Causal attention of [tokens, heads * head_dim] over the cache, which already holds their keys."""
+
+    @abstractmethod
+    def silu_and_mul(self, gate_up: Tensor, out: Tensor) -> None:
+        """out = silu(gate) * up, from [tokens, gate | up]."""
+
+    @abstractmethod
+    def adjust_logits(
+        self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
+    ) -> None:
+        """Add biases, then apply penalties. `positions` are those of the tokens about to be picked."""
+
+    @abstractmethod
+    def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor) -> None:
+        """In scores[rows[i]], set id t to -inf unless bit t % 32 of masks[i, t // 32] is set."""
+
+    @abstractmethod
+    def sample(
+        self, scores: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
+    ) -> None:
+        """Apply temperature, min-p, top-k and top-p in that order, and pick the Gumbel maximum.
+
+        Tokens tied at a cut-off all stay, and a tie for the pick goes to the lower id. Token t's noise is
+        word t % 4 of Philox-4x32-10, keyed by the seed, at counter (t // 4, position, choice, 0).
+        """
+
+    @abstractmethod
+    def logprobs(self, logits: Tensor, tokens: Tensor, num_top: Tensor, out: Logprobs) -> None:
+        """Score each row's token and list its `num_top` best. A row is skipped if either is negative."""

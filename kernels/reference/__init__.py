@@ -1,0 +1,1 @@
+"""The plain back end that the others are tested against."""

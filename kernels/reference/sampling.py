@@ -1,0 +1,62 @@
+"""One row of sampling, written to be read."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seriatim.kernels.interface import NO_TOKEN, SAMPLING_WINDOW, TOP_P_BITS, SamplingState
+
+_WORD = 0xFFFFFFFF
+
+
+def philox(key: tuple[int, int], counters: Tensor) -> Tensor:
+    """Philox-4x32-10 of each row of [n, 4]."""
+    a, b, c, d = counters.numpy().astype(np.uint64).T
+    key0, key1 = key
+    for _ in range(10):
+        p, q = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = (q >> 32) ^ b ^ key0, q & _WORD, (p >> 32) ^ d ^ key1, p & _WORD
+        key0, key1 = (key0 + 0x9E3779B9) & _WORD, (key1 + 0xBB67AE85) & _WORD
+    return torch.from_numpy(np.stack([a, b, c, d], axis=1).astype(np.int64))
+
+
+def gumbel_noise(seed: int, choice: int, position: int, size: int) -> Tensor:
+    counters = torch.tensor([[index, position, choice, 0] for index in range(math.ceil(size / 4))])
+    words = philox((seed & _WORD, seed >> 32 & _WORD), counters).flatten()[:size]
+    uniform = ((words >> 9).double() + 0.5) * 2.0**-23
+    return (-torch.log(-torch.log(uniform))).float()
+
+
+def adjust(logits: Tensor, seat: int, position: int, state: SamplingState) -> Tensor:
+    scores = logits.clone()
+    biases = int(state.num_biases[seat])
+    scores[state.bias_ids[seat, :biases]] += state.bias_values[seat, :biases]
+
+    history = state.history[seat, :position]
+    used = torch.bincount(history, minlength=len(scores)) > 0
+    uses = torch.bincount(history[int(state.prompt_len[seat]) :], minlength=len(scores))
+    repetition = state.repetition_penalty[seat]
+    scores = torch.where(used, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
+    return scores - state.frequency_penalty[seat] * uses - state.presence_penalty[seat] * (uses > 0)
+
+
+def pick(scores: Tensor, seat: int, position: int, state: SamplingState) -> int:
+    scores = scores[: int(state.vocab_limit[seat])]
+    scores = torch.where(scores.isnan(), -math.inf, scores)
+    if not scores.max().isfinite():
+        return NO_TOKEN
+    if state.temperature[seat] == 0:
+        return int(scores.argmax())
+
+    scaled = (scores - scores.max()) / state.temperature[seat]
+    scaled[scaled < max(-SAMPLING_WINDOW, float(state.min_p[seat].log()))] = -math.inf
+    if 0 < (top_k := int(state.top_k[seat])) < len(scaled):
+        scaled[scaled < scaled.topk(top_k).values[-1]] = -math.inf
+    if (top_p := float(state.top_p[seat])) < 1:
+        ranked = scaled.sort(descending=True).values
+        mass = (ranked.exp() * 2.0**TOP_P_BITS).long().cumsum(0)
+        scaled[scaled < ranked[mass >= math.ceil(top_p * int(mass[-1]))][0]] = -math.inf
+    noise = gumbel_noise(int(state.seed[seat]), int(state.choice[seat]), position, len(scaled))
+    return int((scaled + noise).argmax())

@@ -1,0 +1,40 @@
+"""Running every kernel once, so that no request waits for a compiler."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from seriatim.kernels.interface import Batch, Kernels, Logprobs, Rope, SamplingState
+
+_WIDTH = 16
+
+
+def warm_up(kernels: Kernels, dtype: torch.dtype) -> None:
+    """One token through a one-head toy. It needs no weights and no other rank."""
+
+    def zeros(kind: torch.dtype, *shape: int) -> Tensor:
+        return torch.zeros(1, *shape, dtype=kind, device=kernels.device)
+
+    x, y, gate_up, qkv = (zeros(kernels.activation_dtype, _WIDTH * factor) for factor in (1, 1, 2, 3))
+    index, angles = zeros(torch.int32), zeros(torch.float32, _WIDTH // 2)
+    batch = Batch(index, index, torch.cat([index, index + 1]), zeros(torch.int32, 1))
+    weight = kernels.pack_linear(torch.zeros(_WIDTH, _WIDTH, dtype=dtype))
+    cache = kernels.new_cache(1, _WIDTH, 1, _WIDTH, dtype)
+    kernels.embed(index, weight, 0, x)
+    kernels.add_rms_norm(x, None, zeros(torch.float32, _WIDTH)[0], 1.0, y)
+    kernels.linear(x, weight, y)
+    kernels.rope_and_cache(qkv, None, Rope(angles, angles), batch, cache, x)
+    kernels.attention(x, cache, batch, 1.0, y)
+    kernels.silu_and_mul(gate_up, y)
+
+    logits, scores, table = zeros(torch.float32, _WIDTH), zeros(torch.float32, _WIDTH), zeros(torch.int32, 1)
+    fields = {field.name: zeros(torch.float32) for field in dataclasses.fields(SamplingState)}
+    fields |= dict.fromkeys(("prompt_len", "choice", "top_k", "num_biases"), index)
+    fields |= {"history": table, "bias_ids": table, "bias_values": logits}
+    fields |= {"vocab_limit": index + 1, "seed": zeros(torch.int64)}
+    state, token = SamplingState(**fields), zeros(torch.int32)
+    kernels.adjust_logits(logits, index, index, state, scores)
+    kernels.apply_mask(scores, index, table)
+    kernels.sample(scores, index, index, state, token)
+    kernels.logprobs(logits, index, index, Logprobs(zeros(torch.float32), token, table, scores))
