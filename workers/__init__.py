@@ -1,0 +1,1 @@
+"""One rank of a model: weights, KV cache, forward pass and sampling."""

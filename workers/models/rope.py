@@ -1,0 +1,47 @@
+"""Rotary embedding tables that are the same on every machine."""
+
+import math
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from seriatim.kernels.interface import Rope
+from seriatim.workers.models.spec import ModelSpec
+
+_Doubles = npt.NDArray[np.float64]
+_POSITIONS_AT_ONCE = 1024
+
+
+def _frequencies(spec: ModelSpec) -> npt.NDArray[np.float32]:
+    """Rounded to float32 at the same steps as in transformers, since the models were trained on that."""
+    exponents = np.arange(0, spec.head_dim, 2, dtype=np.float32) / np.float32(spec.head_dim)
+    plain = np.float32(1) / np.array([spec.rope_theta ** float(e) for e in exponents], np.float32)
+    if (scaling := spec.rope_scaling) is None:
+        return plain
+    turns = scaling.original_max_position_embeddings / (2 * math.pi / plain)
+    band = scaling.high_freq_factor - scaling.low_freq_factor
+    kept = (
+        np.clip((turns - scaling.low_freq_factor) / band, 0, 1) if band else turns >= scaling.low_freq_factor
+    )
+    return np.asarray((1 - kept) * plain / scaling.factor + kept * plain, np.float32)
+
+
+def _cos_sin(angles: _Doubles) -> tuple[_Doubles, _Doubles]:
+    """By series, because a library's last bit depends on the CPU's vector width and on its version."""
+    x = angles - np.rint(angles / math.tau) * math.tau
+    square, cos, sin = x * x, np.ones_like(x), np.ones_like(x)
+    for n in range(24, 0, -2):
+        cos = 1 - cos * square / (n * (n - 1))
+        sin = 1 - sin * square / (n * (n + 1))
+    return cos, sin * x
+
+
+def make_rope(spec: ModelSpec, length: int, device: torch.device) -> Rope:
+    frequencies = _frequencies(spec)
+    cos, sin = np.empty((2, length, len(frequencies)), np.float32)
+    for start in range(0, length, _POSITIONS_AT_ONCE):
+        end = min(length, start + _POSITIONS_AT_ONCE)
+        angles = np.arange(start, end, dtype=np.float32)[:, None] * frequencies
+        cos[start:end], sin[start:end] = _cos_sin(angles.astype(np.float64))
+    return Rope(torch.from_numpy(cos).to(device), torch.from_numpy(sin).to(device))

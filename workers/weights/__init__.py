@@ -1,0 +1,1 @@
+"""Finding, identifying and reading checkpoints."""

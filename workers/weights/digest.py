@@ -1,0 +1,32 @@
+"""Identifying weights by their content, without reading them all at every start."""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from seriatim.kernels.cache_dir import cache_dir
+
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+def weights_digest(files: Iterable[Path]) -> str:
+    return hashlib.sha256("".join(_file_digest(path.resolve()) for path in files).encode()).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):
+        return path.name  # The hub's cache names a large file by its SHA-256.
+    status = path.stat()
+    key = repr((str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    memo = cache_dir() / "digests-v1" / hashlib.sha256(key.encode()).hexdigest()
+    with contextlib.suppress(OSError, ValueError):
+        if _SHA256.fullmatch(known := memo.read_text()):
+            return known
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with contextlib.suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        memo.write_text(digest)
+    return digest

@@ -1,0 +1,55 @@
+"""Strict reading of safetensors: a missing tensor, a wrong shape or a leftover is an error."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from seriatim.workers.errors import StartupError
+
+_FLOAT_TYPES = ("BF16", "F16", "F32")
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"cannot read {path} as safetensors: {error}") from None
+
+
+class WeightReader:
+    def __init__(self, files: Iterable[Path], dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._unread: dict[str, Path] = {}
+        for path in files:
+            with _open(path) as file:
+                self._unread.update(dict.fromkeys(file.keys(), path))
+
+    def read(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> Tensor:
+        """Only the wanted rows leave the disk. The result may still map the file, so copy what is kept."""
+        if name not in self._unread:
+            raise StartupError(f"the checkpoint has no tensor {name}, which its config calls for")
+        with _open(self._unread.pop(name)) as file:
+            stored = file.get_slice(name)
+            if tuple(stored.get_shape()) != shape:
+                found = tuple(stored.get_shape())
+                raise StartupError(f"the tensor {name} has shape {found}, but the config calls for {shape}")
+            if stored.get_dtype() not in _FLOAT_TYPES:
+                raise StartupError(
+                    f"the tensor {name} is of type {stored.get_dtype()}, which is not supported"
+                )
+            tensor: Tensor = stored[:] if rows is None else stored[rows.start : rows.stop]
+        return tensor.to(self._dtype, copy=len(shape) == 1)
+
+    def ignore(self, name: str) -> None:
+        self._unread.pop(name, None)
+
+    def check_nothing_left(self) -> None:
+        if self._unread:
+            names = ", ".join(sorted(self._unread)[:5])
+            raise StartupError(
+                f"the checkpoint has {len(self._unread)} tensors that its config does not call for: {names}"
+            )
