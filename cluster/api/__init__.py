@@ -1,0 +1,1 @@
+"""The OpenAI and vLLM endpoints, one file per family."""

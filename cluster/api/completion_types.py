@@ -1,0 +1,52 @@
+"""The bodies of /v1/completions."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from seriatim.cluster.api.fields import (
+    UNSUPPORTED,
+    GenerationRequest,
+    Int,
+    PromptLogprobs,
+    ReplyChoice,
+    ReplyEnvelope,
+    TokenId,
+)
+
+
+def _count_or_switch(value: Any) -> Any:
+    """Some clients send chat's true or false here."""
+    return (0 if value else None) if isinstance(value, bool) else value
+
+
+class CompletionRequest(GenerationRequest):
+    unsupported = {**UNSUPPORTED, "suffix": ("",), "top_logprobs": (0,)}
+    keeps_null = frozenset({"max_tokens"})  # As in vLLM, a null lifts the default of 16.
+
+    prompt: str | list[str] | list[TokenId] | list[list[TokenId]]
+    max_tokens: Int | None = Field(16, ge=0)
+    logprobs: Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_count_or_switch)] = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
+class CompletionLogprobs(BaseModel):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(ReplyChoice):
+    text: str
+    logprobs: CompletionLogprobs | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
+
+
+class Completion(ReplyEnvelope):
+    """A whole reply, or one chunk of a stream."""
+
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]

@@ -1,0 +1,155 @@
+"""Request and reply fields that the endpoints share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+
+from seriatim.workers.params import MAX_LOGIT_BIASES, MAX_SCALE
+
+MAX_CHOICES = 1024  # n times the number of prompts.
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+Int = Annotated[int, BeforeValidator(_not_boolean)]
+Float = Annotated[float, BeforeValidator(_not_boolean)]
+TokenId = Annotated[StrictInt, Field(ge=0)]
+Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
+
+# Fields of OpenAI's or vLLM's that would change the output, with the values that ask for nothing.
+UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
+    "response_format": ({"type": "text"}, {}),
+    "structured_outputs": ({},),
+    "structural_tag": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_whitespace_pattern": (),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "early_stopping": (False,),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "prompt_embeds": (),
+    "truncation_side": ("left",),
+    "repetition_detection": (),
+    "thinking_token_budget": (),
+    "lora_request": (),
+    "kv_transfer_params": ({},),
+    "vllm_xargs": ({},),
+}
+# Fields that cannot change the output.
+BOOKKEEPING = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority", "prediction"}
+    | {
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "guided_decoding_backend",
+        "spaces_between_special_tokens",
+    }
+)
+
+
+class Fields(BaseModel):
+    """A JSON object in a request. A null is the same as leaving the field out."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False, protected_namespaces=())
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    bookkeeping: ClassVar[frozenset[str]] = frozenset()
+    keeps_null: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return {key: value for key, value in given.items() if value is not None or key in cls.keeps_null}
+        return given
+
+
+class ModelRequest(Fields):
+    bookkeeping = BOOKKEEPING
+
+    model: str | None = None
+
+
+class StreamOptions(Fields):
+    bookkeeping = frozenset({"include_obfuscation"})
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationRequest(ModelRequest):
+    unsupported = UNSUPPORTED
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    n: Int = Field(1, ge=1, le=MAX_CHOICES)
+    best_of: Int | None = None
+    seed: Int | None = Field(None, ge=-(2**63), lt=2**63)
+    temperature: Float | None = Field(None, ge=0, le=MAX_SCALE)
+    top_p: Float | None = Field(None, gt=0, le=1)
+    top_k: Int | None = Field(None, ge=-1)
+    min_p: Float | None = Field(None, ge=0, le=1)
+    presence_penalty: Float = Field(0, ge=-2, le=2)
+    frequency_penalty: Float = Field(0, ge=-2, le=2)
+    repetition_penalty: Float | None = Field(None, ge=1 / MAX_SCALE, le=MAX_SCALE)
+    logit_bias: dict[int, Annotated[Float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_LOGIT_BIASES)
+    allowed_token_ids: list[TokenId] | None = Field(None, min_length=1)
+    bad_words: list[Phrase] = Field([], max_length=1024)
+    stop: Phrase | Annotated[list[Phrase], Field(max_length=64)] = []
+    stop_token_ids: list[TokenId] = Field([], max_length=1024)
+    max_completion_tokens: Int | None = Field(None, ge=1)
+    min_tokens: Int = Field(0, ge=0)
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: Int | None = Field(None, ge=-1)
+    prompt_logprobs: Int | None = Field(None, ge=0)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    cache_salt: Phrase | None = None
+
+
+class PromptTokensDetails(BaseModel):
+    cached_tokens: int
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails | None = None
+
+
+class PromptLogprob(BaseModel):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+# One entry a prompt token, keyed by token id. The first is None, since nothing predicts it.
+PromptLogprobs = list[dict[str, PromptLogprob] | None]
+
+
+class ReplyChoice(BaseModel):
+    index: int
+    finish_reason: Literal["stop", "length"] | None = None
+    stop_reason: str | int | None = None
+    token_ids: list[int] | None = None
+
+
+class ReplyEnvelope(BaseModel):
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str
+    seed: int
+    usage: Usage | None = None

@@ -1,0 +1,73 @@
+"""Token records in each of the three logprob formats."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from seriatim.cluster.text.pipeline import Token
+from seriatim.cluster.text.vocabulary import Vocabulary
+from seriatim.workers.plan import TokenRecord
+
+
+class LogprobFormats:
+    def __init__(self, vocabulary: Vocabulary, as_ids: bool) -> None:
+        self._vocabulary, self._as_ids = vocabulary, as_ids
+
+    def chat(self, tokens: Iterable[Token]) -> dict[str, Any]:
+        """A sampled token's bytes are what it adds to the content, so they join to it."""
+
+        def entry(token: int, logprob: float | None, piece: bytes) -> dict[str, Any]:
+            return {"token": self._name(token), "logprob": logprob, "bytes": list(piece)}
+
+        content = [
+            {
+                **entry(record.token_id, record.logprob, piece),
+                "top_logprobs": [
+                    entry(other, value, self._vocabulary.piece(other)) for other, value in record.top
+                ],
+            }
+            for record, piece, _ in tokens
+        ]
+        return {"content": content}
+
+    def completion(
+        self, records: Sequence[TokenRecord], offsets: Sequence[int], count: int
+    ) -> dict[str, Any]:
+        """Each position lists its `count` best tokens, and its own."""
+
+        def alternatives(record: TokenRecord) -> dict[str, float] | None:
+            if record.logprob is None:
+                return None
+            named: dict[str, float] = {}
+            for token, value in record.top[:count]:
+                named.setdefault(self._name(token), value)  # Two tokens can have the same bytes.
+            return named | {self._name(record.token_id): record.logprob}
+
+        return {
+            "tokens": [self._name(record.token_id) for record in records],
+            "token_logprobs": [record.logprob for record in records],
+            "top_logprobs": [alternatives(record) for record in records],
+            "text_offset": list(offsets),
+        }
+
+    def prompt(self, records: Iterable[TokenRecord], count: int) -> list[dict[str, Any] | None]:
+        """vLLM's `prompt_logprobs`: the prompt's own token first, then the best, keyed by id."""
+
+        def entries(record: TokenRecord) -> dict[str, Any]:
+            best = [(token, value, rank) for rank, (token, value) in enumerate(record.top[:count], 1)]
+            return {
+                str(token): {"logprob": value, "rank": rank, "decoded_token": self._text(token)}
+                for token, value, rank in [(record.token_id, record.logprob, record.rank), *best]
+            }
+
+        return [None, *map(entries, records)]
+
+    def _name(self, token: int) -> str:
+        return f"token_id:{token}" if self._as_ids else self._text(token)
+
+    def _text(self, token: int) -> str:
+        """Part of a character is written out as bytes, so that no two such tokens look alike."""
+        piece = self._vocabulary.piece(token)
+        try:
+            return piece.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

@@ -1,0 +1,100 @@
+"""From a request's body to its typed model, or to an error that names the field."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from seriatim.cluster.api.fields import Fields
+from seriatim.cluster.errors import RequestError, bad_field
+
+_MAX_DEPTH = 64
+_Request = TypeVar("_Request", bound=Fields)
+
+
+def decode_json(body: bytes) -> Any:
+    try:
+        return json.loads(body)
+    except RecursionError:
+        raise RequestError(f"the body is nested more than {_MAX_DEPTH} levels deep") from None
+    except ValueError as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+
+
+def parse(kind: type[_Request], body: Any) -> tuple[_Request, list[str]]:
+    """The request, and the paths of the fields in it that we do not know."""
+    if isinstance(body, BaseModel):  # Its fields may have been assigned since it was validated.
+        body = body.model_dump(exclude_unset=True, warnings=False)
+    if not isinstance(body, Mapping):
+        raise RequestError("the body must be a JSON object")
+    _check_text(body, ())
+    try:
+        request = kind.model_validate(body)
+    except ValidationError as invalid:
+        raise _explain(invalid, body) from None
+    return request, list(_unknown_fields(request, ()))
+
+
+def _path(steps: Sequence[str | int]) -> str:
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")
+    return path[:200].encode(errors="backslashreplace").decode()
+
+
+def _check_text(value: Any, steps: tuple[str | int, ...]) -> None:
+    """JSON can spell half of a surrogate pair, which is no text and which nothing downstream can encode."""
+    if len(steps) > _MAX_DEPTH:
+        raise bad_field(_path(steps[:1]), f"is nested more than {_MAX_DEPTH} levels deep")
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise bad_field(_path(steps), "holds an unpaired surrogate, which is not valid Unicode") from None
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            _check_text(key, (*steps, str(key)))
+            _check_text(item, (*steps, str(key)))
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            if type(item) is not int:
+                _check_text(item, (*steps, index))
+
+
+def _explain(invalid: ValidationError, body: Any) -> RequestError:
+    """Where a field may take several forms, speak of the one that the value came closest to."""
+    problems = []
+    errors = invalid.errors(include_url=False, include_input=False)
+    for error in (error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]):
+        value, steps = body, []
+        for step in error["loc"]:  # It also holds the names of union members, which are not in the body.
+            in_list = isinstance(value, list | tuple) and isinstance(step, int)
+            if in_list or (isinstance(value, Mapping) and step in value):
+                value = value[step]
+                steps.append(step)
+        if error["type"] == "missing" and steps[-1:] != [error["loc"][-1]]:
+            steps.append(error["loc"][-1])
+        closeness = (len(steps), not error["type"].endswith("_type"))
+        problems.append((closeness, _path(steps), error["msg"].removeprefix("Value error, ")))
+    best, path, _ = max(problems, key=lambda problem: problem[0])
+    messages = dict.fromkeys(
+        message for closeness, at, message in problems if (closeness, at) == (best, path)
+    )
+    return bad_field(path, ", or ".join(message[0].lower() + message[1:] for message in messages))
+
+
+def _unknown_fields(fields: Fields, steps: tuple[str | int, ...]) -> Iterator[str]:
+    """Raises for a field that we know would change the output, and do not honour."""
+    for name, value in (fields.model_extra or {}).items():
+        if name in fields.unsupported:
+            if value not in fields.unsupported[name]:
+                problem = "is not supported, and ignoring it would change the output"
+                raise bad_field(_path((*steps, name)), problem, "unsupported_parameter")
+        elif name not in fields.bookkeeping:
+            yield _path((*steps, name))
+    for name in type(fields).model_fields:
+        value = getattr(fields, name)
+        if isinstance(value, Fields):
+            yield from _unknown_fields(value, (*steps, name))
+        elif isinstance(value, list) and value and isinstance(value[0], Fields):
+            for index, item in enumerate(value):
+                yield from _unknown_fields(item, (*steps, name, index))

@@ -1,0 +1,149 @@
+"""From a request's sampling fields to the choices that an engine runs."""
+
+import dataclasses
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from seriatim.cluster.api.fields import MAX_CHOICES, GenerationRequest
+from seriatim.cluster.api.served_model import ServedModel
+from seriatim.cluster.engine.request import Choice
+from seriatim.cluster.errors import bad_field
+from seriatim.cluster.text.pipeline import TextOptions
+from seriatim.workers.params import SamplingParams
+
+_GREEDY_BELOW = 1e-5
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How many tokens to generate. A limit that the request did not set itself yields to the context."""
+
+    tokens: int | None
+    param: str | None = None
+
+    @staticmethod
+    def of(request: GenerationRequest, max_tokens: int | None, default: int | None) -> "Budget":
+        if request.max_completion_tokens is not None:
+            return Budget(request.max_completion_tokens, "max_completion_tokens")
+        if max_tokens is not None and "max_tokens" in request.model_fields_set:
+            return Budget(max_tokens, "max_tokens")
+        return Budget(default or max_tokens)
+
+
+def text_options(request: GenerationRequest) -> TextOptions:
+    stop = (request.stop,) if isinstance(request.stop, str) else tuple(request.stop)
+    return TextOptions(stop, request.include_stop_str_in_output, request.skip_special_tokens)
+
+
+def check_choice_count(request: GenerationRequest, num_prompts: int) -> None:
+    if request.n * num_prompts > MAX_CHOICES:
+        raise bad_field("prompt", f"{num_prompts} prompts with n={request.n} make over {MAX_CHOICES} choices")
+    if request.best_of not in (None, request.n):
+        raise bad_field("best_of", "is not supported unless it equals n", "unsupported_parameter")
+
+
+def check_top_count(model: ServedModel, param: str, count: int | None) -> None:
+    if count is not None and count > model.max_logprobs:
+        raise bad_field(
+            param, f"at most {model.max_logprobs} may be asked for, not {count} (see --max-logprobs)"
+        )
+
+
+def fit_prompt(
+    model: ServedModel, request: GenerationRequest, budget: Budget, ids: list[int], param: str
+) -> list[int]:
+    """The prompt after any truncation, once it is known to fit the context beside its output."""
+    limit = model.max_model_len
+    wanted = budget.tokens if budget.param and budget.tokens is not None else 1
+    if (keep := request.truncate_prompt_tokens) is not None:
+        if keep == 0:
+            raise bad_field("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
+        ids = ids[-(max(1, limit - wanted) if keep == -1 else keep) :]
+    if not ids:
+        raise bad_field(param, "has no tokens")
+    if len(ids) + wanted > limit:
+        raise bad_field(
+            budget.param if budget.param and len(ids) < limit else param,
+            f"this model's maximum context length is {limit} tokens, but the request needs {len(ids) + wanted}: "
+            f"{len(ids)} in the prompt and {wanted} in the completion",
+            "context_length_exceeded",
+        )
+    model.check_ids(param, (min(ids), max(ids)))
+    return ids
+
+
+def make_choices(
+    model: ServedModel,
+    request: GenerationRequest,
+    budget: Budget,
+    prompts: Sequence[list[int]],
+    logprobs: int | None,
+    prompt_logprobs: int | None,
+) -> tuple[Choice, ...]:
+    """n for each prompt. A prompt samples as it would alone, unless it repeats an earlier one in the list."""
+    shared = dataclasses.replace(_params(model, request), logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+    choices: list[Choice] = []
+    repeats: Counter[tuple[int, ...]] = Counter()
+    for prompt in map(tuple, prompts):
+        room = model.max_model_len - len(prompt)
+        max_tokens = room if budget.tokens is None else min(room, budget.tokens)
+        if request.min_tokens > max_tokens:
+            raise bad_field(
+                "min_tokens", f"is {request.min_tokens}, but at most {max_tokens} can be generated"
+            )
+        params = dataclasses.replace(shared, max_tokens=max_tokens)
+        choices += (Choice(prompt, params, repeats[prompt] + sample) for sample in range(request.n))
+        repeats[prompt] += request.n
+    return tuple(choices)
+
+
+def _params(model: ServedModel, request: GenerationRequest) -> SamplingParams:
+    def given(name: str) -> float:
+        value = getattr(request, name)
+        return float(getattr(model.defaults, name) if value is None else value)
+
+    for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+        model.check_ids(name, getattr(request, name) or ())
+    top_k = model.defaults.top_k if request.top_k is None else request.top_k
+    params = SamplingParams(
+        max_tokens=0,
+        min_tokens=request.min_tokens,
+        # A drawn seed stays below 2^53, so that it survives a JSON parser that has only doubles.
+        seed=secrets.randbits(53) if request.seed is None else request.seed,
+        temperature=given("temperature") if given("temperature") >= _GREEDY_BELOW else 0.0,
+        top_k=top_k if 0 < top_k < model.vocab_size else 0,
+        top_p=given("top_p"),
+        min_p=given("min_p"),
+        repetition_penalty=given("repetition_penalty"),
+        frequency_penalty=request.frequency_penalty,
+        presence_penalty=request.presence_penalty,
+        logit_bias=tuple(request.logit_bias.items()),
+        allowed_token_ids=tuple(set(request.allowed_token_ids)) if request.allowed_token_ids else None,
+        bad_words=_bad_words(model, request.bad_words),
+        stop_token_ids=frozenset(request.stop_token_ids),
+        eos_token_ids=model.eos_token_ids,
+        ignore_eos=request.ignore_eos,
+        vocab_limit=model.vocab_limit,
+    )
+    if params.allowed_token_ids:
+        banned = {word[0] for word in params.bad_words if len(word) == 1}
+        banned |= params.stop_token_ids | params.eos_token_ids if params.min_tokens else set()
+        if all(token in banned or token >= model.vocab_limit for token in params.allowed_token_ids):
+            raise bad_field(
+                "allowed_token_ids", "each is padding, or is ruled out by bad_words or min_tokens"
+            )
+    return params
+
+
+def _bad_words(model: ServedModel, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+    """A word is spelt with different tokens at the start of a line and after a space."""
+    forms = (
+        form
+        for word in words
+        for form in (word, word.lstrip(), " " + word.lstrip())
+        if form == word or form.strip()
+    )
+    encoded = dict.fromkeys(tuple(model.tokenizer.encode(form, add_special_tokens=False)) for form in forms)
+    return tuple(ids for ids in encoded if ids and max(ids) < model.vocab_size)

@@ -1,0 +1,67 @@
+"""What the endpoints know of the model."""
+
+import hashlib
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from seriatim.cluster.checkpoint import open_checkpoint
+from seriatim.cluster.errors import RequestError, bad_field
+from seriatim.cluster.settings import Settings
+from seriatim.cluster.text.tokenizer import Tokenizer
+
+
+class ServedModel:
+    def __init__(self, settings: Settings) -> None:
+        checkpoint = open_checkpoint(settings)
+        self.settings, self.names, self.defaults = settings, settings.model_names, checkpoint.defaults
+        self.tokenizer = Tokenizer(checkpoint.tokenizer, settings.chat_template)
+        self.vocabulary = self.tokenizer.vocabulary
+        self.vocab_size, self.max_model_len = (
+            checkpoint.config.spec.vocab_size,
+            checkpoint.config.max_model_len,
+        )
+        self.max_logprobs = min(settings.max_logprobs, self.vocab_size)
+        self.vocab_limit = min(self.vocab_size, len(self.vocabulary.pieces))
+        named = checkpoint.eos_token_ids | {self.tokenizer.eos_token_id}
+        self.eos_token_ids = frozenset(t for t in named if t is not None and 0 <= t < self.vocab_size)
+        self._created = int(time.time())
+        self._identity = repr(
+            (
+                self.tokenizer.digest,
+                self.defaults,
+                sorted(self.eos_token_ids),
+                settings.allow_control_tokens_in_messages,
+            )
+        )
+
+    def system_fingerprint(self, engine_fingerprint: str) -> str:
+        """The engine answers for the arithmetic, and the ingress for how text becomes a request to it."""
+        return "fp_" + hashlib.sha256((engine_fingerprint + self._identity).encode()).hexdigest()[:20]
+
+    def check_name(self, name: str | None) -> None:
+        if name and name not in self.names:
+            message = (
+                f"model: {name[:200]!r} does not exist; this server has {', '.join(map(repr, self.names))}"
+            )
+            raise RequestError(message, "model", 404, "model_not_found")
+
+    def check_ids(self, param: str, ids: Iterable[int]) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise bad_field(
+                    param, f"the token id {token} is outside the vocabulary, 0 to {self.vocab_size - 1}"
+                )
+
+    def listing(self) -> dict[str, Any]:
+        """The body of /v1/models."""
+        card = {
+            "object": "model",
+            "created": self._created,
+            "owned_by": "seriatim",
+            "root": self.settings.model,
+        }
+        return {
+            "object": "list",
+            "data": [{"id": n, **card, "max_model_len": self.max_model_len} for n in self.names],
+        }

@@ -1,0 +1,44 @@
+"""The endpoints, apart from how they are reached. HTTP routes and handle methods both come here."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from seriatim.cluster.api.fields import ModelRequest
+from seriatim.cluster.api.parsing import parse
+from seriatim.cluster.api.served_model import ServedModel
+from seriatim.cluster.api.view import Events
+from seriatim.cluster.log import logger
+from seriatim.cluster.text.reply import Reply
+
+_Request = TypeVar("_Request", bound=ModelRequest)
+_Result = TypeVar("_Result")
+_MAX_NAMED_FIELDS = 16
+
+
+class TokenSource(Protocol):
+    def events(self, reply: Reply) -> Events:
+        """Run the reply's request. It raises RequestError or ends with every choice finished."""
+
+    async def failure(self) -> str | None:
+        """Why a request could not be answered now, if it could not."""
+
+
+class Service:
+    def __init__(self, model: ServedModel, source: TokenSource) -> None:
+        self.model, self.source = model, source
+
+    async def accept(
+        self, kind: type[_Request], endpoint: Callable[[ServedModel, _Request], _Result], body: Any
+    ) -> tuple[_Result, list[str]]:
+        """Validate a body and hand it to an endpoint. Also returns the unknown fields that were passed over."""
+
+        def work() -> tuple[_Result, list[str]]:
+            request, unknown = parse(kind, body)
+            self.model.check_name(request.model)
+            return endpoint(self.model, request), unknown[:_MAX_NAMED_FIELDS]
+
+        result, unknown = await asyncio.to_thread(work)  # Streams keep flowing while a prompt is tokenised.
+        if unknown:
+            logger.warning("Ignored unknown fields in a request: %r", unknown)
+        return result, unknown

@@ -1,0 +1,39 @@
+"""/tokenize and /detokenize."""
+
+from typing import Any
+
+from seriatim.cluster.api.chat_types import UNSUPPORTED_IN_PROMPTS, Conversation
+from seriatim.cluster.api.conversation import render_conversation
+from seriatim.cluster.api.fields import ModelRequest, TokenId
+from seriatim.cluster.api.served_model import ServedModel
+
+
+class TokenizeTextRequest(ModelRequest):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChatRequest(ModelRequest, Conversation):
+    unsupported = UNSUPPORTED_IN_PROMPTS
+
+    prompt: None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: list[TokenId]
+
+
+def tokenize(model: ServedModel, request: TokenizeTextRequest | TokenizeChatRequest) -> dict[str, Any]:
+    if isinstance(request, TokenizeTextRequest):
+        ids = model.tokenizer.encode(request.prompt, request.add_special_tokens)
+    else:
+        ids, _ = render_conversation(model, request)
+    spellings = [model.tokenizer.spelling(token) for token in ids] if request.return_token_strs else None
+    return {"count": len(ids), "max_model_len": model.max_model_len, "tokens": ids, "token_strs": spellings}
+
+
+def detokenize(model: ServedModel, request: DetokenizeRequest) -> dict[str, Any]:
+    model.check_ids("tokens", request.tokens)
+    return {"prompt": model.vocabulary.decode(request.tokens)[0]}

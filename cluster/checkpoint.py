@@ -1,0 +1,110 @@
+"""Settings meet the model's own files: here defaults are resolved and contradictions refused."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from seriatim.cluster.settings import Settings
+from seriatim.workers.config import WorkerConfig
+from seriatim.workers.errors import StartupError
+from seriatim.workers.models.spec import OPTIONAL_KEYS, read_spec
+from seriatim.workers.params import MAX_SCALE
+from seriatim.workers.sharding import shard
+from seriatim.workers.weights.source import ModelSource, read_json
+
+_GENERATION_CONFIG = "generation_config.json"
+
+
+class SamplingDefaults(BaseModel):
+    """The keys of generation_config.json that stand in for fields a request leaves out."""
+
+    model_config = ConfigDict(frozen=True)
+
+    temperature: float = Field(1.0, ge=0, le=MAX_SCALE)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, ge=1 / MAX_SCALE, le=MAX_SCALE)
+    max_new_tokens: int | None = Field(None, ge=1)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: WorkerConfig
+    defaults: SamplingDefaults
+    eos_token_ids: frozenset[int]
+    tokenizer: ModelSource
+
+
+def open_checkpoint(settings: Settings) -> Checkpoint:
+    """Reads only the small JSON files."""
+    source = ModelSource(settings.model, settings.revision, settings.download_dir).pinned()
+    model_config = _override(read_json(source.require("config.json")), settings.hf_overrides)
+    spec = read_spec(model_config)
+    shard(spec, settings.tensor_parallel_size)
+    max_model_len = settings.max_model_len or spec.max_positions
+    if max_model_len > spec.max_positions:
+        raise StartupError(
+            f"--max-model-len {max_model_len} is more than the model's max_position_embeddings, "
+            f"{spec.max_positions}. Lower it, or raise that with --hf-overrides"
+        )
+    stored_dtype = model_config.get("dtype") or model_config.get("torch_dtype")
+    automatic_dtype = "float16" if stored_dtype == "float16" else "bfloat16"
+    config = WorkerConfig(
+        source=source,
+        spec=spec,
+        dtype=automatic_dtype if settings.dtype == "auto" else settings.dtype,
+        max_model_len=max_model_len,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+        block_size=settings.block_size,
+        max_logprobs=settings.max_logprobs,
+        num_blocks=settings.num_gpu_blocks_override,
+        kv_cache_bytes=settings.kv_cache_memory_bytes,
+    )
+
+    generation = read_json(path) if (path := source.find(_GENERATION_CONFIG)) else {}
+    eos_token_ids = _token_ids(model_config.get("eos_token_id")) | _token_ids(generation.get("eos_token_id"))
+    tokenizer = source
+    if settings.tokenizer not in (None, settings.model):
+        tokenizer = ModelSource(str(settings.tokenizer), None, settings.download_dir).pinned(
+            "tokenizer_config.json"
+        )
+    return Checkpoint(config, _defaults(settings, generation), eos_token_ids, tokenizer)
+
+
+def _override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    if unknown := sorted(overrides.keys() - config.keys() - OPTIONAL_KEYS):
+        raise StartupError(
+            f"--hf-overrides names {', '.join(unknown)}, which this model's config does not have"
+        )
+    if "rope_parameters" in overrides:  # It replaces the older keys that say the same.
+        stale = {"rope_scaling"} | (
+            {"rope_theta"} if "rope_theta" in (overrides["rope_parameters"] or ()) else set()
+        )
+        config = {key: value for key, value in config.items() if key not in stale}
+    return config | overrides
+
+
+def _defaults(settings: Settings, generation: dict[str, Any]) -> SamplingDefaults:
+    if settings.generation_config == "vllm":
+        generation = {}
+    elif settings.generation_config != "auto":
+        other = ModelSource(settings.generation_config, None, settings.download_dir)
+        generation = read_json(other.require(_GENERATION_CONFIG))
+    try:
+        return SamplingDefaults.model_validate({k: v for k, v in generation.items() if v is not None})
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise StartupError(
+            f"{error['loc'][0]} in {_GENERATION_CONFIG} is {error['input']!r}: {error['msg']}. "
+            "--generation-config vllm leaves the file's defaults aside"
+        ) from None
+
+
+def _token_ids(value: Any) -> frozenset[int]:
+    ids = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(isinstance(token, int) for token in ids):
+        raise StartupError(f"the model's eos_token_id must be an id or a list of ids, not {value!r}")
+    return frozenset(ids)

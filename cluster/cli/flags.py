@@ -1,0 +1,114 @@
+"""The settings as command-line flags, spelt as vLLM spells them."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from seriatim.cluster.settings import Settings
+from seriatim.workers.errors import StartupError
+
+_SHORT = {"tensor_parallel_size": ["-tp"]}
+_NO_GPU = "this release computes on CPUs"
+_NO_REQUEST_LOG = "requests are not logged"
+# vLLM's flags that cannot change what is served here: whether each takes a value, and why it is idle.
+IDLE_FLAGS = {
+    "--gpu-memory-utilization": (True, f"{_NO_GPU}; --kv-cache-memory-bytes sizes the cache"),
+    "--enforce-eager": (False, _NO_GPU),
+    "--no-enforce-eager": (False, _NO_GPU),
+    "--compilation-config": (True, _NO_GPU),
+    "--max-seq-len-to-capture": (True, _NO_GPU),
+    "--cpu-offload-gb": (True, _NO_GPU),
+    "--disable-custom-all-reduce": (False, "ranks never all-reduce"),
+    "--swap-space": (True, "a preempted sequence is computed again, not swapped"),
+    "--enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),
+    "--no-enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),
+    "--distributed-executor-backend": (True, "workers are always Ray actors"),
+    "--trust-remote-code": (False, "a model's own code is never run"),
+    "--seed": (True, "each request has its own seed, which its reply names"),
+    "--enable-prompt-tokens-details": (False, "usage always counts cached tokens"),
+    "--disable-log-requests": (False, _NO_REQUEST_LOG),
+    "--enable-log-requests": (False, _NO_REQUEST_LOG),
+    "--no-enable-log-requests": (False, _NO_REQUEST_LOG),
+    "--max-log-len": (True, _NO_REQUEST_LOG),
+    "--disable-uvicorn-access-log": (False, _NO_REQUEST_LOG),
+    "--uvicorn-log-level": (True, "Ray Serve runs the HTTP server"),
+    "--disable-log-stats": (False, "no statistics are logged"),
+}
+# vLLM's flags that are idle only at these values. Any other asks for something that we do not do.
+IDLE_VALUES = {
+    "--pipeline-parallel-size": ("1",),
+    "--data-parallel-size": ("1",),
+    "--kv-cache-dtype": ("auto",),
+    "--load-format": ("auto", "safetensors"),
+    "--tokenizer-mode": ("auto", "hf"),
+    "--device": ("auto", "cpu"),
+    "--task": ("auto", "generate"),
+    "--runner": ("auto", "generate"),
+}
+
+
+def flag_of(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def dashed(word: str) -> str:
+    """vLLM takes --max_model_len for --max-model-len."""
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+class _Notice(argparse.Action):
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None
+    ) -> None:
+        namespace.notices = [*namespace.notices, f"{option} has no effect: {self.const}"]
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="the same as --model")
+    for name, field in Settings.model_fields.items():
+        options: dict[str, Any] = {"help": field.description, "default": None}
+        if field.annotation is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        elif name == "served_model_name":
+            options["nargs"] = "+"
+        if not field.is_required() and field.default:
+            options["help"] += f" Default: {field.default}."
+        parser.add_argument(flag_of(name), *_SHORT.get(name, ()), **options)
+
+    parser.set_defaults(notices=[])
+    idle: dict[str, Any] = {"action": _Notice, "help": argparse.SUPPRESS, "dest": "idle"}
+    for flag, (takes_value, reason) in IDLE_FLAGS.items():
+        parser.add_argument(flag, nargs=None if takes_value else 0, const=reason, **idle)
+    for flag, values in IDLE_VALUES.items():
+        parser.add_argument(flag, choices=values, const="that is the only way here", **idle)
+
+
+def read_settings(arguments: argparse.Namespace) -> Settings:
+    given = {name: getattr(arguments, name) for name in Settings.model_fields}
+    if given["model"] and arguments.named_model not in (None, given["model"]):
+        raise StartupError(f"two models are named: {arguments.named_model} and {given['model']}")
+    if not (model := given["model"] or arguments.named_model):
+        raise StartupError("name a model, as in: seriatim serve HuggingFaceTB/SmolLM2-135M-Instruct")
+    given |= {"model": model, "served_model_name": given["served_model_name"] or model}
+    for name in ("model", "tokenizer", "generation_config", "chat_template", "download_dir"):
+        given[name] = _anchored(name, given[name])
+    try:
+        return Settings.model_validate(given)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        problem = error["msg"].removeprefix("Value error, ")
+        raise StartupError(f"{flag_of(str(error['loc'][0]))} {error['input']}: {problem}") from None
+
+
+def _anchored(name: str, value: str | None) -> str | None:
+    """A path made absolute, since Ray's processes may have another working folder and another home."""
+    if not value or (name == "generation_config" and value in ("auto", "vllm")):
+        return value
+    try:
+        path = Path(value).expanduser()
+        return str(path.absolute()) if name == "download_dir" or path.exists() else value
+    except (OSError, RuntimeError):  # A whole template is too long to be a file's name.
+        return value

@@ -1,0 +1,33 @@
+"""The command's entry point."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from seriatim.cluster.cli import bench, flags, serve
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="seriatim", description="LLM serving on Ray: same request, same bytes."
+    )
+    parser.add_argument("--version", action="version", version=version("seriatim"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module, summary in (
+        ("serve", serve, "serve a model behind the OpenAI API"),
+        ("bench", bench, "measure any OpenAI-compatible server"),
+    ):
+        command = commands.add_parser(
+            name, help=summary, description=summary.capitalize(), allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(
+        [flags.dashed(word) for word in (sys.argv[1:] if argv is None else argv)]
+    )
+    return int(arguments.run(arguments))

@@ -1,0 +1,1 @@
+"""One copy of the model: scheduler, block pool and workers."""

@@ -1,0 +1,77 @@
+"""KV blocks: who holds each, and which can be found again by their content."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from seriatim.workers.plan import NULL_BLOCK
+
+
+def root_key(fingerprint: str, cache_salt: str | None) -> bytes:
+    return hashlib.sha256(ascii((fingerprint, cache_salt)).encode()).digest()
+
+
+def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
+    """A key stands for the block's tokens and everything before them."""
+    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        # A stack, so that memory already touched is used again before new memory is.
+        self._blank = list(range(NULL_BLOCK + num_blocks, NULL_BLOCK, -1))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Cached and unheld, oldest first.
+        self._holders: dict[int, int] = {}
+        self._by_key: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    def lookup(self, keys: Iterable[bytes]) -> list[int]:
+        """The cached blocks for the longest run of leading keys."""
+        blocks = []
+        for key in keys:
+            if (block := self._by_key.get(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def count_unheld(self, blocks: Iterable[int]) -> int:
+        """How many free blocks `hold` would use up."""
+        return sum(block not in self._holders for block in blocks)
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._evictable.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+
+    def allocate(self, count: int) -> list[int]:
+        if count > self.num_free:
+            raise RuntimeError(f"{count} blocks were asked for, and {self.num_free} are free")
+        blocks = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        self.hold(blocks)
+        return blocks
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Offer a full, computed block for reuse, unless its twin is there already."""
+        if key not in self._by_key:
+            self._by_key[key], self._key_of[block] = block, key
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last block first, so that a sequence's tail is evicted before the prefix that others may share.
+        for block in reversed(blocks):
+            if holders := self._holders.pop(block) - 1:
+                self._holders[block] = holders
+            elif block in self._key_of:
+                self._evictable[block] = None
+            else:
+                self._blank.append(block)
+
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        del self._by_key[self._key_of.pop(block)]
+        return block

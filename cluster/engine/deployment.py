@@ -1,0 +1,53 @@
+"""The Engine deployment: one copy of the model."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from seriatim.cluster.checkpoint import open_checkpoint
+from seriatim.cluster.engine.request import EngineRequest
+from seriatim.cluster.engine.scheduler import Scheduler
+from seriatim.cluster.engine.step_loop import Outcome, StepLoop
+from seriatim.cluster.engine.worker_group import WorkerGroup
+from seriatim.cluster.settings import Settings
+
+
+@dataclass(frozen=True)
+class EngineStatus:
+    failure: str | None
+    fingerprint: str
+    num_running: int
+    num_waiting: int
+    num_used_blocks: int
+    num_preemptions: int
+
+
+class Engine:
+    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Serve awaits it.
+        config = (await asyncio.to_thread(open_checkpoint, settings)).config
+        self._workers = workers = WorkerGroup(config, settings)
+        await workers.start()
+        self._scheduler = Scheduler(
+            config, workers.num_blocks, workers.fingerprint, settings.enable_prefix_caching
+        )
+        depth = 2 if settings.async_scheduling else 1
+        self._loop = StepLoop(self._scheduler, workers, depth, settings.max_decode_steps)
+
+    async def generate(self, request: EngineRequest, output: Any) -> Outcome:
+        return await self._loop.generate(request, output)
+
+    async def status(self) -> EngineStatus:
+        failure, scheduler = await self._loop.check(), self._scheduler
+        return EngineStatus(
+            failure=failure,
+            fingerprint=self._workers.fingerprint,
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting),
+            num_used_blocks=scheduler.pool.num_blocks - scheduler.pool.num_free,
+            num_preemptions=scheduler.num_preemptions,
+        )
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that raises here. Its workers and their placement group go with it."""
+        if failure := await self._loop.check():
+            raise RuntimeError(failure)

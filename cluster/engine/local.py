@@ -1,0 +1,44 @@
+"""A scheduler and a runner in one process, with no Ray. Tests and benchmarks drive models this way."""
+
+from collections.abc import Iterable
+
+from seriatim.cluster.engine.request import EngineRequest
+from seriatim.cluster.engine.scheduler import Progress, Scheduler
+from seriatim.workers.plan import TokenRecord
+from seriatim.workers.runner import Runner
+
+
+class LocalEngine:
+    """Plans are made `depth` ahead of their results, as they are over Ray."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        num_blocks: int,
+        depth: int = 2,
+        max_passes: int = 1,
+        prefix_caching: bool = True,
+    ) -> None:
+        runner.allocate_cache(num_blocks)
+        self.runner, self._depth, self._max_passes = runner, depth, max_passes
+        self.scheduler = Scheduler(runner.config, num_blocks, runner.fingerprint, prefix_caching)
+
+    def step(self) -> Progress | None:
+        """Run one plan, or return None when idle."""
+        in_flight = self.scheduler.in_flight
+        while len(in_flight) < self._depth and self.scheduler.plan(self._max_passes):
+            pass
+        return self.scheduler.commit(self.runner.execute(in_flight[0])) if in_flight else None
+
+    def generate(self, requests: Iterable[EngineRequest]) -> dict[str, list[list[TokenRecord]]]:
+        """Run the requests to their ends, and return the records of each one's choices."""
+        logs: dict[str, list[list[TokenRecord]]] = {}
+        for request in requests:
+            self.scheduler.add(request)
+            logs[request.request_id] = [[] for _ in request.choices]
+        while progress := self.step():
+            if progress.failed:
+                raise RuntimeError(f"requests failed: {progress.failed}")
+            for chunk in progress.chunks:
+                logs[chunk.request_id][chunk.choice] += chunk.records
+        return logs

@@ -1,0 +1,132 @@
+"""Keeping the workers fed, and sending what they produce to the output actors."""
+
+import asyncio
+import time
+from collections import defaultdict, deque
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from ray.exceptions import RayError
+
+from seriatim.cluster.engine.request import EngineRequest
+from seriatim.cluster.engine.scheduler import Progress, Scheduler
+from seriatim.cluster.engine.worker_group import WorkerGroup
+from seriatim.cluster.errors import RequestError, brief, unavailable
+from seriatim.cluster.log import logger
+from seriatim.cluster.output.chunk import Chunk
+from seriatim.workers.plan import PlanResult
+
+# Decode steps are grouped into plans of about this long: enough to spread Ray's cost per call, and little
+# enough that a stream looks smooth and a new request is not kept waiting.
+_PLAN_SECONDS = 0.1
+
+# Each choice's final number of records, or why there is none.
+Outcome = tuple[int, ...] | RequestError
+
+
+@dataclass(frozen=True)
+class _Call:
+    attempt: int
+    output: Any  # The caller's OrderedOutput actor.
+    outcome: asyncio.Future[Outcome]
+
+
+class StepLoop:
+    def __init__(self, scheduler: Scheduler, workers: WorkerGroup, depth: int, max_passes: int) -> None:
+        self._scheduler, self._workers, self._depth, self._max_passes = scheduler, workers, depth, max_passes
+        self._calls: dict[str, _Call] = {}
+        self._results: deque[Coroutine[Any, Any, PlanResult]] = deque()
+        self._launched = asyncio.Event()
+        self._passes = 1
+        self._deliveries: set[asyncio.Task[None]] = set()
+        self._failure: str | None = None
+        self._task = asyncio.create_task(self._run())
+
+    async def generate(self, request: EngineRequest, output: Any) -> Outcome:
+        """Open for the request's life. Cancelling it frees the request."""
+        if self._failure:
+            return unavailable(self._failure)
+        try:
+            self._scheduler.add(request)
+        except ValueError as error:
+            return RequestError(str(error))
+        call = _Call(request.attempt, output, asyncio.get_running_loop().create_future())
+        self._calls[request.request_id] = call
+        try:
+            self._launch()
+            return await call.outcome
+        finally:
+            del self._calls[request.request_id]
+            self._scheduler.abort(request.request_id)
+
+    async def check(self) -> str | None:
+        """Why the engine cannot answer, if it cannot. A busy engine is watched by its plans' time limit."""
+        if not self._failure and not self._scheduler.in_flight:
+            try:
+                await self._workers.ping()
+            except (RayError, TimeoutError) as error:
+                self._fail(error)
+        return self._failure
+
+    async def _run(self) -> None:
+        try:
+            while True:
+                while not self._results:
+                    self._launched.clear()
+                    await self._launched.wait()
+                passes = max(row.num_passes for row in self._scheduler.in_flight[0].rows)
+                started = time.monotonic()
+                progress = self._scheduler.commit(await self._results.popleft())
+                fitting = int(passes * _PLAN_SECONDS / max(time.monotonic() - started, 1e-6))
+                self._passes = max(1, min(self._max_passes, fitting, 2 * self._passes))
+                self._launch()
+                self._settle(progress)
+        except Exception as error:
+            self._fail(error)
+
+    def _launch(self) -> None:
+        while len(self._scheduler.in_flight) < self._depth and (plan := self._scheduler.plan(self._passes)):
+            self._results.append(self._workers.execute(plan))
+            self._launched.set()
+
+    def _settle(self, progress: Progress) -> None:
+        by_output: dict[Any, list[Chunk]] = defaultdict(list)
+        for chunk in progress.chunks:
+            by_output[self._calls[chunk.request_id].output].append(chunk)
+        for output, chunks in by_output.items():
+            delivery = asyncio.create_task(self._deliver(output, chunks))
+            self._deliveries.add(delivery)
+            delivery.add_done_callback(self._deliveries.discard)
+        for request_id, lengths in progress.finished.items():
+            self._end(request_id, lengths)
+        for request_id, reason in progress.failed.items():
+            self._end(request_id, RequestError(reason, status=500))
+
+    async def _deliver(self, output: Any, chunks: list[Chunk]) -> None:
+        """The reply names choices that nobody reads any more, which is how a stop string reaches us."""
+        try:
+            unwanted = await output.put.remote(chunks)
+        except RayError as error:
+            for chunk in chunks:
+                self._end(chunk.request_id, unavailable(f"the output actor was lost ({brief(error)})"))
+            return
+        for request_id, attempt, choice in unwanted:
+            if request_id in self._calls and self._calls[request_id].attempt == attempt:
+                self._settle(self._scheduler.stop_choice(request_id, choice))
+
+    def _end(self, request_id: str, outcome: Outcome) -> None:
+        if (call := self._calls.get(request_id)) and not call.outcome.done():
+            call.outcome.set_result(outcome)
+
+    def _fail(self, error: BaseException) -> None:
+        if self._failure:
+            return
+        self._failure = f"the engine's workers failed and are being replaced ({brief(error)})"
+        logger.error("The workers failed: %s", error)
+        for request_id in self._calls:
+            self._end(request_id, unavailable(self._failure))
+        while self._results:
+            self._results.pop().close()
+        self._task.cancel()
+        self._workers.close()

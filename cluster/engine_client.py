@@ -1,0 +1,70 @@
+"""An ingress replica's side of a request: one open call to an engine, and tokens from its output actor."""
+
+import asyncio
+from typing import Any
+
+from seriatim.cluster.api.view import Events
+from seriatim.cluster.errors import RequestError, brief, unavailable
+from seriatim.cluster.output.receiver import Inbox, Receiver
+from seriatim.cluster.text.reply import Reply
+
+# How long chunks may trail the engine's word that it has sent them all.
+_SHORTFALL_S = 30
+_HEALTH_TIMEOUT_S = 5
+
+
+class EngineClient:
+    def __init__(self, engine: Any, receiver: Receiver, fingerprint: str) -> None:
+        self._engine, self._receiver, self._fingerprint = engine, receiver, fingerprint
+
+    async def events(self, reply: Reply) -> Events:
+        request, events = reply.request, reply.start()
+        if not reply.open_choices:
+            reply.fingerprint = self._fingerprint
+            yield events
+            return
+        async with self._receiver.open(request.request_id, len(request.choices)) as inbox:
+            call = self._engine.generate.remote(request, inbox.actor)
+            watcher = asyncio.create_task(_watch(call, inbox))
+            cut_short = False
+            try:
+                while reply.open_choices:
+                    for chunk in await inbox.take():
+                        self._fingerprint = chunk.fingerprint
+                        events += reply.feed(chunk)
+                    stopped = [event.choice for event in events if isinstance(event.stop_reason, str)]
+                    cut_short |= bool(stopped)
+                    for choice in stopped if reply.open_choices else ():
+                        inbox.actor.close_choice.remote(request.request_id, choice)
+                    if events:
+                        yield events
+                        events = []
+            finally:
+                watcher.cancel()
+                if reply.open_choices or cut_short:
+                    call.cancel()
+
+    async def failure(self) -> str | None:
+        call = self._engine.status.remote()
+        try:
+            async with asyncio.timeout(_HEALTH_TIMEOUT_S):
+                status = await call
+        except Exception as error:
+            call.cancel()
+            return f"no engine is answering ({brief(error)})"
+        self._fingerprint = status.fingerprint
+        return str(status.failure) if status.failure else None
+
+
+async def _watch(call: Any, inbox: Inbox) -> None:
+    """Turn a failed call, or tokens that never come, into an explicit error."""
+    try:
+        outcome = await call
+    except Exception as error:
+        outcome = unavailable(f"the engine was lost ({brief(error)})")
+    if not isinstance(outcome, RequestError):
+        await asyncio.sleep(_SHORTFALL_S)
+        outcome = RequestError(
+            f"the engine sent {sum(outcome)} tokens, and not all of them arrived", status=500
+        )
+    inbox.fail(outcome)

@@ -1,0 +1,1 @@
+"""The path of a token from an engine back to its ingress."""

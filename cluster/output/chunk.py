@@ -1,0 +1,17 @@
+"""The unit in which tokens travel."""
+
+from typing import NamedTuple
+
+from seriatim.workers.plan import TokenRecord
+
+
+class Chunk(NamedTuple):
+    """Consecutive records of one choice. The finish rides on the choice's last record."""
+
+    request_id: str
+    attempt: int
+    choice: int
+    start: int  # The sequence number: how many of the choice's records come before these.
+    records: tuple[TokenRecord, ...]
+    num_cached_tokens: int = 0  # How much of the prompt came from the prefix cache.
+    fingerprint: str = ""  # Of the engine that computed them.

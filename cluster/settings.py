@@ -1,0 +1,136 @@
+"""Every setting, declared once. The command's flags, the YAML keys and the reference all come from here."""
+
+import difflib
+import json
+import re
+from decimal import Decimal
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def _count(value: Any) -> Any:
+    """As in vLLM, 4k is 4,000 and 4K is 4,096."""
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", value.strip())):
+        return int(Decimal(match[1]) * _UNITS[match[2]])
+    return value
+
+
+def _json_object(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_count)]
+Text = Annotated[
+    str, Field(min_length=1), BeforeValidator(lambda v: str(v) if isinstance(v, PurePath) else v)
+]
+Names = Annotated[tuple[Text, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
+Dtype = Annotated[
+    Literal["auto", "bfloat16", "float16", "float32"],
+    BeforeValidator(lambda v: _DTYPE_ALIASES.get(str(v), v)),
+]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False)
+
+    model: Text = Field(description="A hub name, or a folder with a config.json and safetensors weights.")
+    served_model_name: Names = Field(
+        (),
+        description="The names that requests may use; replies carry the first. By default, `model` as given.",
+    )
+    revision: Text | None = Field(None, description="The hub branch, tag or commit. By default, main.")
+    download_dir: Text | None = Field(
+        None, description="Where to keep downloads. By default, the hub's cache."
+    )
+    tokenizer: Text | None = Field(
+        None, description="A hub name or folder for the tokenizer, if not the model's."
+    )
+    hf_overrides: Annotated[dict[str, Any], BeforeValidator(_json_object)] = Field(
+        {}, description="A JSON object whose keys replace those of the model's config.json."
+    )
+    generation_config: Text = Field(
+        "auto",
+        description="Where sampling defaults come from: `auto` for the model's generation_config.json, "
+        "`vllm` for neutral defaults, or a folder that holds such a file.",
+    )
+    dtype: Dtype = Field(
+        "auto",
+        description="The type of the weights and the KV cache: auto, bfloat16, float16 or float32. "
+        "`auto` is the checkpoint's own, except that float32 becomes bfloat16.",
+    )
+    chat_template: Text | None = Field(
+        None,
+        description="A Jinja chat template, as a file's path or the text itself. By default, the model's.",
+    )
+    allow_control_tokens_in_messages: bool = Field(
+        False, description="Read a control token's spelling in a message as that token, and not as text."
+    )
+    max_model_len: Count | None = Field(
+        None,
+        description="The most tokens of prompt plus output. By default, or with `auto`, the model's limit.",
+    )
+    max_logprobs: int = Field(
+        20, ge=0, description="The most alternatives a request may ask for at each token."
+    )
+    max_num_seqs: Count = Field(256, description="The most sequences running at once. Others wait.")
+    max_num_batched_tokens: Count = Field(
+        512, description="The most tokens in one forward pass. Longer prompts are computed in chunks."
+    )
+    async_scheduling: bool = Field(True, description="Plan the next step while the last one runs.")
+    max_decode_steps: Count = Field(
+        8,
+        description="The most decode steps in one call to the workers. Fewer are taken when steps are slow, "
+        "and one whenever a first token is due.",
+    )
+    enable_prefix_caching: bool = Field(
+        True, description="Reuse the KV blocks of earlier prompts and outputs."
+    )
+    block_size: Count = Field(16, description="Tokens in a KV block. Multiples of 16 are fastest.")
+    num_gpu_blocks_override: Count | None = Field(
+        None, description="The number of KV blocks, on CPUs too. It overrides `kv_cache_memory_bytes`."
+    )
+    kv_cache_memory_bytes: Count | None = Field(
+        None,
+        description="Each worker's KV cache size. By default 4 GiB or one full context, whichever is more, "
+        "within half of the free memory.",
+    )
+    tensor_parallel_size: Count = Field(1, description="How many workers share the model.")
+    threads_per_worker: Count | None = Field(
+        None,
+        description="Compute threads in each worker. By default, a node's cores divided among its workers.",
+    )
+    cpus_per_worker: float = Field(
+        0.01,
+        ge=0.001,
+        description="The Ray CPUs that each worker reserves. Raise it on a shared cluster to keep other work "
+        "off the worker's cores, or to spread workers over nodes.",
+    )
+    step_timeout_s: float = Field(
+        300, gt=0, description="Seconds that one call to the workers may take before they are all replaced."
+    )
+    disable_fastapi_docs: bool = Field(False, description="Turn off /docs, /redoc and /openapi.json.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for key in given:
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key), list(cls.model_fields), n=1)
+                raise ValueError(
+                    f"unknown setting {key!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+                )
+        automatic = str(given.get("max_model_len")) in ("auto", "-1")
+        return {k: v for k, v in given.items() if v is not None and not (k == "max_model_len" and automatic)}
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)

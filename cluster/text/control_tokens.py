@@ -1,0 +1,77 @@
+"""Keeping a control token's spelling as text when it comes from a message and not from the template.
+
+Spellings in the messages are swapped for placeholders while the template runs, so those in its output are
+its own. They are then renamed to aliases, the users' text is put back, and the whole prompt is encoded at
+once by a copy of the tokenizer that knows the control tokens only by their aliases.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+class ControlTokens:
+    def __init__(self, tokenizer: Any, unknown_id: int | None) -> None:
+        self._tokenizer, self._unknown_id = tokenizer, unknown_id
+        self._tokens = {
+            i: token for i, token in tokenizer.get_added_tokens_decoder().items() if token.special
+        }
+        self._ids = {token.content: i for i, token in self._tokens.items()}
+        self._spellings = _any_of(self._ids)
+        # Digits come through a template's filters unchanged, and a message cannot guess these.
+        self._hidden, self._alias = (str(10**30 + secrets.randbelow(10**30)) for _ in range(2))
+        self._placeholders = re.compile(rf"{self._hidden}(\d{{8}})")
+
+    def hide(self, value: Any) -> Any:
+        """JSON data with every spelling replaced."""
+        if isinstance(value, str):
+            return self._spellings.sub(lambda match: f"{self._hidden}{self._ids[match[0]]:08}", value)
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def holds_hidden(self, rendered: str) -> bool:
+        return self._hidden in rendered
+
+    def encode(self, rendered: str, add_special_tokens: bool) -> list[int]:
+        text = self._spellings.sub(lambda match: self._alias_of(self._ids[match[0]]), rendered)
+        text = self._placeholders.sub(lambda match: str(self._tokens[int(match[1])].content), text)
+        tokenizer, real_ids = self._aliased
+        (encoding,) = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = []
+        for token, added in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
+            if token in self._tokens and token != self._unknown_id and not added:
+                # A Unigram vocabulary can reach a control token through ordinary text, so spell it out.
+                ids += (
+                    piece.id
+                    for char in self._tokens[token].content
+                    for piece in tokenizer.model.tokenize(char)
+                )
+            else:
+                ids.append(real_ids.get(token, token))
+        return ids
+
+    def _alias_of(self, token: int) -> str:
+        return f"<{self._alias}{token:08}>"
+
+    @cached_property
+    def _aliased(self) -> tuple[Any, dict[int, int]]:
+        tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
+        tokenizer.encode_special_tokens = True
+        tokenizer.add_tokens(
+            [
+                AddedToken(
+                    self._alias_of(i), lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+                )
+                for i, token in self._tokens.items()
+            ]
+        )
+        return tokenizer, {tokenizer.token_to_id(self._alias_of(i)): i for i in self._tokens}

@@ -1,0 +1,62 @@
+"""A request's chunks, already in order, turned into its events."""
+
+from seriatim.cluster.engine.request import EngineRequest
+from seriatim.cluster.output.chunk import Chunk
+from seriatim.cluster.text.pipeline import Delta, TextOptions, TextPipeline
+from seriatim.cluster.text.vocabulary import Vocabulary
+from seriatim.workers.plan import TokenRecord
+
+
+class Reply:
+    """Each choice gives an opening event, then its text, and ends exactly once."""
+
+    def __init__(self, request: EngineRequest, vocabulary: Vocabulary, options: TextOptions) -> None:
+        self.request = request
+        choices = request.choices
+        self._pipelines = [
+            TextPipeline(i, vocabulary, options, choice.params) for i, choice in enumerate(choices)
+        ]
+        self._prompts: list[list[TokenRecord]] = [[] for _ in choices]
+        self.open_choices = set(range(len(choices)))
+        self.num_records = [0] * len(choices)
+        self.num_cached_tokens = [0] * len(choices)
+        self.fingerprint: str | None = None
+
+    def start(self) -> list[Delta]:
+        """The events of choices that ask nothing of the model."""
+        idle = [index for index, choice in enumerate(self.request.choices) if not choice.needs_model]
+        self.open_choices.difference_update(idle)
+        return [event for i in idle for event in (Delta(i, prompt=()), Delta(i, finish_reason="length"))]
+
+    def feed(self, chunk: Chunk) -> list[Delta]:
+        index = chunk.choice
+        if index not in self.open_choices:
+            return []
+        if chunk.start != self.num_records[index]:
+            raise RuntimeError(
+                f"choice {index} got record {chunk.start} when {self.num_records[index]} was due"
+            )
+        self.fingerprint, self.num_cached_tokens[index] = chunk.fingerprint, chunk.num_cached_tokens
+        events: list[Delta] = []
+        for record in chunk.records:
+            events += self._take(index, record)
+            if events and events[-1].finish_reason is not None:
+                self.open_choices.remove(index)
+                break
+        return events
+
+    def _take(self, index: int, record: TokenRecord) -> list[Delta]:
+        position, scored = self.num_records[index], self.request.choices[index].num_prompt_records
+        self.num_records[index] += 1
+        if position < scored:
+            self._prompts[index].append(record)
+            if record.finish is None:
+                return []
+            return [
+                Delta(index, prompt=tuple(self._prompts[index])),
+                Delta(index, finish_reason=record.finish),
+            ]
+        events = [Delta(index, prompt=tuple(self._prompts[index]))] if position == scored else []
+        if delta := self._pipelines[index].feed(record):
+            events.append(delta)
+        return events

@@ -1,0 +1,76 @@
+"""A model's tokenizer and chat template."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from seriatim.cluster.text.control_tokens import ControlTokens
+from seriatim.cluster.text.template import ChatTemplate, read_template
+from seriatim.cluster.text.vocabulary import read_vocabulary
+from seriatim.workers.errors import StartupError
+from seriatim.workers.weights.source import ModelSource
+
+_SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_OLDER_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+
+
+def fetch_tokenizer(source: ModelSource) -> Path:
+    """The folder that holds the tokenizer's files, after downloading them if need be."""
+    for file in ("config.json", *_SETTINGS_FILES):
+        source.find(file)
+    if path := source.find("tokenizer.json"):
+        return path.parent
+    if older := [path for file in _OLDER_VOCABULARY_FILES if (path := source.find(file))]:
+        return older[0].parent
+    raise StartupError(f"{source.name!r} has no tokenizer.json; name another tokenizer with --tokenizer")
+
+
+class Tokenizer:
+    def __init__(self, source: ModelSource, chat_template: str | None = None) -> None:
+        from transformers import AutoTokenizer
+
+        folder = fetch_tokenizer(source)
+        try:
+            loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend = loaded.backend_tokenizer
+        except Exception as error:
+            raise StartupError(f"cannot load the tokenizer of {source.name!r}: {error}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.vocabulary = read_vocabulary(self._backend)
+        self.control_tokens = ControlTokens(self._backend, loaded.unk_token_id)
+        self.eos_token_id: int | None = loaded.eos_token_id
+
+        template = read_template(chat_template) if chat_template else loaded.chat_template
+        template = template.get("default") if isinstance(template, dict) else template
+        self.template = ChatTemplate(template, loaded.special_tokens_map) if template else None
+        identity = (self._backend.to_str(), template, sorted(loaded.special_tokens_map.items()))
+        self.digest = hashlib.sha256(ascii(identity).encode()).hexdigest()
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch calls release the interpreter's lock, so a long prompt stalls no stream.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The character at which each token starts."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        starts, end = [], 0
+        for start, stop in encoding.offsets:
+            # Some tokenizers leave a token's leading space out of its span, and an added token has none.
+            starts.append(min(start, end) if stop > start else end)
+            end = max(end, stop)
+        return starts
+
+    def encode_rendered(self, rendered: str, add_special_tokens: bool) -> list[int]:
+        """A template's output, in which `control_tokens.hide` may have left placeholders."""
+        if self.control_tokens.holds_hidden(rendered):
+            return self.control_tokens.encode(rendered, add_special_tokens)
+        return self.encode(rendered, add_special_tokens)
+
+    def spelling(self, token: int) -> str:
+        return str(self._backend.id_to_token(token))
