@@ -19,7 +19,6 @@ def build_app(settings: Settings | Mapping[str, Any]) -> serve.Application:
     shared: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": 0},
         "max_constructor_retry_count": 1,  # A refused model is refused again.
-        "logging_config": {"enable_access_log": False},
         "graceful_shutdown_wait_loop_s": 0.1,
     }
     engine: Any = serve.deployment(

@@ -19,11 +19,13 @@ from seriatim.cluster.api.view import Json, View
 from seriatim.cluster.engine_client import EngineClient
 from seriatim.cluster.errors import bad_field
 from seriatim.cluster.output.receiver import Receiver
+from seriatim.cluster.private_ray import keep_replica_on_loopback
 from seriatim.cluster.settings import Settings
 
 
 class Ingress:
     async def __init__(self, settings: Settings, engine: Any) -> None:  # type: ignore[misc]  # Serve awaits it.
+        keep_replica_on_loopback()
         receiver = Receiver()
         model = await asyncio.to_thread(ServedModel, settings)
         status = await engine.status.remote()  # No route is served until the model can answer.

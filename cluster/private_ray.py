@@ -1,6 +1,7 @@
 """A Ray of our own, which stays on loopback, contacts nothing and leaves nothing running."""
 
 import contextlib
+import logging
 import os
 import secrets
 import site
@@ -20,11 +21,16 @@ _QUIET = {
     "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # Or two servers could share one port, and split its requests.
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-# Defaults that cut Serve's cost per request and when idle. The user's environment overrides them.
+# Defaults that cut what Ray costs and prints. The user's environment overrides them.
 _TUNING = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "PYTHONWARNINGS": "ignore:::ray.runtime_context",
 }
 
 
@@ -54,7 +60,7 @@ def local_ray(num_cpus: int | None = None, dashboard_port: int | None = None) ->
                     resources={"TPU": 0},  # Finding one would also send Ray to a metadata service.
                     include_dashboard=dashboard_port is not None,
                     dashboard_port=dashboard_port,
-                    logging_level="warning",
+                    logging_level=logging.WARNING,
                 )
             daemons = set(psutil.Process().children()) - others
             yield str(context.address_info["gcs_address"])  # type: ignore[attr-defined]
@@ -64,6 +70,21 @@ def local_ray(num_cpus: int | None = None, dashboard_port: int | None = None) ->
             )
             ray.shutdown()
             _end(started)
+
+
+def keep_replica_on_loopback() -> None:
+    """Call from a replica's constructor. Serve is about to open a gRPC port on every interface.
+
+    It has no setting for that, so on a Ray that is itself on loopback the address is swapped here.
+    """
+    import ray
+    from ray.serve._private import replica
+
+    host, add_port = ray.util.get_node_ip_address(), getattr(replica, "add_port_to_grpc_server", None)
+    if add_port is not None and host.startswith("127."):
+        vars(replica)["add_port_to_grpc_server"] = lambda server, address: add_port(
+            server, address.replace("[::]", host)
+        )
 
 
 def _token() -> dict[str, str]:

@@ -8,6 +8,8 @@ applications:
   - name: default
     route_prefix: /
     import_path: seriatim.cluster:build_app
+    logging_config:
+      enable_access_log: false
     args:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
       tensor_parallel_size: 1

@@ -1,6 +1,5 @@
 """The Worker actor: a thin shell round a Runner."""
 
-import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,11 +11,7 @@ from seriatim.workers.config import WorkerConfig
 from seriatim.workers.plan import Plan, PlanResult
 
 if TYPE_CHECKING:
-    from seriatim.workers.collectives import Rendezvous
     from seriatim.workers.runner import Runner
-
-# OpenMP threads spin between kernels. This bridges that gap, and then gives the core back to the ingress.
-_SPIN_COUNT = "20000"
 
 
 @dataclass(frozen=True)
@@ -30,40 +25,34 @@ class Worker:
     """Ray keeps its calls in order because it is synchronous, single-threaded and has one caller.
 
     torch and the kernels are imported inside the methods, so that the engine can name this class
-    without loading them, and so that OpenMP starts with the settings made here.
+    without loading them.
     """
 
     _runner: "Runner"
-    _rendezvous: "Rendezvous"
 
     def __init__(self, config: WorkerConfig, rank: int, size: int) -> None:
         self._config, self._rank, self._size = config, rank, size
-        os.environ.setdefault("GOMP_SPINCOUNT", _SPIN_COUNT)
 
     def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
 
-    def open_rendezvous(self) -> tuple[str, int]:
-        from seriatim.workers.collectives import Rendezvous
-
-        self._rendezvous = Rendezvous(ray.util.get_node_ip_address())
-        return self._rendezvous.address
-
-    def load(
-        self, rendezvous: tuple[str, int] | None, threads: int, neighbours: int, timeout_s: float
-    ) -> Loaded:
-        """`neighbours` counts the ranks on this node, this one included."""
+    def load(self, group: str, threads: int, neighbours: int, timeout_s: float) -> Loaded:
+        """`group` is unique to these ranks. `neighbours` counts those on this node, this one included."""
         import torch
 
         from seriatim.kernels.cpu.backend import CpuKernels
         from seriatim.kernels.cpu.jit import compile_lock
         from seriatim.kernels.warm_up import warm_up
         from seriatim.workers.collectives import Communicator, Gloo, SingleRank
+        from seriatim.workers.rendezvous import RayStore
         from seriatim.workers.runner import Runner
 
         communicator: Communicator = SingleRank()
-        if rendezvous is not None:
-            communicator = Gloo(self._rank, self._size, ray.util.get_node_ip_address(), rendezvous, timeout_s)
+        if self._size > 1:
+            store, host = RayStore(group, timeout_s), ray.util.get_node_ip_address()
+            communicator = Gloo(self._rank, self._size, store, host, timeout_s)
+            communicator.all_gather(torch.zeros(1), torch.zeros(self._size, 1))  # Now every rank has joined.
+            store.clear()
         kernels = CpuKernels(threads)
         torch.set_num_threads(kernels.threads)  # They share a pool, which is rebuilt if its size changes.
         self._runner = Runner(self._config, kernels, communicator)

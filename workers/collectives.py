@@ -1,6 +1,5 @@
 """Moving bytes between ranks. Nothing here adds, so the number of ranks cannot change a result."""
 
-import socket
 from abc import ABC, abstractmethod
 from datetime import timedelta
 from typing import Any
@@ -25,29 +24,16 @@ class SingleRank(Communicator):
         out[0] = own
 
 
-class Rendezvous:
-    """Where the ranks of one group find each other. Rank 0 keeps it open."""
-
-    def __init__(self, host: str) -> None:
-        # Left to itself, the store would listen on every interface.
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, 0), family=family)
-        self.address: tuple[str, int] = (host, listener.getsockname()[1])
-        self._store = dist.TCPStore(
-            *self.address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-
-
 class Gloo(Communicator):
-    def __init__(
-        self, rank: int, size: int, host: str, rendezvous: tuple[str, int], timeout_s: float
-    ) -> None:
-        self.rank, self.size = rank, size
-        timeout = timedelta(seconds=timeout_s)
+    """`store` is a torch store that every rank can reach, and `host` is where this rank listens."""
+
+    def __init__(self, rank: int, size: int, store: Any, host: str, timeout_s: float) -> None:
+        self.rank, self.size, self._store = rank, size, store
         gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()  # The only way to choose the address that gloo listens on.
-        options._devices, options._threads, options._timeout = [gloo.create_device(hostname=host)], 1, timeout
-        self._group = gloo(dist.TCPStore(*rendezvous, timeout=timeout), rank, size, options)
+        options = gloo._Options()  # The only way to choose the address.
+        options._devices, options._threads = [gloo.create_device(hostname=host)], 1
+        options._timeout = timedelta(seconds=timeout_s)
+        self._group = gloo(store, rank, size, options)
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         self._group.allgather([list(out)], [own]).wait()

@@ -16,7 +16,7 @@ from seriatim.cluster.api.fields import (
     ReplyEnvelope,
 )
 
-UNSUPPORTED_IN_PROMPTS = {
+UNSUPPORTED_IN_PROMPTS: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),
     "documents": ([],),

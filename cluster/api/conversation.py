@@ -58,7 +58,7 @@ def _plain(index: int, message: Message, knows_developer_role: bool) -> dict[str
 
 
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    """Templates take arguments as data. Any that are not JSON, or not valid text once parsed, stay as sent."""
+    """Templates take arguments as data. Any that are not strict JSON stay as they were sent."""
     function = call.get("function")
     if isinstance(function, dict) and isinstance(function.get("arguments"), str):
         with contextlib.suppress(ValueError):

@@ -66,8 +66,8 @@ def fit_prompt(
     if len(ids) + wanted > limit:
         raise bad_field(
             budget.param if budget.param and len(ids) < limit else param,
-            f"this model's maximum context length is {limit} tokens, but the request needs {len(ids) + wanted}: "
-            f"{len(ids)} in the prompt and {wanted} in the completion",
+            f"this model's maximum context length is {limit} tokens, but the request needs "
+            f"{len(ids) + wanted}: {len(ids)} in the prompt and {wanted} in the completion",
             "context_length_exceeded",
         )
     model.check_ids(param, (min(ids), max(ids)))
@@ -82,7 +82,7 @@ def make_choices(
     logprobs: int | None,
     prompt_logprobs: int | None,
 ) -> tuple[Choice, ...]:
-    """n for each prompt. A prompt samples as it would alone, unless it repeats an earlier one in the list."""
+    """n for each prompt. A prompt samples as it would alone, unless the list repeats it."""
     shared = dataclasses.replace(_params(model, request), logprobs=logprobs, prompt_logprobs=prompt_logprobs)
     choices: list[Choice] = []
     repeats: Counter[tuple[int, ...]] = Counter()

@@ -31,7 +31,7 @@ class Service:
     async def accept(
         self, kind: type[_Request], endpoint: Callable[[ServedModel, _Request], _Result], body: Any
     ) -> tuple[_Result, list[str]]:
-        """Validate a body and hand it to an endpoint. Also returns the unknown fields that were passed over."""
+        """Validate a body and hand it to an endpoint. Also returns the paths of its unknown fields."""
 
         def work() -> tuple[_Result, list[str]]:
             request, unknown = parse(kind, body)

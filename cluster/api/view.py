@@ -52,7 +52,7 @@ class View(ABC):
         return {**self._envelope(), **self._body(list(map(join, by_choice)), False), "usage": self._usage()}
 
     async def stream(self, events: Events) -> AsyncGenerator[list[Json], None]:
-        """One chunk an event, so a choice's chunks are the same however its tokens were grouped on the way."""
+        """One chunk an event, so a choice's chunks do not depend on how its tokens were grouped."""
         options = self._fields.stream_options or StreamOptions()
         async with aclosing(events):
             async for deltas in events:

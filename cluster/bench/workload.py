@@ -15,7 +15,7 @@ class Workload:
     requests: int
 
     def prompts(self, seed: int | None, ids: range = TOKEN_RANGE) -> list[list[int]]:
-        """Token ids, so that lengths are exact on any server. They are random, so that no cache holds them."""
+        """Token ids, so that lengths are exact on any server, and random, so that no cache holds them."""
         draw = random.Random(seed)
         return [draw.choices(ids, k=self.input_tokens) for _ in range(self.requests)]
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import logging
 import os
 import re
 import shlex
@@ -102,7 +103,7 @@ def _joined(arguments: argparse.Namespace) -> Iterator[None]:
         raise StartupError("--address names a running cluster; leave it out to start one")
     logger.info("Joining Ray at %s", arguments.address)
     try:
-        ray.init(address=arguments.address, logging_level="warning")
+        ray.init(address=arguments.address, logging_level=logging.WARNING)
     except Exception as error:
         raise StartupError(f"cannot join Ray at {arguments.address}: {error}") from None
     if arguments.app_name in serve.status().applications:
@@ -149,11 +150,11 @@ def _serve(settings: Settings, arguments: argparse.Namespace) -> None:
     from seriatim.cluster.app import build_app
 
     logger.info("Starting the ingress, the engine and %d worker(s)", settings.tensor_parallel_size)
-    # Our own log says why a start failed, in a line; Serve's would say it again as a traceback.
-    quiet = {"log_level": "CRITICAL", "enable_access_log": False}
+    quiet = {"log_level": "WARNING", "enable_access_log": False}
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     try:
         serve.start(http_options={"host": arguments.host, "port": arguments.port}, logging_config=quiet)
-        serve.run(build_app(settings), name=arguments.app_name)
+        serve.run(build_app(settings), name=arguments.app_name, logging_config=quiet)
     except (RuntimeError, ValueError, RayServeException) as error:
         causes = re.findall(r"StartupError: (.+)", str(error))
         raise StartupError(causes[-1] if causes else f"the deployment failed: {error}") from None

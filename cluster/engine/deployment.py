@@ -9,6 +9,7 @@ from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.engine.scheduler import Scheduler
 from seriatim.cluster.engine.step_loop import Outcome, StepLoop
 from seriatim.cluster.engine.worker_group import WorkerGroup
+from seriatim.cluster.private_ray import keep_replica_on_loopback
 from seriatim.cluster.settings import Settings
 
 
@@ -24,6 +25,7 @@ class EngineStatus:
 
 class Engine:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Serve awaits it.
+        keep_replica_on_loopback()
         config = (await asyncio.to_thread(open_checkpoint, settings)).config
         self._workers = workers = WorkerGroup(config, settings)
         await workers.start()

@@ -19,7 +19,7 @@ from seriatim.workers.plan import PlanResult
 
 # Decode steps are grouped into plans of about this long: enough to spread Ray's cost per call, and little
 # enough that a stream looks smooth and a new request is not kept waiting.
-_PLAN_SECONDS = 0.1
+_PLAN_SECONDS = 0.2
 
 # Each choice's final number of records, or why there is none.
 Outcome = tuple[int, ...] | RequestError

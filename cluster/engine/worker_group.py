@@ -44,13 +44,12 @@ class WorkerGroup:
                 "Waiting for Ray to find %d × %g CPUs", len(self._workers), settings.cpus_per_worker
             )
         nodes = await asyncio.gather(*(worker.node.remote() for worker in self._workers))
-        rendezvous = await self._workers[0].open_rendezvous.remote() if len(self._workers) > 1 else None
         cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
         neighbours, timeout_s = Counter(nodes), settings.step_timeout_s + _GLOO_GRACE_S
 
         def load(worker: Any, node: str) -> Any:
             threads = settings.threads_per_worker or max(1, cores[node] // neighbours[node])
-            return worker.load.remote(rendezvous, threads, neighbours[node], timeout_s)
+            return worker.load.remote(self._placement.id.hex(), threads, neighbours[node], timeout_s)
 
         logger.info("Loading weights and kernels. The first start on a machine compiles them, for about 30 s")
         loaded: list[Loaded] = await asyncio.gather(*map(load, self._workers, nodes))

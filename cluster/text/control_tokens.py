@@ -64,7 +64,7 @@ class ControlTokens:
 
     @cached_property
     def _aliased(self) -> tuple[Any, dict[int, int]]:
-        tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
+        tokenizer: Any = Tokenizer.from_str(self._tokenizer.to_str())
         tokenizer.encode_special_tokens = True
         tokenizer.add_tokens(
             [

@@ -50,7 +50,7 @@ class _Held(NamedTuple):
 
 
 class TextPipeline:
-    """A token is held until none of its text can be part of a stop string. Nothing is ever taken back."""
+    """A token is held until none of its text can be part of a stop string. Nothing is taken back."""
 
     def __init__(
         self, choice: int, vocabulary: Vocabulary, options: TextOptions, params: SamplingParams
@@ -64,7 +64,7 @@ class TextPipeline:
         piece = self._piece(record)
         unfinished = self._decoder.getstate()[0]
         text = self._decoder.decode(piece, final=record.finish is not None)
-        # Bytes left over from earlier tokens may turn out to be no character, and so come out before this one.
+        # Bytes left by earlier tokens may prove to be no character, whose U+FFFD then comes first.
         offset = self._length + bool(unfinished and text[:1] == "\ufffd" and not _continues(piece))
         self._held.append(_Held(Token(record, piece, offset), text, not self._decoder.getstate()[0]))
         self._length += len(text)

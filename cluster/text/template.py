@@ -61,7 +61,7 @@ class ChatTemplate:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         pinned_date = [("%%", "\0"), *((code, date.strftime(code)) for code in _DATE_CODES), ("\0", "%")]
-        rendered, _ = render_jinja_template(
+        rendered: Any = render_jinja_template(
             [messages],
             chat_template=self._source,
             add_generation_prompt=add_generation_prompt,
@@ -69,4 +69,4 @@ class ChatTemplate:
             pinned_date=pinned_date,
             **{**self._special_tokens, **(variables or {})},
         )
-        return str(rendered[0])
+        return str(rendered[0][0])

@@ -11,7 +11,7 @@ not even a zero, so its bits cannot depend on the rows computed beside it.
 import numpy as np
 
 from seriatim.kernels.cpu.functions import exp, largest
-from seriatim.kernels.cpu.jit import Array, kernel, prange, routine
+from seriatim.kernels.cpu.jit import Array, int64, kernel, prange, routine
 from seriatim.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -49,7 +49,7 @@ def _stage_split(
     for j in range(0, live + -live % TILE_COLUMNS, LANES):
         panel = at(k, j * head_dim)
         if j < live and block_size % LANES == 0:
-            slot = np.int64(table[(start + j) // block_size]) * block_size + (start + j) % block_size
+            slot = int64(table[(start + j) // block_size]) * block_size + (start + j) % block_size
             for d in range(head_dim):
                 prefetch(values, slot * width + d * LANES)
                 store(panel, d * LANES, keep_first(load(keys, slot * head_dim + d * LANES), live - j, 0.0))
@@ -58,7 +58,7 @@ def _stage_split(
                 store(panel, d * LANES, splat(0.0))
     index, offset = start // block_size, start % block_size
     for j in range(live):
-        slot = np.int64(table[index]) * block_size + offset
+        slot = int64(table[index]) * block_size + offset
         for d in range(0, width, LANES):
             store(v, d * SPLIT + j * LANES, load(values, slot * width + d))
         if block_size % LANES:
@@ -201,7 +201,7 @@ def _run_items(
                 if item == mine:
                     offset = t * stride + head * group * head_dim
                     q, y, table = at(queries, offset), at(out, offset), block_tables[seats[t]]
-                    position, k, v = np.int64(positions[t]), keys[head], values[head]
+                    position, k, v = int64(positions[t]), keys[head], values[head]
                     _attend(q, y, stride, end - t, position, group, k, v, table, block_size, scale, scratch)
                     mine = take_ticket(tickets)
                 item += 1

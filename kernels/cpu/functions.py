@@ -25,8 +25,8 @@ _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float32's 
 
 @routine
 def exp(x: Vector) -> Vector:
-    """Within about one ulp. Exactly 1 at 0, and 0 below -87; it stops growing at 88."""
-    clamped = where_less(splat(88.0), x, splat(88.0), x)
+    """Within about one ulp. Exactly 1 at 0, 0 below -87, and infinite from 88.4."""
+    clamped = where_less(splat(89.0), x, splat(89.0), x)
     rounded = fma(clamped, splat(1 / _LN2), splat(_ROUNDER))
     n = rounded - splat(_ROUNDER)
     r = fma(n, splat(_LN2_HIGH - _LN2), fma(n, splat(-_LN2_HIGH), clamped))

@@ -18,6 +18,8 @@ Array = npt.NDArray[Any]
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 prange = cast(type[range], numba.prange)
+# Widens an index, and signs a prange's: Numba makes a float of a signed plus an unsigned integer.
+int64 = cast(type[int], numba.int64)
 
 
 @cache

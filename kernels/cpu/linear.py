@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seriatim.kernels.cpu.jit import Array, kernel, prange, routine
+from seriatim.kernels.cpu.jit import Array, int64, kernel, prange, routine
 from seriatim.kernels.cpu.simd import LANES, at, load, read, store, store_first
 from seriatim.kernels.cpu.tile import TILE_COLUMNS, TILE_ROWS, multiply
 
@@ -61,7 +61,7 @@ def _run_share(
 def linear(x: Array, packed: Array, bias: Array, out: Array, scratch: Array) -> None:
     threads = len(scratch)
     for thread in prange(threads):
-        _run_share(x, packed, bias, out, scratch[thread], np.int64(thread), threads)
+        _run_share(x, packed, bias, out, scratch[thread], int64(thread), threads)
 
 
 @kernel

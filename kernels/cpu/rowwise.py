@@ -3,7 +3,7 @@
 import numpy as np
 
 from seriatim.kernels.cpu.functions import exp
-from seriatim.kernels.cpu.jit import Array, kernel, prange, routine
+from seriatim.kernels.cpu.jit import Array, int64, kernel, prange, routine
 from seriatim.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -52,7 +52,7 @@ def add_rms_norm(residual: Array, delta: Array, weight: Array, eps: float, out: 
             _add_rms_norm_row(residual, delta, weight, eps, out, row)
     else:
         for row in prange(len(out)):
-            _add_rms_norm_row(residual, delta, weight, eps, out, np.int64(row))
+            _add_rms_norm_row(residual, delta, weight, eps, out, int64(row))
 
 
 @routine
@@ -71,7 +71,7 @@ def silu_and_mul(gate_up: Array, out: Array) -> None:
             _silu_and_mul_row(gate_up, out, row)
     else:
         for row in prange(len(out)):
-            _silu_and_mul_row(gate_up, out, np.int64(row))
+            _silu_and_mul_row(gate_up, out, int64(row))
 
 
 @routine
@@ -101,7 +101,7 @@ def _rope_row(
 ) -> None:
     kv_heads, _, head_dim, _ = keys.shape
     heads, half = len(queries) // head_dim, head_dim // 2
-    slot = np.int64(block_table[position // block_size]) * block_size + position % block_size
+    slot = int64(block_table[position // block_size]) * block_size + position % block_size
     for head in range(heads + kv_heads):
         x = at(qkv, head * head_dim)
         if len(query_norm):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from seriatim.kernels.cpu.functions import exp, largest, log
-from seriatim.kernels.cpu.jit import Array, kernel, prange, routine
+from seriatim.kernels.cpu.jit import Array, int64, kernel, prange, routine
 from seriatim.kernels.cpu.simd import LANES, any_at_least, at, load_first, splat, store_first
 from seriatim.kernels.interface import NO_TOKEN, SAMPLING_WINDOW, TOP_P_BITS
 
@@ -56,7 +56,7 @@ def adjust_logits(
     scratch: Array,
 ) -> None:
     for thread in prange(len(scratch)):
-        for row in range(np.int64(thread), len(logits), len(scratch)):
+        for row in range(int64(thread), len(logits), len(scratch)):
             s, scores = seats[row], out[row]
             for token in range(len(scores)):
                 scores[token] = logits[row, token]
@@ -102,7 +102,7 @@ def _keep_best(ids: Array, gaps: Array, weights: Array, count: int, target: int)
         totals = np.zeros(1 << _RADIX_BITS, np.int64)
         for i in range(count):
             if bits[i] >> (shift + _RADIX_BITS) == bound:
-                totals[bits[i] >> shift & len(totals) - 1] += np.int64(weights[i]) if len(weights) else 1
+                totals[bits[i] >> shift & len(totals) - 1] += int64(weights[i]) if len(weights) else 1
         digit = 0
         while totals[digit] < target:
             target -= totals[digit]
@@ -120,9 +120,9 @@ def _keep_top_p(ids: Array, gaps: Array, weights: Array, count: int, top_p: floa
     for i in range(0, count, LANES):
         scaled = exp(splat(0.0) - load_first(gaps, i, count - i, 0.0)) * splat(2.0**TOP_P_BITS)
         store_first(weights, i, count - i, scaled)
-    total = np.int64(0)
+    total = int64(0)
     for i in range(count):
-        total += np.int64(weights[i])
+        total += int64(weights[i])
     return _keep_best(ids, gaps, weights, count, max(1, int(np.ceil(np.float64(top_p) * total))))
 
 
@@ -132,7 +132,7 @@ def _gumbel_max(ids: Array, gaps: Array, count: int, seed: int, position: int, c
     index, words = 0, _philox(seed, 0, position, choice)
     for i in range(count):
         if ids[i] >> 2 != index:
-            index = np.int64(ids[i] >> 2)
+            index = int64(ids[i] >> 2)
             words = _philox(seed, index, position, choice)
         u = (np.float64(words[ids[i] & 3] >> np.uint64(9)) + 0.5) * 2.0**-23
         # Noise is below -log(1 - u). That settles almost every token without the two logarithms.
@@ -184,7 +184,7 @@ def _sample_row(
         )  # abs turns a -0.0 into the 0.0 that sorts first.
         count += weights[token] <= window
     if 0 < top_k < count:
-        count = _keep_best(ids, gaps, weights[:0], count, np.int64(top_k))
+        count = _keep_best(ids, gaps, weights[:0], count, int64(top_k))
     if top_p < 1:
         count = _keep_top_p(ids, gaps, weights, count, top_p)
     return _gumbel_max(ids, gaps, count, seed, position, choice)
@@ -206,7 +206,7 @@ def sample(
     scratch: Array,
 ) -> None:
     for thread in prange(len(scratch)):
-        for row in range(np.int64(thread), len(scores), len(scratch)):
+        for row in range(int64(thread), len(scores), len(scratch)):
             s, own = seats[row], scratch[thread]
             live = scores[row, : vocab_limit[s]]
             out[row] = _sample_row(

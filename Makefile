@@ -1,0 +1,31 @@
+# `make run` and `make test` each set up what they need.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/installed
+
+.PHONY: run test lint bench
+
+run: $(INSTALLED)
+	exec $(BIN)/seriatim serve $(MODEL) $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+# mypy cannot follow setuptools' package-dir, so it gets a folder of links laid out as the wheel is.
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p $(VENV)/mypy/seriatim
+	for part in cluster workers kernels; do ln -sfn "$(CURDIR)/$$part" $(VENV)/mypy/seriatim/$$part; done
+	cd $(VENV)/mypy && ../bin/mypy --config-file ../../pyproject.toml -p seriatim
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/against_transformers.py $(ARGS)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Seriatim needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,76 @@
+import functools
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from seriatim.cluster import local_ray
+from seriatim.cluster.text.tokenizer import fetch_tokenizer
+from seriatim.workers.weights.source import ModelSource
+from tests.support import checkpoints
+from tests.support.in_process import InProcess, ScriptedSource
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a family's small checkpoint, built on first use."""
+
+    @functools.cache
+    def folder(family, tokenizer=checkpoints.byte_level_tokenizer):
+        return checkpoints.build(tmp_path_factory.mktemp(family), family, tokenizer)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(checkpoint):
+    return checkpoint("llama")
+
+
+@pytest.fixture
+def own_tiny(tiny, tmp_path):
+    """A copy to change."""
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    source = ModelSource(checkpoints.SMOLLM2).pinned()
+    source.find("generation_config.json")
+    fetch_tokenizer(source)
+    source.weight_files()
+    return source.name
+
+
+@pytest.fixture(scope="session")
+def api(tiny):
+    return InProcess(tiny, max_model_len=512)
+
+
+@pytest.fixture
+def scripted(tiny):
+    return InProcess(tiny, ScriptedSource(), max_model_len=512)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One Ray and one Serve for the whole run."""
+    from ray import serve
+
+    from tests.support.on_ray import free_port
+
+    dashboard, port = free_port(), free_port()
+    with local_ray(dashboard_port=dashboard) as address:
+        serve.start(http_options={"host": "127.0.0.1", "port": port})
+        yield SimpleNamespace(
+            address=address,
+            port=port,
+            url=f"http://127.0.0.1:{port}",
+            dashboard=f"http://127.0.0.1:{dashboard}",
+        )

@@ -1,0 +1,105 @@
+"""One small client for a real server and for the same routes in this process."""
+
+import asyncio
+import json
+
+import httpx
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+
+def _refuse_constant(name):
+    raise AssertionError(f"{name} is not JSON")
+
+
+def strict_json(text):
+    return json.loads(text, parse_constant=_refuse_constant)
+
+
+def route_of(body):
+    return CHAT if "messages" in body else COMPLETIONS
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def events_of(response):
+    """A stream's chunks, having checked its framing."""
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *events, done, rest = response.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    return [strict_json(event.removeprefix("data: ")) for event in events]
+
+
+def collect(chunks):
+    """What a client makes of a stream, in the shape of a whole reply."""
+    reply, choices = {}, {}
+    for chunk in chunks:
+        assert "error" not in chunk, chunk
+        reply.update({key: value for key, value in chunk.items() if value is not None})
+        for part in chunk["choices"]:
+            choice = choices.setdefault(part["index"], {})
+            assert choice.get("finish_reason") is None, "a chunk came after the finish"
+            _merge(choice, {"message" if key == "delta" else key: value for key, value in part.items()})
+    reply["object"] = reply["object"].removesuffix(".chunk")
+    return {**reply, "choices": [choices[index] for index in sorted(choices)]}
+
+
+def _merge(total, part):
+    for key, value in part.items():
+        if total.get(key) is None:
+            total[key] = value
+        elif isinstance(value, dict):
+            _merge(total[key], value)
+        elif isinstance(value, str | list):
+            total[key] = total[key] + value
+
+
+def text_of(reply, index=0):
+    choice = reply["choices"][index]
+    return choice["message"]["content"] if "message" in choice else choice["text"]
+
+
+class Client:
+    def __init__(self, url="http://in-process", app=None):
+        self.url, self._app = url, app
+
+    def session(self):
+        transport = httpx.ASGITransport(self._app) if self._app else None
+        limits = httpx.Limits(max_connections=None)
+        return httpx.AsyncClient(
+            base_url=self.url, transport=transport, timeout=120, limits=limits, trust_env=False, verify=False
+        )
+
+    def request(self, method, path, **options):
+        async def send():
+            async with self.session() as session:
+                return await session.request(method, path, **options)
+
+        return asyncio.run(send())
+
+    def get(self, path):
+        return self.request("GET", path)
+
+    def post(self, body, path=None):
+        return self.request("POST", path or route_of(body), content=json.dumps(body))
+
+    def ask(self, body, stream=False):
+        return self.ask_together([body], stream)[0]
+
+    def ask_together(self, bodies, stream=False):
+        """Send them all at once. Streams come back collected."""
+        streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+
+        async def send_all():
+            async with self.session() as session:
+                return await asyncio.gather(
+                    *(session.post(route_of(b), json={**b, **streaming}) for b in bodies)
+                )
+
+        responses = asyncio.run(send_all())
+        for response in responses:
+            assert response.status_code == 200, response.text
+        return [collect(events_of(r)) if stream else strict_json(r.text) for r in responses]

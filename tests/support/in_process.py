@@ -1,0 +1,105 @@
+"""The real routes with no Ray, over a real model or a scripted one."""
+
+import asyncio
+
+from seriatim.cluster.api.routes import build_routes
+from seriatim.cluster.api.served_model import ServedModel
+from seriatim.cluster.api.service import Service
+from seriatim.cluster.checkpoint import open_checkpoint
+from seriatim.cluster.engine.local import LocalEngine
+from seriatim.cluster.errors import RequestError
+from seriatim.cluster.output.chunk import Chunk
+from seriatim.cluster.settings import Settings
+from seriatim.kernels.cpu.backend import CpuKernels
+from seriatim.workers.cache_size import count_blocks
+from seriatim.workers.collectives import SingleRank
+from seriatim.workers.plan import TokenRecord
+from seriatim.workers.runner import Runner
+from tests.support.client import Client
+
+
+def local_engine(settings, kernels=None):
+    """Its cache starts full of NaN, so reading a slot that was never written cannot go unseen."""
+    config = open_checkpoint(settings).config
+    runner = Runner(config, kernels or CpuKernels(settings.threads_per_worker or 2), SingleRank())
+    blocks = count_blocks(config, runner.num_kv_heads, free_bytes=256 << 20)
+    depth = 2 if settings.async_scheduling else 1
+    engine = LocalEngine(runner, blocks, depth, settings.max_decode_steps, settings.enable_prefix_caching)
+    for cache in runner.caches:
+        cache.keys.fill_(float("nan"))
+        cache.values.fill_(float("nan"))
+    return engine
+
+
+class ModelSource:
+    """Whichever request is waiting turns the engine's crank for all of them."""
+
+    def __init__(self, engine):
+        self.engine, self._chunks, self._failed = engine, {}, {}
+
+    async def events(self, reply):
+        request_id, scheduler, events = reply.request.request_id, self.engine.scheduler, reply.start()
+        reply.fingerprint = self.engine.runner.fingerprint
+        if reply.open_choices:
+            scheduler.add(reply.request)
+        try:
+            while reply.open_choices:
+                await asyncio.sleep(0)
+                self._step()
+                for chunk in self._chunks.pop(request_id, ()):
+                    events += reply.feed(chunk)
+                if request_id in self._failed:
+                    raise RequestError(self._failed[request_id], status=500)
+            yield events
+        finally:
+            scheduler.abort(request_id)
+
+    def _step(self):
+        if progress := self.engine.step():
+            self._failed |= progress.failed
+            for chunk in progress.chunks:
+                self._chunks.setdefault(chunk.request_id, []).append(chunk)
+
+    async def failure(self):
+        return None
+
+
+class ScriptedSource:
+    """A model that says `tokens`, `group` at a time, and then raises `error` if one is set."""
+
+    def __init__(self):
+        self.tokens, self.group, self.error, self.requests = [], 1, None, []
+
+    async def events(self, reply):
+        self.requests.append(reply.request)
+        for index, choice in enumerate(reply.request.choices):
+            records = self._records(choice.params)
+            for start in range(0, len(records), self.group):
+                yield reply.feed(Chunk("", 0, index, start, tuple(records[start : start + self.group])))
+        if self.error:
+            raise self.error
+
+    def _records(self, params):
+        records = []
+        for token in self.tokens[: params.max_tokens]:
+            top = tuple((token + rank, -0.5 - rank) for rank in range(params.logprobs or 0))
+            records.append(TokenRecord(token, -0.5, 1, top))
+            if params.stops_at(token):
+                return [*records[:-1], records[-1]._replace(finish="stop")]
+        return records if self.error else [*records[:-1], records[-1]._replace(finish="length")]
+
+    async def failure(self):
+        return None
+
+
+class InProcess(Client):
+    def __init__(self, model, source=None, **settings):
+        settings = Settings(model=str(model), served_model_name="tiny", **settings)
+        self.model, self.source = ServedModel(settings), source or ModelSource(local_engine(settings))
+        super().__init__(app=build_routes(Service(self.model, self.source)))
+
+    def num_preemptions(self):
+        return self.source.engine.scheduler.num_preemptions
+
+    def encode(self, text):
+        return self.model.tokenizer.encode(text, add_special_tokens=False)

@@ -1,0 +1,112 @@
+"""Real deployments: applications on the shared Ray, and `seriatim serve` as a process."""
+
+import contextlib
+import re
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+from ray import serve
+
+from seriatim.cluster import build_app
+from tests.support.client import Client
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, what, seconds=120):
+    """The limit only keeps a broken test from hanging. It measures nothing."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.05)
+    return value
+
+
+def descendants(title, root=None):
+    """Processes that this test run started, by the title that `ps` shows."""
+    found = []
+    for process in psutil.Process(root).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if " ".join(process.cmdline()).startswith(title):
+                found.append(process)
+    return found
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE or not process.is_running()
+    except psutil.NoSuchProcess:
+        return True
+
+
+class App(Client):
+    def __init__(self, cluster, name, model, **settings):
+        super().__init__(f"{cluster.url}/{name}")
+        self.name = name
+        app = build_app({"model": str(model), "served_model_name": "tiny", **settings})
+        self.handle = serve.run(
+            app, name=name, route_prefix=f"/{name}", logging_config={"log_level": "WARNING"}
+        )
+        self._engine = serve.get_deployment_handle("Engine", name)
+        self.wait_until_healthy()
+
+    def wait_until_healthy(self):
+        wait_until(lambda: self.get("/health").status_code == 200, "the application is healthy")
+
+    def status(self):
+        return self._engine.status.remote().result()
+
+    def num_preemptions(self):
+        return self.status().num_preemptions
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        serve.delete(self.name)
+
+
+class Server(Client):
+    """It is started at once, and waited for by `ready`."""
+
+    def __init__(self, folder, *arguments, command=BIN / "seriatim", env=None):
+        self._log = folder / "server.log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [command, "serve", *map(str, arguments)],
+                cwd=folder,
+                env=env,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def ready(self):
+        wait_until(lambda: "  curl " in self.output or self.process.poll() is not None, "it is ready", 300)
+        assert self.process.poll() is None, self.output
+        super().__init__(re.search(r"ready at (\S+)\. ", self.output)[1])
+        return self
+
+    def family(self):
+        return [psutil.Process(self.process.pid), *descendants("", self.process.pid)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.process.terminate()
+        self.process.wait(60)

@@ -1,0 +1,114 @@
+"""The same-bytes matrix. A feature joins it with a line in REQUESTS, or in LAYOUTS if it is a setting.
+
+Every request is sent in every way, under every layout, and has to give what it gave alone on a plain engine.
+"""
+
+import json
+import random
+
+from tests.support.client import user
+
+_draw = random.Random(0)
+_LONG = [_draw.randrange(3, 360) for _ in range(270)]
+_STORY = "The tide comes in and the tide goes out, twice in each day. " * 3
+_CHAT = {"messages": user(_STORY), "logprobs": True, "top_logprobs": 3, "template_date": "2030-01-02"}
+_TEXT = {"prompt": _STORY, "logprobs": 3}
+_COMMON = {"seed": 7, "max_tokens": 24, "return_token_ids": True}
+
+REQUESTS = {
+    name: {**_COMMON, **body}
+    for name, body in {
+        "greedy chat": {**_CHAT, "temperature": 0},
+        "seeded chat": {**_CHAT, "seed": -(2**63)},
+        "choices": {**_CHAT, "n": 3, "stop": ["e"]},
+        "cut-offs": {**_TEXT, "temperature": 1.3, "top_k": 40, "top_p": 0.8, "min_p": 0.01},
+        "penalties": {**_TEXT, "repetition_penalty": 1.4, "frequency_penalty": 0.6, "presence_penalty": -0.4},
+        "stop tokens": {**_TEXT, "logit_bias": {"2": 4, "70": 4}, "stop_token_ids": [70], "min_tokens": 9},
+        "masks": {**_TEXT, "allowed_token_ids": list(range(66, 76)), "bad_words": ["b", "cd", "ef"]},
+        "long greedy": {
+            "prompt": _LONG,
+            "logprobs": 1,
+            "temperature": 0,
+            "ignore_eos": True,
+            "max_tokens": 40,
+        },
+        "long output": {"prompt": [5], "logprobs": 1, "ignore_eos": True, "max_tokens": 150},
+        "shared prefix": {"prompt": [_LONG[:200], [*_LONG[:130], 9], _LONG[:128]], "logprobs": 0},
+        "scored prompt": {"prompt": _LONG[:140], "echo": True, "logprobs": 2, "prompt_logprobs": 1},
+        "score only": {"prompt": _LONG[:50], "echo": True, "logprobs": 1, "max_tokens": 0},
+        "salted": {**_TEXT, "cache_salt": "pepper"},
+    }.items()
+}
+CROWD = [
+    {
+        "prompt": _LONG[start : start + _draw.randint(1, 90)],
+        "max_tokens": _draw.randint(1, 60),
+        "ignore_eos": True,
+    }
+    for start in range(20)
+]
+
+SHARED = {"max_model_len": 320}
+PLAIN = {
+    "async_scheduling": False,
+    "enable_prefix_caching": False,
+    "max_decode_steps": 1,
+    "max_num_seqs": 1,
+    "threads_per_worker": 1,
+}
+_TIGHT = {"num_gpu_blocks_override": 20}
+LAYOUTS = {
+    "defaults": {},
+    "synchronous": {"async_scheduling": False},
+    "one step a plan": {"max_decode_steps": 1},
+    "one thread": {"threads_per_worker": 1},
+    "no prefix cache": {"enable_prefix_caching": False},
+    "chunks of 1": {"max_num_batched_tokens": 1},
+    "chunks of 37, blocks of 5": {"max_num_batched_tokens": 37, "block_size": 5},
+    "blocks of 1": {"block_size": 1},
+    "blocks of 32, three seats": {"block_size": 32, "max_num_seqs": 3},
+    "preemption": _TIGHT,
+    "preemption with no cache": {**_TIGHT, "enable_prefix_caching": False, "max_num_batched_tokens": 16},
+}
+RAY_LAYOUTS = {
+    "1 rank, synchronous": {"async_scheduling": False, "threads_per_worker": 2},
+    "2 ranks, preemption": {"tensor_parallel_size": 2, **_TIGHT},
+    "3 ranks, small chunks": {"tensor_parallel_size": 3, "max_num_batched_tokens": 50, "block_size": 8},
+}
+
+
+def essence(reply):
+    """All of a reply but its id, time and cache count. Floats compare as text, which keeps every bit."""
+    counts = {key: value for key, value in reply["usage"].items() if key != "prompt_tokens_details"}
+    kept = {key: value for key, value in reply.items() if key not in ("id", "created")}
+    for choice in kept["choices"]:
+        if choice["logprobs"] == {"content": []}:  # A stream has no chunk in which to say that.
+            choice["logprobs"] = None
+    return json.dumps({**kept, "usage": counts}, sort_keys=True, indent=0)
+
+
+def alone(client):
+    return {name: essence(client.ask(body)) for name, body in REQUESTS.items()}
+
+
+def check(client, expected, settings):
+    def crowded(stream):
+        tagged = [*REQUESTS.items(), *((None, body) for body in CROWD)]
+        random.Random(stream).shuffle(tagged)
+        replies = client.ask_together([body for _, body in tagged], stream)
+        return {name: essence(reply) for (name, _), reply in zip(tagged, replies, strict=True) if name}
+
+    ways = {
+        "cold, in a crowd, streamed": lambda: crowded(stream=True),
+        "warm, alone": lambda: alone(client),
+        "warm, in a crowd": lambda: crowded(stream=False),
+    }
+    for way, send in ways.items():
+        for name, got in send().items():
+            assert got == expected[name], f"{name!r} changed when sent {way}"
+
+    # The conditions have to have come about, or the comparison proves nothing.
+    _, again = (client.ask(REQUESTS["long greedy"]) for _ in range(2))
+    cached = again["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert cached >= 256 if settings.get("enable_prefix_caching", True) else cached == 0
+    assert (client.num_preemptions() > 0) == ("num_gpu_blocks_override" in settings)

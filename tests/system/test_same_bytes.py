@@ -1,0 +1,71 @@
+import functools
+
+import pytest
+
+from tests.support.client import user
+from tests.support.in_process import InProcess
+from tests.support.on_ray import App
+from tests.system import matrix
+
+
+@functools.cache
+def baseline(model, dtype="auto"):
+    return matrix.alone(InProcess(model, dtype=dtype, **matrix.SHARED, **matrix.PLAIN))
+
+
+@pytest.mark.parametrize("layout", matrix.LAYOUTS)
+def test_every_layout(tiny, layout):
+    settings = matrix.LAYOUTS[layout]
+    matrix.check(InProcess(tiny, **matrix.SHARED, **settings), baseline(tiny), settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("llama3", "float32"), ("qwen2", "float16"), ("qwen3", "bfloat16")]
+)
+def test_every_family_and_dtype(checkpoint, family, dtype):
+    model, settings = checkpoint(family), {**matrix.LAYOUTS["preemption"], "max_num_batched_tokens": 29}
+    matrix.check(InProcess(model, dtype=dtype, **matrix.SHARED, **settings), baseline(model, dtype), settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [*(("llama", layout) for layout in matrix.RAY_LAYOUTS)]
+    + [(family, "3 ranks, small chunks") for family in ("qwen2", "qwen3")],  # More ranks than KV heads.
+)
+def test_every_layout_on_real_actors(cluster, checkpoint, family, layout):
+    model, settings = checkpoint(family), matrix.RAY_LAYOUTS[layout]
+    with App(cluster, "matrix", model, **matrix.SHARED, **settings) as app:
+        matrix.check(app, baseline(model), settings)
+
+
+@pytest.mark.parametrize("real", [False, True], ids=["tiny", "SmolLM2"])
+def test_prefill_equals_decode_at_every_position(tiny, smollm2, real):
+    api = InProcess(smollm2 if real else tiny, max_model_len=512)
+    common = {"logprobs": 5, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    (decoded,) = api.ask({"prompt": [40], "max_tokens": 140, "seed": 1, "ignore_eos": True, **common})[
+        "choices"
+    ]
+    (scored,) = api.ask({"prompt": [40, *decoded["token_ids"]], "max_tokens": 0, "echo": True, **common})[
+        "choices"
+    ]
+    for key in ("tokens", "token_logprobs", "top_logprobs"):
+        assert len(decoded["logprobs"][key]) == 140
+        assert repr(scored["logprobs"][key][1:]) == repr(decoded["logprobs"][key])
+
+
+def test_greedy_output_ignores_the_number_of_neighbours(api):
+    body = {"messages": user("Explain tides."), "temperature": 0, "max_tokens": 256, "logprobs": True}
+    expected = repr(api.ask(body)["choices"])
+    for count in (8, 32, 100):
+        assert repr(api.ask_together([*(matrix.CROWD * 5)[:count], body])[-1]["choices"]) == expected
+
+
+def test_chat_and_completions_agree_on_the_same_tokens(api):
+    common = {"seed": 3, "max_tokens": 30, "return_token_ids": True}
+    chat = api.ask({"messages": user("Name a fruit."), "logprobs": True, **common})
+    (text,) = api.ask({"prompt": chat["prompt_token_ids"], "logprobs": 0, **common})["choices"]
+    (said,) = chat["choices"]
+    assert (text["token_ids"], text["text"]) == (said["token_ids"], said["message"]["content"])
+    assert repr(text["logprobs"]["token_logprobs"]) == repr(
+        [e["logprob"] for e in said["logprobs"]["content"]]
+    )

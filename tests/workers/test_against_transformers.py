@@ -1,0 +1,68 @@
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from seriatim.cluster.engine.request import Choice, EngineRequest
+from seriatim.cluster.settings import Settings
+from seriatim.kernels.reference.backend import ReferenceKernels
+from seriatim.workers.params import SamplingParams
+from tests.support import checkpoints
+from tests.support.in_process import local_engine
+
+PASSAGE = (
+    "Tides are the rise and fall of the sea, caused by the pull of the Moon and the Sun. Most coasts see two "
+    "high tides a day, about twelve hours and twenty-five minutes apart. When the three bodies line up, the "
+    "range is greatest: these are spring tides. def area(r):\n    return 3.14159 * r ** 2\n"
+)
+
+
+def errors(model, prompt, kernels=None, **settings):
+    """How far each of our logprobs, over the prompt and a sampled output, is from transformers' in float32."""
+    params = SamplingParams(max_tokens=24, temperature=1.0, logprobs=3, prompt_logprobs=3)
+    engine = local_engine(Settings(model=str(model), max_model_len=512, **settings), kernels)
+    (records,) = engine.generate([EngineRequest("r", (Choice(tuple(prompt), params),))])["r"]
+    tokens = [prompt[0], *(record.token_id for record in records)]
+    assert tokens[: len(prompt)] == prompt
+    with torch.no_grad():
+        oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        expected = oracle(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    return torch.tensor(
+        [
+            abs(value - float(expected[position, token]))
+            for position, record in enumerate(records)
+            for token, value in [(record.token_id, record.logprob), *record.top]
+        ]
+    )
+
+
+def random_prompt():
+    return torch.randint(0, checkpoints.VOCAB_SIZE, (200,), generator=torch.manual_seed(1)).tolist()
+
+
+@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+@pytest.mark.parametrize("kernels", [None, ReferenceKernels()], ids=["cpu", "reference"])
+def test_each_family_agrees_in_float32(checkpoint, family, kernels):
+    assert errors(checkpoint(family), random_prompt(), kernels, dtype="float32").max() < 1e-4
+
+
+def test_a_config_as_transformers_4_wrote_it_agrees(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("llama3"), tmp_path / "old")
+    config = json.loads((folder / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert errors(folder, random_prompt(), dtype="float32").max() < 1e-4
+
+
+def test_the_comparison_sees_a_wrong_rope_base(tiny):
+    assert errors(tiny, random_prompt(), dtype="float32", hf_overrides={"rope_theta": 1e6}).max() > 0.1
+
+
+# transformers' own bfloat16 run is off from its float32 run by a mean 0.022.
+@pytest.mark.parametrize(("dtype", "limit"), [("bfloat16", 0.022), ("float16", 0.022), ("float32", 1e-4)])
+def test_smollm2_agrees(smollm2, dtype, limit):
+    prompt = AutoTokenizer.from_pretrained(smollm2).encode(PASSAGE * 2)
+    assert errors(smollm2, prompt, dtype=dtype).mean() < limit
