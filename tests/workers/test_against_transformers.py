@@ -20,7 +20,7 @@ PASSAGE = (
 
 
 def errors(model, prompt, kernels=None, **settings):
-    """How far each of our logprobs, over the prompt and a sampled output, is from transformers' in float32."""
+    """How far each logprob, over the prompt and a sampled output, is from transformers' in float32."""
     params = SamplingParams(max_tokens=24, temperature=1.0, logprobs=3, prompt_logprobs=3)
     engine = local_engine(Settings(model=str(model), max_model_len=512, **settings), kernels)
     (records,) = engine.generate([EngineRequest("r", (Choice(tuple(prompt), params),))])["r"]

@@ -1,0 +1,90 @@
+import pytest
+from pydantic import ValidationError
+
+from seriatim.cluster import Settings, build_app
+from seriatim.cluster.cli import flags
+from seriatim.cluster.cli.main import make_parser
+from seriatim.workers.errors import StartupError
+from tests.support.on_ray import ROOT
+
+
+def parse(line):
+    return make_parser().parse_args(["serve", *map(flags.dashed, line.split())])
+
+
+def settings(line):
+    return flags.read_settings(parse(line))
+
+
+def test_flags_have_vllms_meanings():
+    line = (
+        "org/m -tp 2 --max_model_len=4K --max-num-batched-tokens 4k --kv-cache-memory-bytes 1.5G --dtype half "
+        "--no-async-scheduling --no-enable-prefix-caching --served-model-name a_b c "
+        '--hf-overrides {"x_y":1}'
+    )
+    assert settings(line) == Settings(
+        model="org/m",
+        tensor_parallel_size=2,
+        max_model_len=4096,
+        max_num_batched_tokens=4000,
+        kv_cache_memory_bytes=3 << 29,
+        dtype="float16",
+        async_scheduling=False,
+        enable_prefix_caching=False,
+        served_model_name=["a_b", "c"],
+        hf_overrides={"x_y": 1},
+    )
+
+
+def test_defaults():
+    arguments = parse("--model org/m --max-model-len auto")
+    assert (arguments.host, arguments.port) == ("127.0.0.1", 8000)
+    assert flags.read_settings(arguments) == Settings(model="org/m", served_model_name="org/m")
+
+
+def test_a_relative_folder_is_anchored_and_keeps_its_name(tmp_path, monkeypatch):
+    (tmp_path / "m").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert (settings("./m").model, settings("./m").model_names) == (str(tmp_path / "m"), ("./m",))
+
+
+def test_idle_vllm_flags_give_a_notice():
+    arguments = parse("--trust-remote-code org/m --swap-space 4 --kv-cache-dtype auto")
+    assert [notice.split()[0] for notice in arguments.notices] == [
+        "--trust-remote-code",
+        "--swap-space",
+        "--kv-cache-dtype",
+    ]
+    assert flags.read_settings(arguments) == settings("org/m")
+
+
+@pytest.mark.parametrize(
+    "flag", ["--api-key k", "--enable-lora", "--pipeline-parallel-size 2", "--max-model 5"]
+)
+def test_a_flag_that_would_matter_is_refused_by_name(flag, capsys):
+    with pytest.raises(SystemExit):
+        parse(f"org/m {flag}")
+    assert flag.split()[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("flag", ["--dtype int8", "--block-size 0", "--max-model-len 4x", "--hf-overrides {"])
+def test_a_bad_value_names_its_flag(flag):
+    with pytest.raises(StartupError, match=f"^{flag.split()[0]} "):
+        settings(f"org/m {flag}")
+
+
+def test_a_misspelt_config_key_is_named():
+    with pytest.raises(ValidationError, match="'tensor_paralel_size'; did you mean 'tensor_parallel_size'"):
+        build_app({"model": "org/m", "tensor_paralel_size": 2})
+
+
+def test_the_reference_lists_every_setting_as_it_is_declared():
+    reference = (ROOT / "docs" / "settings.md").read_text()
+    for name, field in Settings.model_fields.items():
+        default = (
+            ""
+            if field.is_required() or (field.default in (None, (), {}) and field.default is not False)
+            else field.default
+        )
+        assert f"| `{name}` | {str(default).lower()} | {field.description} |" in reference
+    assert [flag for flag in [*flags.IDLE_FLAGS, *flags.IDLE_VALUES] if f"`{flag}" not in reference] == []

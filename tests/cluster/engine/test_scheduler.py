@@ -1,0 +1,190 @@
+"""The real scheduler against a fake worker whose tokens depend on what it reads through the block table."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from seriatim.cluster.engine.block_pool import BlockPool
+from seriatim.cluster.engine.request import Choice, EngineRequest
+from seriatim.cluster.engine.scheduler import Scheduler
+from seriatim.workers.config import WorkerConfig
+from seriatim.workers.params import SamplingParams
+from seriatim.workers.plan import NULL_BLOCK, PlanResult
+from seriatim.workers.seats import Seated
+
+VOCAB = 13
+
+
+def next_token(context, noise):
+    return hash((*context, noise)) % VOCAB
+
+
+def solo(choice):
+    tokens = list(choice.prompt)
+    for _ in range(choice.params.max_tokens):
+        tokens.append(next_token(tokens, choice.noise))
+        if choice.params.stops_at(tokens[-1]):
+            break
+    return tokens[choice.params.first_record(len(choice.prompt)) :]
+
+
+class FakeWorker:
+    def __init__(self, config):
+        self.config, self.seats, self.cache = config, {}, {}
+
+    def execute(self, plan):
+        assert sum(row.num_tokens for row in plan.rows) <= self.config.max_num_batched_tokens
+        for a in plan.admissions:
+            assert a.seat < self.config.max_num_seqs
+            self.seats[a.seat] = Seated(a, a.params, list(a.tokens), a.num_computed, a.next_record, None), []
+        for row in plan.rows:
+            seated, table = self.seats[row.seat]
+            assert (seated.admission.sequence, seated.admission.epoch) == (row.sequence, row.epoch)
+            table += row.new_blocks
+            for _ in range(row.num_slots):
+                if not seated.finished:
+                    self.compute_one(seated, table)
+        return PlanResult(plan.number, tuple(self.seats[row.seat][0].take_result() for row in plan.rows))
+
+    def compute_one(self, seated, table):
+        size, position = self.config.block_size, seated.num_computed
+        slots = [(table[p // size], p % size) for p in range(position + 1)]
+        assert slots[-1][0] != NULL_BLOCK
+        self.cache[slots[-1]] = seated.tokens[position]
+        seated.num_computed += 1
+        context = [self.cache[slot] for slot in slots]
+        assert context == seated.tokens[: position + 1]
+        if seated.num_computed == seated.next_record:
+            known = seated.tokens[position + 1 : position + 2]
+            seated.report(known[0] if known else next_token(context, seated.admission.choice), None, None, ())
+
+
+def make(num_blocks=100, caching=True, **settings):
+    config = WorkerConfig(
+        None, SimpleNamespace(vocab_size=VOCAB), "float32", 40, **{"block_size": 4, **settings}
+    )
+    return Scheduler(config, num_blocks, "fp", caching), FakeWorker(config)
+
+
+def request(name, prompt, max_tokens=4, salt=None, **params):
+    return EngineRequest(name, (Choice(tuple(prompt), SamplingParams(max_tokens, **params)),), salt)
+
+
+def drain(scheduler, worker):
+    chunks = []
+    while plan := scheduler.plan():
+        chunks += scheduler.commit(worker.execute(plan)).chunks
+    return chunks
+
+
+def random_request(draw, name):
+    prompt = tuple(
+        [draw.randrange(2)] * draw.randrange(12) + draw.choices(range(VOCAB), k=draw.randint(2, 8))
+    )
+    scored = draw.choice([None, None, 0])
+    params = SamplingParams(
+        draw.randint(scored is None, 20),
+        stop_token_ids=frozenset({draw.randrange(VOCAB)}),
+        prompt_logprobs=scored,
+    )
+    return EngineRequest(name, tuple(Choice(prompt, params, noise) for noise in range(draw.randint(1, 3))))
+
+
+def simulate(seed):
+    draw = random.Random(seed)
+    block_size, depth = draw.choice([1, 3, 4, 16]), draw.randint(1, 3)
+    limits = {"max_num_seqs": draw.choice([1, 3, 16]), "max_num_batched_tokens": draw.choice([1, 5, 64])}
+    num_blocks = -(-40 // block_size) + draw.choice([0, 2, 50])
+    scheduler, worker = make(num_blocks, draw.random() < 0.8, block_size=block_size, **limits)
+    requests = {str(i): random_request(draw, str(i)) for i in range(12)}
+    logs = {(name, i): [] for name, r in requests.items() for i in range(len(r.choices))}
+    arriving, finished, cut, aborted = list(requests), {}, set(), set()
+
+    for _ in range(20_000):
+        if arriving and draw.random() < 0.4:
+            scheduler.add(requests[arriving.pop()])
+        name, index = draw.choice(list(logs))
+        if draw.random() < 0.02 and name not in arriving:
+            cut.add((name, index))
+            if draw.random() < 0.5:
+                finished |= scheduler.stop_choice(name, index).finished
+            else:
+                aborted.add(name)
+                scheduler.abort(name)
+        while len(scheduler.in_flight) < depth and scheduler.plan(draw.randint(1, 6)):
+            pass
+        if scheduler.in_flight:
+            progress = scheduler.commit(worker.execute(scheduler.in_flight[0]))
+            assert not progress.finished.keys() & finished.keys()
+            finished |= progress.finished
+            for chunk in progress.chunks:
+                assert chunk.start == len(logs[chunk.request_id, chunk.choice])
+                logs[chunk.request_id, chunk.choice] += chunk.records
+        elif not arriving:
+            break
+
+    assert (scheduler.pool.num_free, len(scheduler.running), len(scheduler.waiting)) == (num_blocks, 0, 0)
+    for (name, index), records in logs.items():
+        expected = solo(requests[name].choices[index])
+        assert [record.token_id for record in records] == expected[: len(records)]
+        assert name in aborted or finished[name][index] == len(records)
+        if name not in aborted and (name, index) not in cut:
+            assert [record.finish is not None for record in records] == [False] * (len(expected) - 1) + [True]
+    return scheduler.num_preemptions
+
+
+def test_every_stream_equals_its_solo_run_and_no_block_leaks():
+    assert sum(simulate(seed) for seed in range(400)) > 400
+
+
+def test_generated_tokens_are_cached_and_a_salt_keeps_them_apart():
+    scheduler, worker = make()
+    scheduler.add(request("first", [1, 2, 3], max_tokens=10))
+    longer = [1, 2, 3, *(record.token_id for chunk in drain(scheduler, worker) for record in chunk.records)]
+    for options, cached in [({}, 12), ({"salt": "s"}, 0), ({"salt": "s"}, 12), ({"prompt_logprobs": 0}, 0)]:
+        scheduler.add(request("next", longer, **options))
+        assert drain(scheduler, worker)[0].num_cached_tokens == cached
+
+
+def test_a_first_token_is_never_held_for_further_passes():
+    scheduler, _ = make()
+    scheduler.add(request("a", [1], max_tokens=30))
+    assert [row.num_passes for row in scheduler.plan(8).rows] == [1]
+    assert [row.num_passes for row in scheduler.plan(8).rows] == [8]
+    scheduler.add(request("b", [1], max_tokens=30))
+    assert [row.num_passes for row in scheduler.plan(8).rows] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        request("r", []),
+        request("r", [VOCAB]),
+        request("r", [-1]),
+        request("r", [1], max_tokens=40),
+        request("r", [1], max_tokens=-1),
+        request("r", [1], max_tokens=0),
+        request("r", [1], temperature=float("nan")),
+        request("r", [1], logprobs=VOCAB + 1),
+        request("r", [1], logit_bias=((VOCAB, 1.0),)),
+        request("r", [1], bad_words=((),)),
+    ],
+)
+def test_the_engine_checks_a_request_whoever_made_it(bad):
+    scheduler, _ = make()
+    with pytest.raises(ValueError, match=r"prompt|must be|holds|no token"):
+        scheduler.add(bad)
+    assert scheduler.plan() is None
+
+
+def test_the_pool_uses_blank_blocks_first_and_evicts_a_tail_before_its_prefix():
+    pool = BlockPool(3)
+    head, tail = pool.allocate(2)
+    pool.publish(head, b"head")
+    pool.publish(tail, b"tail")
+    pool.release([head, tail])
+    pool.allocate(1)
+    assert pool.lookup([b"head", b"tail"]) == [head, tail]
+    assert pool.allocate(1) == [tail]
+    assert pool.lookup([b"head", b"tail"]) == [head]

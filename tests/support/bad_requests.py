@@ -1,0 +1,87 @@
+"""Bodies that must get a 400, each with the field that it must name."""
+
+from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.client import user
+
+_EITHER = [
+    ("temperature", -1),
+    ("temperature", float("nan")),
+    ("temperature", float("inf")),
+    ("temperature", "warm"),
+    ("temperature", 1e300),
+    ("top_p", -1),
+    ("top_p", 0),
+    ("top_k", -2),
+    ("top_k", 1.5),
+    ("min_p", 2),
+    ("n", 0),
+    ("n", True),
+    ("n", 10**9),
+    ("seed", 2**63),
+    ("seed", -(2**63) - 1),
+    ("max_tokens", -1),
+    ("max_tokens", 10**30),
+    ("max_completion_tokens", 512),
+    ("min_tokens", 600),
+    ("presence_penalty", 3),
+    ("frequency_penalty", -3),
+    ("repetition_penalty", 0),
+    ("logit_bias", {"11": 1e200}),
+    ("logit_bias", {"11": -1e200}),
+    ("logit_bias", {"eleven": 1}),
+    ("logit_bias", {"-1": 1}),
+    ("logit_bias", {str(VOCAB_SIZE): 1}),
+    ("stop", ""),
+    ("stop", ["a", 5]),
+    ("stop", ["\ud800"]),
+    ("stop_token_ids", [VOCAB_SIZE]),
+    ("allowed_token_ids", []),
+    ("allowed_token_ids", [VOCAB_SIZE]),
+    ("allowed_token_ids", [VOCAB_SIZE - 1]),
+    ("bad_words", [""]),
+    ("prompt_logprobs", 21),
+    ("truncate_prompt_tokens", 0),
+    ("cache_salt", ""),
+    ("best_of", 3),
+    ("use_beam_search", True),
+    ("response_format", {"type": "json_object"}),
+    ("guided_json", {}),
+    ("structured_outputs", {"regex": "a"}),
+    ("stream_options", {"include_usage": "often"}),
+]
+_COMPLETIONS = [
+    *(
+        ("prompt", p)
+        for p in ("", [], [[]], [7, 4000000], [-5], [VOCAB_SIZE], [7] * 512, ["a", 7], [True], [1.5])
+    ),
+    ("prompt", None),
+    ("prompt", {"text": "a"}),
+    ("prompt", ["a"] * 1025),
+    ("logprobs", 21),
+    ("logprobs", -1),
+    ("suffix", "end"),
+]
+_CHAT = [
+    ("messages", []),
+    ("messages", "Hi."),
+    ("messages", [{"content": "Hi."}]),
+    ("messages", [{"role": "user"}]),
+    ("messages", [{"role": "narrator", "content": "Hi."}]),
+    ("messages", user(5)),
+    ("messages", user("\udc00")),
+    ("messages", user("\x01" * 600)),
+    ("messages", user([{"type": "image_url", "image_url": {"url": "data:,"}}])),
+    ("max_tokens", 0),
+    ("top_logprobs", 3),
+    ("tools", [{"type": "function", "function": {"name": "ping"}}]),
+    ("tool_choice", "required"),
+    ("reasoning_effort", "low"),
+    ("chat_template", "{{ 1 }}"),
+    ("chat_template_kwargs", {"messages": []}),
+    ("template_date", "02/01/2030"),
+    ("template_date", 0),
+]
+BAD_REQUESTS = [
+    *(({"prompt": "Hi.", field: value}, field) for field, value in _EITHER + _COMPLETIONS),
+    *(({"messages": user("Hi."), field: value}, field) for field, value in _EITHER + _CHAT),
+]

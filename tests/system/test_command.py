@@ -1,0 +1,168 @@
+"""The ways in, each as a user would take it."""
+
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import openai
+import psutil
+import pytest
+import yaml
+from ray import serve
+
+from tests.support.checkpoints import edit_json
+from tests.support.client import Client, text_of, user
+from tests.support.on_ray import BIN, ROOT, Server, free_port, is_gone, wait_until
+from tests.system.matrix import essence
+
+QUESTION = user("What is the capital of France?")
+# Loaded by every Python process of a server. It blocks any reach past loopback, and writes it down.
+TRIPWIRE = """
+import os, sys
+def hook(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    inside = host in (None, "localhost", "::1", os.uname().nodename) or "127.0.0." in str(host)
+    with open(os.path.join(os.path.dirname(__file__), "inside" if inside else "outside"), "a") as log:
+        print(os.getpid(), host, file=log)
+    if not inside:
+        raise OSError("blocked by the test")
+sys.addaudithook(hook)
+"""
+
+
+def users_environment(**extra):
+    """Without what the shared Ray, or whatever runs these tests, has set to keep Ray quiet."""
+    return {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "GLOO_", "SERVE_"))} | extra
+
+
+def stop(server, send):
+    family = server.family()
+    assert len(family) > 8
+    send()
+    assert server.process.wait(60) == 0, server.output
+    assert [process for process in family if not is_gone(process)] == []
+
+
+def listeners(server):
+    sockets = [socket for process in server.family() for socket in process.net_connections()]
+    addresses = [ipaddress.ip_address(s.laddr.ip) for s in sockets if s.status == psutil.CONN_LISTEN]
+    return {getattr(address, "ipv4_mapped", None) or address for address in addresses}
+
+
+def test_two_servers_side_by_side_answer_alike_stay_on_loopback_and_leave_nothing(smollm2, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(TRIPWIRE)
+    for name in ("one", "four", "home"):
+        (tmp_path / name).mkdir()
+    cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))  # noqa: PTH111
+    env = users_environment(
+        PYTHONPATH=str(tmp_path), HF_HUB_OFFLINE="1", HOME=str(tmp_path / "home"), XDG_CACHE_HOME=cache
+    )
+    with (
+        Server(tmp_path / "one", smollm2, "--port", 0, "--enforce-eager", env=env).ready() as one,
+        Server(tmp_path / "four", smollm2, "--port", free_port(), "-tp", 4, env=env) as four,
+    ):
+        client = openai.OpenAI(base_url=f"{one.url}/v1", api_key="unused")
+        chunks = client.chat.completions.create(model=smollm2, messages=QUESTION, temperature=0, stream=True)
+        assert (
+            "".join(chunk.choices[0].delta.content for chunk in chunks) == "The capital of France is Paris."
+        )
+        with client.chat.completions.stream(model=smollm2, messages=QUESTION, temperature=0) as helper:
+            assert "Paris" in helper.get_final_completion().choices[0].message.content
+        with pytest.raises(openai.BadRequestError, match="top_p"):
+            client.completions.create(model=smollm2, prompt="a", top_p=-1, stream=True)
+        assert "--enforce-eager has no effect" in one.output
+
+        four.ready()
+        body = {
+            "messages": QUESTION,
+            "seed": 3,
+            "n": 2,
+            "max_tokens": 12,
+            "logprobs": True,
+            "top_logprobs": 2,
+        }
+        body["template_date"] = "2030-01-02"
+        assert essence(four.ask(body, stream=True)) == essence(one.ask(body))
+        assert {address.is_loopback for address in listeners(four)} == {True}
+
+        stop(four, four.process.terminate)
+        assert "Paris" in text_of(one.ask({"messages": QUESTION, "temperature": 0}))
+        stop(one, lambda: os.killpg(one.process.pid, signal.SIGINT))
+    assert (tmp_path / "inside").exists()
+    assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()
+    assert list((tmp_path / "home").iterdir()) == []
+
+
+def test_stopping_while_it_loads_leaves_nothing(tiny, tmp_path):
+    with Server(tmp_path, tiny, "--port", 0, env=users_environment()) as server:
+        wait_until(lambda: "Loading weights" in server.output, "it is loading")
+        stop(server, server.process.terminate)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"hidden_act": "gelu"}, "hidden_act='gelu' is not supported"), ({"num_hidden_layers": 3}, "no tensor")],
+    ids=["before Ray starts", "in a worker"],
+)
+def test_a_refused_model_ends_the_command_with_one_line(own_tiny, tmp_path, change, message):
+    edit_json(own_tiny / "config.json", **change)
+    with Server(tmp_path, own_tiny, "--port", 0, env=users_environment()) as server:
+        assert server.process.wait(200) == 1
+    assert server.output.splitlines()[-1].startswith("seriatim: ")
+    assert message in server.output.splitlines()[-1]
+
+
+def test_a_port_in_use_is_refused(cluster, tiny, tmp_path):
+    with Server(tmp_path, tiny, "--port", cluster.port) as server:
+        assert server.process.wait(60) == 1
+    assert f"cannot listen on 127.0.0.1 port {cluster.port}" in server.output
+
+
+def test_joining_a_cluster_and_leaving_it_as_it_was(cluster, tiny, tmp_path):
+    with Server(tmp_path, tiny, "--address", cluster.address, "--port", cluster.port).ready() as server:
+        assert server.ask({"model": str(tiny), "prompt": "a"})["usage"]["prompt_tokens"] == 1
+    assert server.process.returncode == 0
+    assert "default" not in serve.status().applications
+
+
+def test_serve_deploy_takes_the_example_config(cluster, smollm2, tmp_path):
+    config = yaml.safe_load((ROOT / "configs" / "smollm2-cpu.yaml").read_text())
+    config["http_options"]["port"] = cluster.port  # Serve is running already, and not on 8000.
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    subprocess.run(
+        [BIN / "serve", "deploy", "config.yaml", "-a", cluster.dashboard], cwd=tmp_path, check=True
+    )
+    try:
+        client = Client(cluster.url)
+        wait_until(lambda: client.get("/health").status_code == 200, "it is healthy", 300)
+        assert "Paris" in text_of(client.ask({"model": smollm2, "messages": QUESTION, "temperature": 0}))
+    finally:
+        serve.delete("default")
+
+
+def test_a_wheel_serves_from_outside_the_checkout(tiny, tmp_path):
+    """The new environment borrows this one's dependencies, but not its editable Seriatim."""
+    venv.create(tmp_path / "env", symlinks=True)
+    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
+    subprocess.run(build, cwd=tmp_path, check=True, capture_output=True)
+    (wheel,), python = tmp_path.glob("*.whl"), tmp_path / "env" / "bin" / "python"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel], check=True
+    )
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    find = [python, "-c", "import seriatim.workers.runner as runner; print(runner.__file__)"]
+    assert subprocess.check_output(find, cwd=tmp_path, text=True).startswith(str(packages))
+    with Server(
+        tmp_path, tiny, "--port", 0, command=python.with_name("seriatim"), env=users_environment()
+    ) as server:
+        assert server.ready().ask({"prompt": "a", "ignore_eos": True})["usage"]["completion_tokens"] == 16

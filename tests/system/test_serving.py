@@ -1,0 +1,146 @@
+"""One application on the shared Ray, through the real proxy and through its handle."""
+
+import asyncio
+import json
+import socket
+
+import pytest
+from ray import serve
+
+from seriatim.cluster import ChatCompletion, ChatCompletionChunk, ChatRequest, CompletionRequest, RequestError
+from seriatim.cluster.cli.main import main
+from tests.support.bad_requests import BAD_REQUESTS
+from tests.support.client import COMPLETIONS, collect, events_of, route_of, user
+from tests.support.on_ray import App, descendants, wait_until
+from tests.system.matrix import REQUESTS, essence
+
+# Far more work than any test waits for, so that only an abort can end it.
+ENDLESS = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True, "n": 1000}
+
+
+@pytest.fixture(scope="module")
+def app(cluster, tiny):
+    with App(cluster, "serving", tiny, max_num_seqs=32, max_num_batched_tokens=32) as deployed:
+        yield deployed
+
+
+def wait_until_idle(app):
+    def load():
+        status = app.status()
+        return status.num_running, status.num_waiting, status.num_used_blocks
+
+    wait_until(lambda: load() == (0, 0, 0), "the engine has freed everything", seconds=30)
+
+
+def send(cluster, app, body):
+    content = json.dumps(body).encode()
+    connection = socket.create_connection(("127.0.0.1", cluster.port))
+    head = f"POST /{app.name}{COMPLETIONS} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(content)}\r\n\r\n"
+    connection.sendall(head.encode() + content)
+    return connection
+
+
+def test_the_parts_run_under_their_own_names(app):
+    for title in ("ServeReplica:serving:Ingress", "ServeReplica:serving:Engine", "Worker", "OrderedOutput"):
+        assert descendants(f"ray::{title}"), title
+
+
+@pytest.mark.parametrize("name", ["choices", "scored prompt"])
+def test_a_handle_gives_what_http_gives(app, name):
+    body, handle = REQUESTS[name], serve.get_app_handle(app.name)
+    method, kind = ("chat", ChatRequest) if "messages" in body else ("completions", CompletionRequest)
+    expected = essence(app.ask(body))
+    for request in (body, kind(**body)):
+        reply = getattr(handle, method).remote(request).result()
+        assert essence(reply.model_dump(exclude_unset=True)) == expected
+    streaming = getattr(handle.options(stream=True), f"{method}_stream")
+    chunks = streaming.remote(kind(**body, stream_options={"include_usage": True}))
+    assert essence(collect(chunk.model_dump(exclude_unset=True) for chunk in chunks)) == expected
+
+
+def test_a_handles_replies_and_errors_are_typed(app):
+    body = {"messages": user("Hi."), "max_tokens": 2}
+    assert isinstance(app.handle.chat.remote(body).result(), ChatCompletion)
+    assert {type(c) for c in app.handle.options(stream=True).chat_stream.remote(body)} == {
+        ChatCompletionChunk
+    }
+    for field, value, status in (("top_p", 7, 400), ("model", "huge", 404), ("stream", True, 400)):
+        with pytest.raises(RequestError) as caught:
+            app.handle.chat.remote({**body, field: value}).result()
+        assert (caught.value.param, caught.value.status) == (field, status)
+
+
+def test_bad_requests_harm_no_other(app):
+    healthy = {"prompt": [5], "seed": 1, "max_tokens": 3000, "ignore_eos": True, "logprobs": 0}
+
+    async def scenario():
+        async with app.session() as session:
+            bad = [session.post(route_of(body), content=json.dumps(body)) for body, _ in BAD_REQUESTS]
+            return await asyncio.gather(session.post(COMPLETIONS, json={**healthy, "stream": True}), *bad)
+
+    stream, *refusals = asyncio.run(scenario())
+    assert {response.status_code for response in refusals} == {400}
+    assert collect(events_of(stream))["choices"] == app.ask(healthy)["choices"]
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("stage", ["queued", "prefill", "decode"])
+def test_a_disconnect_frees_the_request(cluster, app, stage, stream):
+    body = {**ENDLESS, "stream": stream}
+    if stage == "prefill":
+        body |= {"prompt": [5] * 4000, "max_tokens": 1, "prompt_logprobs": 0}
+    with send(cluster, app, body) as first:
+        wait_until(lambda: app.status().num_running, "it runs")
+        if stage == "queued":
+            with send(cluster, app, body):
+                wait_until(lambda: app.status().num_waiting > 1000, "a second request is queued")
+            wait_until(lambda: app.status().num_waiting < 1000, "the second is dropped", seconds=30)
+        elif stage == "decode" and stream:
+            assert first.recv(12) == b"HTTP/1.1 200"
+    wait_until_idle(app)
+
+
+def test_cancelling_a_handles_stream_frees_the_request(app):
+    chunks = app.handle.options(stream=True).completions_stream.remote(ENDLESS)
+    next(chunks)
+    chunks.cancel()
+    wait_until_idle(app)
+
+
+def test_a_stop_string_frees_its_choice_while_the_others_run(cluster, app, api):
+    # Each choice says "q" and "x" at random. Some hit the stop by chance, and the rest go on.
+    letters = api.encode("q") + api.encode("x")
+    body = {
+        "prompt": [5],
+        "allowed_token_ids": letters,
+        "stop": "qx" * 6,
+        "seed": 0,
+        "n": 30,
+        "max_tokens": 4000,
+    }
+    reasons = [choice["finish_reason"] for choice in app.ask(body)["choices"]]
+    assert 0 < reasons.count("length") < 25
+    with send(cluster, app, body):
+        wait_until(lambda: 0 < app.status().num_running < 28, "some choices have left the engine", seconds=30)
+    wait_until_idle(app)
+
+
+def test_a_burst_is_queued_and_restarts_nothing(app, capsys):
+    replicas = set(descendants("ray::ServeReplica:serving"))
+    sizes = ["--clients", "1000", "--input-tokens", "5", "--output-tokens", "4", "--vocab-size", "300"]
+    assert main(["bench", app.url, *sizes, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["failed"], report["input_tokens"], report["output_tokens"]) == (0, 5000, 4000)
+    assert set(descendants("ray::ServeReplica:serving")) == replicas
+    wait_until_idle(app)
+
+
+def test_bench_explains_a_refusal(app, capsys):
+    assert main(["bench", app.url]) == 1
+    assert "outside the vocabulary" in capsys.readouterr().err
+
+
+def test_256_streams_say_what_one_says(app):
+    body = {"messages": user("Count upwards."), "temperature": 0, "max_tokens": 16, "ignore_eos": True}
+    expected = app.ask(body)["choices"]
+    assert all(reply["choices"] == expected for reply in app.ask_together([body] * 256, stream=True))

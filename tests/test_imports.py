@@ -1,0 +1,79 @@
+"""Imports run one way, and the parts that a simulator drives stay pure."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.on_ray import ROOT
+
+PURE = [
+    "engine.scheduler",
+    "engine.block_pool",
+    "output.reorder",
+    "text.pipeline",
+    "text.reply",
+]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import, which this check cannot follow"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize(("part", "above"), [("kernels", ("workers", "cluster")), ("workers", ("cluster",))])
+def test_imports_run_from_cluster_to_workers_to_kernels(part, above):
+    files = list((ROOT / part).rglob("*.py"))
+    upward = tuple(f"seriatim.{name}" for name in above)
+    assert files
+    assert [(path, name) for path in files for name in imports_of(path) if name.startswith(upward)] == []
+
+
+def run_without(packages, code):
+    blocked = f"import sys; sys.modules.update(dict.fromkeys({packages!r}))\n"
+    result = subprocess.run([sys.executable, "-c", blocked + code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_the_scheduler_reorder_buffer_and_text_pipeline_need_no_torch_ray_asyncio_or_clock():
+    code = "".join(f"import seriatim.cluster.{name}\n" for name in PURE)
+    code += "print(*(m.__file__ for n, m in sys.modules.items() if n.startswith('seriatim.')))"
+    files = run_without(["torch", "numpy", "ray", "asyncio", "pydantic"], code).split()
+    names = {name.split(".")[0] for file in files if file != "None" for name in imports_of(ROOT / file)}
+    assert "dataclasses" in names
+    assert not names & {"time", "datetime", "random"}
+
+
+def test_a_model_runs_with_no_ray_pydantic_or_fastapi(tiny):
+    code = f"""
+from seriatim.cluster.engine.local import LocalEngine
+from seriatim.cluster.engine.request import Choice, EngineRequest
+from seriatim.kernels.cpu.backend import CpuKernels
+from seriatim.workers.collectives import SingleRank
+from seriatim.workers.config import WorkerConfig
+from seriatim.workers.models.spec import read_spec
+from seriatim.workers.params import SamplingParams
+from seriatim.workers.runner import Runner
+from seriatim.workers.weights.source import ModelSource, read_json
+source = ModelSource({str(tiny)!r})
+config = WorkerConfig(source, read_spec(read_json(source.require("config.json"))), "bfloat16", 64)
+engine = LocalEngine(Runner(config, CpuKernels(), SingleRank()), num_blocks=4)
+print(len(engine.generate([EngineRequest("r", (Choice((5, 6), SamplingParams(7)),))])["r"][0]))
+"""
+    assert run_without(["ray", "pydantic", "fastapi", "transformers"], code) == "7\n"
+
+
+def test_every_source_folder_is_in_the_wheel():
+    folders = {
+        p.parent.relative_to(ROOT)
+        for part in ("cluster", "workers", "kernels")
+        for p in (ROOT / part).rglob("*.py")
+    }
+    listed = (ROOT / "pyproject.toml").read_text()
+    assert [folder for folder in folders if f'"seriatim.{".".join(folder.parts)}",' not in listed] == []
