@@ -156,8 +156,11 @@ def _serve(settings: Settings, arguments: argparse.Namespace) -> None:
         serve.start(http_options={"host": arguments.host, "port": arguments.port}, logging_config=quiet)
         serve.run(build_app(settings), name=arguments.app_name, logging_config=quiet)
     except (RuntimeError, ValueError, RayServeException) as error:
-        causes = re.findall(r"StartupError: (.+)", str(error))
-        raise StartupError(causes[-1] if causes else f"the deployment failed: {error}") from None
+        status = serve.status().applications.get(arguments.app_name)
+        messages = [deployment.message for deployment in status.deployments.values()] if status else []
+        details = "\n".join([str(error), *messages]).strip()
+        causes = re.findall(r"StartupError: (.+)", details)
+        raise StartupError(causes[-1] if causes else f"the deployment failed: {details}") from None
 
     host = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}.get(arguments.host, arguments.host)
     url = f"http://[{host}]:{arguments.port}" if ":" in host else f"http://{host}:{arguments.port}"

@@ -9,6 +9,7 @@ from typing import Any
 
 from ray.exceptions import RayError
 
+from seriatim.cluster.background import Background
 from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.engine.scheduler import Progress, Scheduler
 from seriatim.cluster.engine.worker_group import WorkerGroup
@@ -39,9 +40,10 @@ class StepLoop:
         self._results: deque[Coroutine[Any, Any, PlanResult]] = deque()
         self._launched = asyncio.Event()
         self._passes = 1
-        self._deliveries: set[asyncio.Task[None]] = set()
+        self._background = Background()
+        self._ping: asyncio.Task[None] | None = None
         self._failure: str | None = None
-        self._task = asyncio.create_task(self._run())
+        self._task = self._background.start(self._run())
 
     async def generate(self, request: EngineRequest, output: Any) -> Outcome:
         """Open for the request's life. Cancelling it frees the request."""
@@ -63,11 +65,16 @@ class StepLoop:
     async def check(self) -> str | None:
         """Why the engine cannot answer, if it cannot. A busy engine is watched by its plans' time limit."""
         if not self._failure and not self._scheduler.in_flight:
-            try:
-                await self._workers.ping()
-            except (RayError, TimeoutError) as error:
-                self._fail(error)
+            if self._ping is None or self._ping.done():
+                self._ping = self._background.start(self._check_workers())
+            await asyncio.shield(self._ping)
         return self._failure
+
+    async def _check_workers(self) -> None:
+        try:
+            await self._workers.ping()
+        except (RayError, TimeoutError) as error:
+            self._fail(error)
 
     async def _run(self) -> None:
         try:
@@ -87,7 +94,7 @@ class StepLoop:
 
     def _launch(self) -> None:
         while len(self._scheduler.in_flight) < self._depth and (plan := self._scheduler.plan(self._passes)):
-            self._results.append(self._workers.execute(plan))
+            self._results.append(self._background.call(self._workers.execute, plan))
             self._launched.set()
 
     def _settle(self, progress: Progress) -> None:
@@ -95,9 +102,7 @@ class StepLoop:
         for chunk in progress.chunks:
             by_output[self._calls[chunk.request_id].output].append(chunk)
         for output, chunks in by_output.items():
-            delivery = asyncio.create_task(self._deliver(output, chunks))
-            self._deliveries.add(delivery)
-            delivery.add_done_callback(self._deliveries.discard)
+            self._background.start(self._deliver(output, chunks))
         for request_id, lengths in progress.finished.items():
             self._end(request_id, lengths)
         for request_id, reason in progress.failed.items():

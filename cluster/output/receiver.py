@@ -10,6 +10,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from seriatim.cluster.background import Background
 from seriatim.cluster.errors import RequestError, brief, unavailable
 from seriatim.cluster.log import logger
 from seriatim.cluster.output.actor import OrderedOutput
@@ -52,22 +53,35 @@ class Receiver:
     def __init__(self) -> None:
         self._inboxes: dict[str, Inbox] = {}
         self._actor = self._new_actor()
-        self._task = asyncio.create_task(self._run())
+        self._background = Background()
+        self._background.start(self._run())
 
     @asynccontextmanager
     async def open(self, request_id: str, num_choices: int) -> AsyncIterator[Inbox]:
         inbox = self._inboxes[request_id] = Inbox(self._actor)
-        opening = inbox.actor.open.remote(request_id, num_choices).future()
+        opening = self._background.start(self._open(inbox, request_id, num_choices))
         try:
-            try:
-                await asyncio.shield(asyncio.wrap_future(opening))
-            except RayError as error:
-                raise _lost(error) from None
+            if error := await asyncio.shield(opening):
+                raise error
             yield inbox
         finally:
             del self._inboxes[request_id]
-            # An async actor may reorder calls, and a close that overtook its open would leak the id.
-            opening.add_done_callback(lambda _: inbox.actor.close.remote(request_id))
+            self._background.start(self._close(inbox, request_id, opening))
+
+    @staticmethod
+    async def _open(inbox: Inbox, request_id: str, num_choices: int) -> RequestError | None:
+        try:
+            await inbox.actor.open.remote(request_id, num_choices)
+        except RayError as error:
+            return _lost(error)
+        return None
+
+    @staticmethod
+    async def _close(inbox: Inbox, request_id: str, opening: asyncio.Task[RequestError | None]) -> None:
+        await (
+            opening
+        )  # An async actor may reorder calls, and a close that overtook its open would leak the id.
+        inbox.actor.close.remote(request_id)
 
     @staticmethod
     def _new_actor() -> Any:

@@ -21,8 +21,8 @@ _EITHER = [
     ("seed", -(2**63) - 1),
     ("max_tokens", -1),
     ("max_tokens", 10**30),
-    ("max_completion_tokens", 512),
-    ("min_tokens", 600),
+    ("max_completion_tokens", 4096),
+    ("min_tokens", 5000),
     ("presence_penalty", 3),
     ("frequency_penalty", -3),
     ("repetition_penalty", 0),
@@ -52,7 +52,7 @@ _EITHER = [
 _COMPLETIONS = [
     *(
         ("prompt", p)
-        for p in ("", [], [[]], [7, 4000000], [-5], [VOCAB_SIZE], [7] * 512, ["a", 7], [True], [1.5])
+        for p in ("", [], [[]], [7, 4000000], [-5], [VOCAB_SIZE], [7] * 4096, ["a", 7], [True], [1.5])
     ),
     ("prompt", None),
     ("prompt", {"text": "a"}),
@@ -69,7 +69,7 @@ _CHAT = [
     ("messages", [{"role": "narrator", "content": "Hi."}]),
     ("messages", user(5)),
     ("messages", user("\udc00")),
-    ("messages", user("\x01" * 600)),
+    ("messages", user("\x01" * 5000)),
     ("messages", user([{"type": "image_url", "image_url": {"url": "data:,"}}])),
     ("max_tokens", 0),
     ("top_logprobs", 3),

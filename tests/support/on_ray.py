@@ -23,7 +23,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, what, seconds=120):
+def wait_until(condition, what, seconds=90):
     """The limit only keeps a broken test from hanging. It measures nothing."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -78,7 +78,7 @@ def test_two_servers_side_by_side_answer_alike_stay_on_loopback_and_leave_nothin
         with client.chat.completions.stream(model=smollm2, messages=QUESTION, temperature=0) as helper:
             assert "Paris" in helper.get_final_completion().choices[0].message.content
         with pytest.raises(openai.BadRequestError, match="top_p"):
-            client.completions.create(model=smollm2, prompt="a", top_p=-1, stream=True)
+            client.chat.completions.create(model=smollm2, messages=QUESTION, top_p=-1, stream=True)
         assert "--enforce-eager has no effect" in one.output
 
         four.ready()

@@ -100,6 +100,18 @@ def test_a_disconnect_frees_the_request(cluster, app, stage, stream):
     wait_until_idle(app)
 
 
+def test_disconnects_harm_no_other_request(cluster, app):
+    """Ray cancels a request's remote calls along with it, and a plan that it set off is not its own."""
+    healthy = {"prompt": [5], "seed": 1, "max_tokens": 50, "logprobs": 0}
+    expected, workers = app.ask(healthy)["choices"], set(descendants("ray::Worker"))
+    for _ in range(10):
+        with send(cluster, app, {"prompt": [5] * 4000, "max_tokens": 1, "prompt_logprobs": 0, "n": 8}):
+            wait_until(lambda: app.status().num_running, "it runs")
+        assert app.ask(healthy)["choices"] == expected
+        wait_until_idle(app)
+    assert set(descendants("ray::Worker")) == workers
+
+
 def test_cancelling_a_handles_stream_frees_the_request(app):
     chunks = app.handle.options(stream=True).completions_stream.remote(ENDLESS)
     next(chunks)
@@ -113,10 +125,11 @@ def test_a_stop_string_frees_its_choice_while_the_others_run(cluster, app, api):
     body = {
         "prompt": [5],
         "allowed_token_ids": letters,
-        "stop": "qx" * 6,
+        "stop": "qx" * 5,
+        "temperature": 1000,
         "seed": 0,
         "n": 30,
-        "max_tokens": 4000,
+        "max_tokens": 1200,
     }
     reasons = [choice["finish_reason"] for choice in app.ask(body)["choices"]]
     assert 0 < reasons.count("length") < 25

@@ -24,6 +24,8 @@ def test_a_bad_field_is_named_before_any_stream_starts(scripted, body, field):
         ),
         ({"prompt": [[1], [2, -3]]}, "prompt[1][1]"),
         ({"prompt": ["a", ""]}, "prompt[1]"),
+        ({"prompt": [7] * 512}, "prompt"),
+        ({"prompt": [7] * 500, "max_tokens": 13}, "max_tokens"),
         ({"prompt": "a", "stream_options": {"include_usage": True}}, "stream_options"),
         ({"prompt": "a", "allowed_token_ids": [2], "min_tokens": 1}, "allowed_token_ids"),
         (
