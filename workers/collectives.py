@@ -1,6 +1,10 @@
 """Moving bytes between ranks. Nothing here adds, so the number of ranks cannot change a result."""
 
+import os
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -31,9 +35,31 @@ class Gloo(Communicator):
         self.rank, self.size, self._store = rank, size, store
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()  # The only way to choose the address.
-        options._devices, options._threads = [gloo.create_device(hostname=host)], 1
-        options._timeout = timedelta(seconds=timeout_s)
+        with _new_threads_never_preempt():
+            options._devices = [gloo.create_device(hostname=host)]
+        options._threads, options._timeout = 1, timedelta(seconds=timeout_s)
+        self._peers = [(rank + step) % size for step in range(1, size)]
         self._group = gloo(store, rank, size, options)
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
-        self._group.allgather([list(out)], [own]).wait()
+        # One direct exchange. Gloo's own all-gather goes round a ring, on another thread.
+        transfers = [self._group.recv([out[peer]], peer, 0) for peer in self._peers]
+        transfers += [self._group.send([own], peer, 0) for peer in self._peers]
+        out[self.rank] = own
+        for transfer in transfers:
+            transfer.wait()
+
+
+@contextmanager
+def _new_threads_never_preempt() -> Iterator[None]:
+    """Gloo's network thread spins on a lock. Taking the holder's core would waste a time slice."""
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(OSError):  # Some sandboxes refuse, and then it is only slower.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -85,7 +85,7 @@ class StepLoop:
                 passes = max(row.num_passes for row in self._scheduler.in_flight[0].rows)
                 started = time.monotonic()
                 progress = self._scheduler.commit(await self._results.popleft())
-                fitting = int(passes * _PLAN_SECONDS / max(time.monotonic() - started, 1e-6))
+                fitting = round(passes * _PLAN_SECONDS / max(time.monotonic() - started, 1e-6))
                 self._passes = max(1, min(self._max_passes, fitting, 2 * self._passes))
                 self._launch()
                 self._settle(progress)

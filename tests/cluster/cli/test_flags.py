@@ -18,8 +18,8 @@ def settings(line):
 
 def test_flags_have_vllms_meanings():
     line = (
-        "org/m -tp 2 --max_model_len=4K --max-num-batched-tokens 4k --kv-cache-memory-bytes 1.5G --dtype half "
-        "--no-async-scheduling --no-enable-prefix-caching --served-model-name a_b c "
+        "org/m -tp 2 --max_model_len=4K --max-num-batched-tokens 4k --kv-cache-memory-bytes 1.5G "
+        "--dtype half --no-async-scheduling --no-enable-prefix-caching --served-model-name a_b c "
         '--hf-overrides {"x_y":1}'
     )
     assert settings(line) == Settings(
