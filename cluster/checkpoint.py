@@ -79,11 +79,12 @@ def _override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, An
         raise StartupError(
             f"--hf-overrides names {', '.join(unknown)}, which this model's config does not have"
         )
-    if "rope_parameters" in overrides:  # It replaces the older keys that say the same.
-        stale = {"rope_scaling"} | (
-            {"rope_theta"} if "rope_theta" in (overrides["rope_parameters"] or ()) else set()
-        )
-        config = {key: value for key, value in config.items() if key not in stale}
+    config = dict(config)
+    if "rope_parameters" in overrides:  # An override wins over the other spelling of the same option.
+        config.pop("rope_scaling", None)
+    for key in ("rope_parameters", "rope_scaling"):
+        if "rope_theta" in overrides and isinstance(config.get(key), dict):
+            config[key] = {**config[key], "rope_theta": overrides["rope_theta"]}
     return config | overrides
 
 

@@ -11,6 +11,8 @@ from seriatim.cluster.text.reply import Reply
 # How long chunks may trail the engine's word that it has sent them all.
 _SHORTFALL_S = 30
 _HEALTH_TIMEOUT_S = 5
+# A request with no token yet asks this often whether there is an engine, and gives up at the second no.
+_PATIENCE_S = 15
 
 
 class EngineClient:
@@ -25,7 +27,9 @@ class EngineClient:
             return
         async with self._receiver.open(request.request_id, len(request.choices)) as inbox:
             call = self._engine.generate.remote(request, inbox.actor)
-            watcher = asyncio.create_task(_watch(call, inbox))
+            watchers = [
+                asyncio.create_task(w) for w in (_watch(call, inbox), self._wait_for_engine(reply, inbox))
+            ]
             cut_short = False
             try:
                 while reply.open_choices:
@@ -39,8 +43,11 @@ class EngineClient:
                     if events:
                         yield events
                         events = []
+                    if reply.error:
+                        raise reply.error
             finally:
-                watcher.cancel()
+                for watcher in watchers:
+                    watcher.cancel()
                 if reply.open_choices or cut_short:
                     call.cancel()
 
@@ -54,6 +61,16 @@ class EngineClient:
             return f"no engine is answering ({brief(error)})"
         self._fingerprint = status.fingerprint
         return str(status.failure) if status.failure else None
+
+    async def _wait_for_engine(self, reply: Reply, inbox: Inbox) -> None:
+        """Serve would queue a call for ever behind an engine that never comes back."""
+        previous = None
+        await asyncio.sleep(_PATIENCE_S)
+        while not any(reply.num_records):
+            if (failure := await self.failure()) and previous and not any(reply.num_records):
+                inbox.fail(unavailable(failure))
+            previous = failure
+            await asyncio.sleep(_PATIENCE_S)
 
 
 async def _watch(call: Any, inbox: Inbox) -> None:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import psutil
 import ray
 
 from seriatim.workers.cache_size import count_blocks
 from seriatim.workers.config import WorkerConfig
+from seriatim.workers.memory import free_memory
 from seriatim.workers.plan import Plan, PlanResult
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Worker:
         kernels = CpuKernels(threads)
         torch.set_num_threads(kernels.threads)  # They share a pool, which is rebuilt if its size changes.
         self._runner = Runner(self._config, kernels, communicator)
-        free_bytes = psutil.virtual_memory().available // neighbours
+        free_bytes = free_memory() // neighbours
         num_blocks = count_blocks(self._config, self._runner.num_kv_heads, free_bytes)
         with compile_lock():
             warm_up(kernels, getattr(torch, self._config.dtype))

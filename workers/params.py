@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 MAX_LOGIT_BIASES = 1024
+MAX_BAD_WORD_TOKENS = 16384
 # Far past any useful setting, and near enough that scores stay finite in float32.
 MAX_SCALE = 1e6
 
@@ -36,7 +37,7 @@ class SamplingParams:
     def stops_at(self, token: int) -> bool:
         return token in self.stop_token_ids or (token in self.eos_token_ids and not self.ignore_eos)
 
-    def check(self, vocab_size: int, max_logprobs: int) -> None:
+    def check_numbers(self, vocab_size: int, max_logprobs: int) -> None:
         """Raise ValueError unless every value is one the kernels can take. They check nothing themselves."""
         ranges = {
             "min_tokens": (0, self.max_tokens),
@@ -55,10 +56,23 @@ class SamplingParams:
         for name, (low, high) in ranges.items():
             if (value := getattr(self, name)) is not None and not low <= value <= high:
                 raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+
+    @property
+    def lists(self) -> tuple[object, ...]:
+        """The long fields, which a request's choices share. `check_lists` covers them."""
+        return (
+            self.logit_bias,
+            self.allowed_token_ids,
+            self.bad_words,
+            self.stop_token_ids,
+            self.eos_token_ids,
+        )
+
+    def check_lists(self, vocab_size: int) -> None:
         if len(self.logit_bias) > MAX_LOGIT_BIASES or not all(abs(b) <= 100 for _, b in self.logit_bias):
             raise ValueError(f"logit_bias takes at most {MAX_LOGIT_BIASES} values, each from -100 to 100")
-        if not all(self.bad_words):
-            raise ValueError("bad_words holds an empty word")
+        if not all(self.bad_words) or sum(map(len, self.bad_words)) > MAX_BAD_WORD_TOKENS:
+            raise ValueError(f"bad_words holds an empty word, or over {MAX_BAD_WORD_TOKENS} tokens")
         id_lists = {
             "logit_bias": [token for token, _ in self.logit_bias],
             "allowed_token_ids": self.allowed_token_ids or (),

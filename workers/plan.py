@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 from seriatim.workers.params import SamplingParams
 
 FinishReason = Literal["stop", "length"]
+# Why a position has no token: the masks left none, or the logits were not finite.
+Failure = Literal["masked", "overflow"]
 # Padding rows write here, so the block pool never hands it out.
 NULL_BLOCK = 0
 
@@ -58,6 +60,11 @@ class TokenRecord(NamedTuple):
     rank: int | None = None
     top: tuple[tuple[int, float], ...] = ()
     finish: FinishReason | None = None
+    failure: Failure | None = None  # It stands in for a token, so it cannot overtake the tokens before it.
+
+    @property
+    def is_last(self) -> bool:
+        return self.finish is not None or self.failure is not None
 
 
 class RowResult(NamedTuple):
@@ -65,7 +72,6 @@ class RowResult(NamedTuple):
     epoch: int
     num_computed: int
     records: tuple[TokenRecord, ...]
-    error: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,8 +13,6 @@ from seriatim.workers.seats import Seated
 from seriatim.workers.staging import IntBuffer
 
 _NO_LOGPROBS = -1
-_OVERFLOW = "the model's logits are not finite; if it runs in float16, try --dtype bfloat16"
-_ALL_MASKED = "allowed_token_ids, bad_words and min_tokens together leave no token to pick"
 
 
 class Sampler:
@@ -75,11 +73,11 @@ class Sampler:
             if seated.finished:
                 continue
             if token == NO_TOKEN:
-                seated.fail(_ALL_MASKED if logits[row].isfinite().all() else _OVERFLOW)
+                seated.fail("masked" if logits[row].isfinite().all() else "overflow")
             elif top is None:
                 seated.report(token, None, None, ())
             elif not math.isfinite(chosen[row]):
-                seated.fail(_OVERFLOW)
+                seated.fail("overflow")
             else:
                 best = zip(out.top_ids[row, :top].tolist(), out.top_values[row, :top].tolist(), strict=True)
                 seated.report(token, chosen[row], ranks[row], tuple(best))

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import SamplingState
+from seriatim.kernels.interface import NO_TOKEN, SamplingState
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.masks import TokenFilter
 from seriatim.workers.params import MAX_LOGIT_BIASES, SamplingParams
-from seriatim.workers.plan import NULL_BLOCK, Admission, FinishReason, Row, RowResult, TokenRecord
+from seriatim.workers.plan import NULL_BLOCK, Admission, Failure, FinishReason, Row, RowResult, TokenRecord
 
 _FLOAT_SETTINGS = (
     "temperature",
@@ -33,7 +33,6 @@ class Seated:
     filter: TokenFilter | None
     num_blocks: int = 0
     finished: bool = False
-    error: str | None = None
     records: list[TokenRecord] = field(default_factory=list)
 
     def report(
@@ -50,14 +49,13 @@ class Seated:
         self.finished = finish is not None
         self.records.append(TokenRecord(token, logprob, rank, top, finish))
 
-    def fail(self, error: str) -> None:
-        self.finished, self.error = True, error
+    def fail(self, failure: Failure) -> None:
+        self.finished = True
+        self.records.append(TokenRecord(NO_TOKEN, failure=failure))
 
     def take_result(self) -> RowResult:
         records, self.records = tuple(self.records), []
-        return RowResult(
-            self.admission.sequence, self.admission.epoch, self.num_computed, records, self.error
-        )
+        return RowResult(self.admission.sequence, self.admission.epoch, self.num_computed, records)
 
 
 class Seats:

@@ -11,9 +11,11 @@ from seriatim.cluster.api.fields import (
     Fields,
     GenerationRequest,
     Int,
+    Items,
     PromptLogprobs,
     ReplyChoice,
     ReplyEnvelope,
+    TokenCount,
 )
 
 UNSUPPORTED_IN_PROMPTS: dict[str, tuple[Any, ...]] = {
@@ -50,18 +52,18 @@ class Message(Fields):
     bookkeeping = frozenset({"refusal", "annotations"})
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[TextPart, BeforeValidator(_text_part)]] | None = None
+    content: str | Items[Annotated[TextPart, BeforeValidator(_text_part)]] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[dict[str, Any]] = []
+    tool_calls: Items[dict[str, Any]] = []
     tool_call_id: str | None = None
 
 
 class Conversation(Fields):
     """The fields that decide a chat prompt."""
 
-    messages: list[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1)
     add_generation_prompt: bool | None = None  # By default on, unless the final message is continued.
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -85,7 +87,7 @@ class ChatRequest(GenerationRequest, Conversation):
     }
     bookkeeping = BOOKKEEPING | {"parallel_tool_calls"}
 
-    max_tokens: Int | None = Field(None, ge=1)
+    max_tokens: TokenCount | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Int = Field(0, ge=0)
 

@@ -7,10 +7,11 @@ from pydantic import BaseModel, BeforeValidator, Field
 from seriatim.cluster.api.fields import (
     UNSUPPORTED,
     GenerationRequest,
-    Int,
+    Items,
     PromptLogprobs,
     ReplyChoice,
     ReplyEnvelope,
+    TokenCount,
     TokenId,
 )
 
@@ -24,8 +25,8 @@ class CompletionRequest(GenerationRequest):
     unsupported = {**UNSUPPORTED, "suffix": ("",), "top_logprobs": (0,)}
     keeps_null = frozenset({"max_tokens"})  # As in vLLM, a null lifts the default of 16.
 
-    prompt: str | list[str] | list[TokenId] | list[list[TokenId]]
-    max_tokens: Int | None = Field(16, ge=0)
+    prompt: str | Items[str] | Items[TokenId] | Items[Items[TokenId]]
+    max_tokens: TokenCount | None = Field(16, ge=0)
     logprobs: Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_count_or_switch)] = None
     echo: bool = False
     add_special_tokens: bool = True

@@ -36,20 +36,17 @@ class CompletionView(View):
         prompts: list[list[int]] = []
         self._echoes: list[_Echo] = []
         for index, source in enumerate(sources):
+            param, special = f"prompt[{index}]" if is_list else "prompt", request.add_special_tokens
             ids = (
-                model.tokenizer.encode(source, request.add_special_tokens)
+                model.tokenizer.encode(model.bounded(param, source), special)
                 if isinstance(source, str)
                 else source
             )
-            prompts.append(
-                fit_prompt(model, request, budget, ids, f"prompt[{index}]" if is_list else "prompt")
-            )
+            prompts.append(fit_prompt(model, request, budget, ids, param))
             if not request.echo:
                 self._echoes.append(_Echo("", []))
             elif isinstance(source, str) and len(prompts[-1]) == len(ids):
-                self._echoes.append(
-                    _Echo(source, model.tokenizer.offsets(source, request.add_special_tokens))
-                )
+                self._echoes.append(_Echo(source, model.tokenizer.offsets(source, special)))
             else:
                 self._echoes.append(_Echo(*model.vocabulary.decode(prompts[-1])))
 

@@ -7,8 +7,9 @@ from typing import Any
 import orjson
 
 from seriatim.cluster.api.chat_types import Conversation, Message
+from seriatim.cluster.api.parsing import check_json
 from seriatim.cluster.api.served_model import ServedModel
-from seriatim.cluster.errors import bad_field
+from seriatim.cluster.errors import RequestError, bad_field
 from seriatim.cluster.text.template import RESERVED_NAMES
 
 
@@ -36,7 +37,7 @@ def render_conversation(model: ServedModel, request: Conversation) -> tuple[list
     except Exception as error:  # A template may raise anything over input that it did not expect.
         reason = str(error).partition("\n")[0][:500]
         raise bad_field("messages", f"the chat template refused them: {reason}") from None
-    return tokenizer.encode_rendered(rendered, request.add_special_tokens), date
+    return tokenizer.encode_rendered(model.bounded("messages", rendered), request.add_special_tokens), date
 
 
 def _plain(index: int, message: Message, knows_developer_role: bool) -> dict[str, Any]:
@@ -58,9 +59,10 @@ def _plain(index: int, message: Message, knows_developer_role: bool) -> dict[str
 
 
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    """Templates take arguments as data. Any that are not strict JSON stay as they were sent."""
+    """Templates take arguments as data. Any that a body could not hold stay as the text that was sent."""
     function = call.get("function")
     if isinstance(function, dict) and isinstance(function.get("arguments"), str):
-        with contextlib.suppress(ValueError):
-            return {**call, "function": {**function, "arguments": orjson.loads(function["arguments"])}}
+        with contextlib.suppress(ValueError, RequestError):
+            check_json(arguments := orjson.loads(function["arguments"]))
+            return {**call, "function": {**function, "arguments": arguments}}
     return call

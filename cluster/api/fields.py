@@ -1,7 +1,7 @@
 """Request and reply fields that the endpoints share."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
@@ -16,9 +16,19 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _few_biases(value: Any) -> Any:
+    if isinstance(value, Mapping) and len(value) > MAX_LOGIT_BIASES:
+        raise ValueError(f"may have at most {MAX_LOGIT_BIASES} entries")
+    return value
+
+
 Int = Annotated[int, BeforeValidator(_not_boolean)]
 Float = Annotated[float, BeforeValidator(_not_boolean)]
 TokenId = Annotated[StrictInt, Field(ge=0)]
+_Item = TypeVar("_Item")
+# Or a long list of wrong items would cost an error object each.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+TokenCount = Annotated[Int, Field(le=2**31)]
 Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
 
 # Fields of OpenAI's or vLLM's that would change the output, with the values that ask for nothing.
@@ -101,12 +111,14 @@ class GenerationRequest(ModelRequest):
     presence_penalty: Float = Field(0, ge=-2, le=2)
     frequency_penalty: Float = Field(0, ge=-2, le=2)
     repetition_penalty: Float | None = Field(None, ge=1 / MAX_SCALE, le=MAX_SCALE)
-    logit_bias: dict[int, Annotated[Float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_LOGIT_BIASES)
-    allowed_token_ids: list[TokenId] | None = Field(None, min_length=1)
-    bad_words: list[Phrase] = Field([], max_length=1024)
-    stop: Phrase | Annotated[list[Phrase], Field(max_length=64)] = []
-    stop_token_ids: list[TokenId] = Field([], max_length=1024)
-    max_completion_tokens: Int | None = Field(None, ge=1)
+    logit_bias: Annotated[
+        dict[int, Annotated[Float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)
+    ] = {}
+    allowed_token_ids: Items[TokenId] | None = Field(None, min_length=1)
+    bad_words: Items[Phrase] = Field([], max_length=1024)
+    stop: Phrase | Annotated[Items[Phrase], Field(max_length=64)] = []
+    stop_token_ids: Items[TokenId] = Field([], max_length=1024)
+    max_completion_tokens: TokenCount | None = Field(None, ge=1)
     min_tokens: Int = Field(0, ge=0)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False

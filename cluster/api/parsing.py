@@ -24,11 +24,12 @@ def decode_json(body: bytes) -> Any:
 
 def parse(kind: type[_Request], body: Any) -> tuple[_Request, list[str]]:
     """The request, and the paths of the fields in it that we do not know."""
-    if isinstance(body, BaseModel):  # Its fields may have been assigned since it was validated.
-        body = body.model_dump(exclude_unset=True, warnings=False)
+    if isinstance(body, BaseModel):  # It may have been changed, even in place, since it was validated.
+        named = body.model_dump(exclude_unset=True, warnings=False)
+        body = named | body.model_dump(exclude_defaults=True, warnings=False)
     if not isinstance(body, Mapping):
         raise RequestError("the body must be a JSON object")
-    _check_text(body, ())
+    check_json(body)
     try:
         request = kind.model_validate(body)
     except ValidationError as invalid:
@@ -41,8 +42,8 @@ def _path(steps: Sequence[str | int]) -> str:
     return path[:200].encode(errors="backslashreplace").decode()
 
 
-def _check_text(value: Any, steps: tuple[str | int, ...]) -> None:
-    """JSON can spell half of a surrogate pair, which is no text and which nothing downstream can encode."""
+def check_json(value: Any, steps: tuple[str | int, ...] = ()) -> None:
+    """Refuse deep nesting, and half of a surrogate pair, which JSON can spell and nothing can encode."""
     if len(steps) > _MAX_DEPTH:
         raise bad_field(_path(steps[:1]), f"is nested more than {_MAX_DEPTH} levels deep")
     if isinstance(value, str):
@@ -52,12 +53,12 @@ def _check_text(value: Any, steps: tuple[str | int, ...]) -> None:
             raise bad_field(_path(steps), "holds an unpaired surrogate, which is not valid Unicode") from None
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            _check_text(key, (*steps, str(key)))
-            _check_text(item, (*steps, str(key)))
+            check_json(key, (*steps, str(key)))
+            check_json(item, (*steps, str(key)))
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
             if type(item) is not int:
-                _check_text(item, (*steps, index))
+                check_json(item, (*steps, index))
 
 
 def _explain(invalid: ValidationError, body: Any) -> RequestError:

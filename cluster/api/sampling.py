@@ -11,7 +11,7 @@ from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.engine.request import Choice
 from seriatim.cluster.errors import bad_field
 from seriatim.cluster.text.pipeline import TextOptions
-from seriatim.workers.params import SamplingParams
+from seriatim.workers.params import MAX_BAD_WORD_TOKENS, SamplingParams
 
 _GREEDY_BELOW = 1e-5
 
@@ -139,11 +139,13 @@ def _params(model: ServedModel, request: GenerationRequest) -> SamplingParams:
 
 def _bad_words(model: ServedModel, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
     """A word is spelt with different tokens at the start of a line and after a space."""
-    forms = (
-        form
-        for word in words
-        for form in (word, word.lstrip(), " " + word.lstrip())
-        if form == word or form.strip()
-    )
-    encoded = dict.fromkeys(tuple(model.tokenizer.encode(form, add_special_tokens=False)) for form in forms)
-    return tuple(ids for ids in encoded if ids and max(ids) < model.vocab_size)
+    encoded: set[tuple[int, ...]] = set()
+    total = 0
+    for word in words:
+        for form in {word, word.lstrip(), " " + word.lstrip()} if word.strip() else {word}:
+            ids = tuple(model.tokenizer.encode(form, add_special_tokens=False))
+            if (total := total + len(ids)) > MAX_BAD_WORD_TOKENS:
+                raise bad_field("bad_words", f"come to more than {MAX_BAD_WORD_TOKENS} tokens")
+            if ids and max(ids) < model.vocab_size:
+                encoded.add(ids)
+    return tuple(sorted(encoded))

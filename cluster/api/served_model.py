@@ -53,6 +53,13 @@ class ServedModel:
                     param, f"the token id {token} is outside the vocabulary, 0 to {self.vocab_size - 1}"
                 )
 
+    def bounded(self, param: str, text: str) -> str:
+        """The text, unless it is too long even to tokenise, which takes some 200 bytes a character."""
+        if len(text) > (limit := max(1 << 20, 16 * self.max_model_len)):
+            problem = f"has {len(text)} characters, and the limit is {limit}"
+            raise bad_field(param, problem, "context_length_exceeded")
+        return text
+
     def listing(self) -> dict[str, Any]:
         """The body of /v1/models."""
         card = {

@@ -4,7 +4,7 @@ from typing import Any
 
 from seriatim.cluster.api.chat_types import UNSUPPORTED_IN_PROMPTS, Conversation
 from seriatim.cluster.api.conversation import render_conversation
-from seriatim.cluster.api.fields import ModelRequest, TokenId
+from seriatim.cluster.api.fields import Items, ModelRequest, TokenId
 from seriatim.cluster.api.served_model import ServedModel
 
 
@@ -22,12 +22,12 @@ class TokenizeChatRequest(ModelRequest, Conversation):
 
 
 class DetokenizeRequest(ModelRequest):
-    tokens: list[TokenId]
+    tokens: Items[TokenId]
 
 
 def tokenize(model: ServedModel, request: TokenizeTextRequest | TokenizeChatRequest) -> dict[str, Any]:
     if isinstance(request, TokenizeTextRequest):
-        ids = model.tokenizer.encode(request.prompt, request.add_special_tokens)
+        ids = model.tokenizer.encode(model.bounded("prompt", request.prompt), request.add_special_tokens)
     else:
         ids, _ = render_conversation(model, request)
     spellings = [model.tokenizer.spelling(token) for token in ids] if request.return_token_strs else None

@@ -1,5 +1,6 @@
 """What the generating endpoints share: a reply's events, shown as a stream or collected."""
 
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -49,20 +50,27 @@ class View(ABC):
                 for delta in deltas:
                     by_choice[delta.choice].append(delta)
                     self._num_tokens[delta.choice] += len(delta.tokens)
-        return {**self._envelope(), **self._body(list(map(join, by_choice)), False), "usage": self._usage()}
+        # Logprobs can take seconds to write out, and other streams must keep flowing.
+        body = await asyncio.to_thread(self._body, list(map(join, by_choice)), False)
+        return {**self._envelope(), **body, "usage": self._usage()}
 
     async def stream(self, events: Events) -> AsyncGenerator[list[Json], None]:
         """One chunk an event, so a choice's chunks do not depend on how its tokens were grouped."""
         options = self._fields.stream_options or StreamOptions()
         async with aclosing(events):
             async for deltas in events:
-                envelope = self._envelope()
-                if chunks := [
-                    envelope | self._chunk(delta, options) for delta in deltas if self._shows(delta)
-                ]:
+                if any(delta.prompt for delta in deltas):
+                    chunks = await asyncio.to_thread(self._chunks, deltas, options)
+                else:
+                    chunks = self._chunks(deltas, options)
+                if chunks:
                     yield chunks
         if options.include_usage:
             yield [{**self._envelope(), **self._body([], True), "usage": self._usage()}]
+
+    def _chunks(self, deltas: list[Delta], options: StreamOptions) -> list[Json]:
+        envelope = self._envelope()
+        return [envelope | self._chunk(delta, options) for delta in deltas if self._shows(delta)]
 
     def _chunk(self, delta: Delta, options: StreamOptions) -> Json:
         self._num_tokens[delta.choice] += len(delta.tokens)

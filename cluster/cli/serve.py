@@ -15,8 +15,6 @@ import urllib.request
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
-
 from seriatim.cluster.checkpoint import open_checkpoint
 from seriatim.cluster.cli import flags
 from seriatim.cluster.log import logger
@@ -24,6 +22,7 @@ from seriatim.cluster.private_ray import local_ray
 from seriatim.cluster.settings import Settings
 from seriatim.workers.cache_size import count_blocks
 from seriatim.workers.errors import StartupError
+from seriatim.workers.memory import free_memory
 from seriatim.workers.sharding import shard
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -136,7 +135,7 @@ def _fetch(settings: Settings) -> None:
     logger.info("Fetching %s", settings.model)
     checkpoint, ranks = open_checkpoint(settings), settings.tensor_parallel_size
     most_kv_heads = max(map(len, shard(checkpoint.config.spec, ranks).kv_heads))
-    count_blocks(checkpoint.config, most_kv_heads, psutil.virtual_memory().available // ranks)
+    count_blocks(checkpoint.config, most_kv_heads, free_memory() // ranks)
     if settings.chat_template:
         read_template(settings.chat_template)
     fetch_tokenizer(checkpoint.tokenizer)

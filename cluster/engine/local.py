@@ -37,8 +37,6 @@ class LocalEngine:
             self.scheduler.add(request)
             logs[request.request_id] = [[] for _ in request.choices]
         while progress := self.step():
-            if progress.failed:
-                raise RuntimeError(f"requests failed: {progress.failed}")
             for chunk in progress.chunks:
                 logs[chunk.request_id][chunk.choice] += chunk.records
         return logs

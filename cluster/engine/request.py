@@ -30,11 +30,17 @@ class EngineRequest:
 
     def check(self, vocab_size: int, max_model_len: int, max_logprobs: int) -> None:
         """Raise ValueError unless every id, number and length is in range."""
-        for choice in self.choices:
-            if not choice.prompt or min(choice.prompt) < 0 or max(choice.prompt) >= vocab_size:
+        # Choices share their long parts, which are walked once however large n is.
+        for prompt in {id(choice.prompt): choice.prompt for choice in self.choices}.values():
+            if not prompt or min(prompt) < 0 or max(prompt) >= vocab_size:
                 raise ValueError(f"a prompt needs at least one token, and ids from 0 to {vocab_size - 1}")
+        for params in {
+            tuple(map(id, choice.params.lists)): choice.params for choice in self.choices
+        }.values():
+            params.check_lists(vocab_size)
+        for choice in self.choices:
             if len(choice.prompt) + choice.params.max_tokens > max_model_len:
                 raise ValueError(f"a prompt and its max_tokens exceed the context of {max_model_len} tokens")
             if not 0 <= choice.noise < 2**31:
                 raise ValueError(f"the noise index {choice.noise} is out of range")
-            choice.params.check(vocab_size, max_logprobs)
+            choice.params.check_numbers(vocab_size, max_logprobs)

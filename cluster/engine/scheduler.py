@@ -23,7 +23,6 @@ from seriatim.workers.plan import Admission, Plan, PlanResult, Row, RowResult
 class Progress:
     chunks: list[Chunk] = field(default_factory=list)
     finished: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Each choice's number of records.
-    failed: dict[str, str] = field(default_factory=dict)
 
 
 class Scheduler:
@@ -99,12 +98,8 @@ class Scheduler:
             sequence = self.running.get(outcome.sequence)
             if sequence is None or sequence.epoch != outcome.epoch:
                 continue  # It ended or was preempted after this plan was made.
-            if outcome.error is None:
-                sequence.num_in_flight -= row.num_slots
-                self._advance(sequence, outcome, progress)
-            else:
-                progress.failed[sequence.request.request_id] = outcome.error
-                self.abort(sequence.request.request_id)
+            sequence.num_in_flight -= row.num_slots
+            self._advance(sequence, outcome, progress)
         return progress
 
     def _share(self, sequence: Sequence, budget: int) -> int:
@@ -171,7 +166,7 @@ class Scheduler:
             progress.chunks.append(
                 Chunk(request.request_id, request.attempt, sequence.index, start, records, *origin)
             )
-            if records[-1].finish is not None:
+            if records[-1].is_last:
                 self._finish(sequence, progress)
 
     def _publish(self, sequence: Sequence) -> None:

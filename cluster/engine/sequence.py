@@ -1,6 +1,7 @@
 """The scheduler's record of one choice."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from seriatim.cluster.engine.block_pool import block_key
 from seriatim.cluster.engine.request import EngineRequest
@@ -11,7 +12,6 @@ class Sequence:
     def __init__(self, number: int, request: EngineRequest, index: int, root_key: bytes) -> None:
         self.number, self.request, self.index = number, request, index
         self.choice = choice = request.choices[index]
-        self.tokens = list(choice.prompt)  # Committed tokens only.
         self.num_records = 0
         self.ended = not choice.needs_model
         self.num_cached_tokens = 0
@@ -26,6 +26,11 @@ class Sequence:
         self.num_admitted_tokens = 0
         self.num_computed = 0
         self.num_in_flight = 0  # Slots reserved by plans that are not committed yet.
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """The prompt and the committed output. It is not made while the sequence merely queues."""
+        return list(self.choice.prompt)
 
     @property
     def num_planned(self) -> int:

@@ -105,8 +105,6 @@ class StepLoop:
             self._background.start(self._deliver(output, chunks))
         for request_id, lengths in progress.finished.items():
             self._end(request_id, lengths)
-        for request_id, reason in progress.failed.items():
-            self._end(request_id, RequestError(reason, status=500))
 
     async def _deliver(self, output: Any, chunks: list[Chunk]) -> None:
         """The reply names choices that nobody reads any more, which is how a stop string reaches us."""

@@ -28,7 +28,7 @@ class _Log:
     def release(self) -> tuple[TokenRecord, ...]:
         start = len(self.released)
         while len(self.released) in self.early:
-            if self.released and self.released[-1].finish is not None:
+            if self.released and self.released[-1].is_last:
                 raise IntegrityError(f"record {len(self.released)} came after the finish")
             self.released.append(self.early.pop(len(self.released)))
         return tuple(self.released[start:])

@@ -46,6 +46,7 @@ def join(deltas: Iterable[Delta]) -> Delta:
 class _Held(NamedTuple):
     token: Token
     text: str
+    end: int  # The length of the choice's text, up to and with this.
     whole: bool  # It does not end in the middle of a character.
 
 
@@ -66,8 +67,9 @@ class TextPipeline:
         text = self._decoder.decode(piece, final=record.finish is not None)
         # Bytes left by earlier tokens may prove to be no character, whose U+FFFD then comes first.
         offset = self._length + bool(unfinished and text[:1] == "\ufffd" and not _continues(piece))
-        self._held.append(_Held(Token(record, piece, offset), text, not self._decoder.getstate()[0]))
         self._length += len(text)
+        whole = not self._decoder.getstate()[0]
+        self._held.append(_Held(Token(record, piece, offset), text, self._length, whole))
         self._num_records += 1
 
         if match := self._stops.feed(text, armed=self._num_records > self._params.min_tokens):
@@ -77,10 +79,9 @@ class TextPipeline:
             return self._release(len(self._held))._replace(
                 finish_reason=record.finish, stop_reason=record.token_id if named else None
             )
-        end, count = self._length - sum(len(held.text) for held in self._held), 0
+        count, safe_length = 0, self._stops.safe_length
         for index, held in enumerate(self._held, 1):
-            end += len(held.text)
-            if end > self._stops.safe_length:
+            if held.end > safe_length:
                 break
             count = index if held.whole else count
         return self._release(count) if count else None

@@ -1,10 +1,20 @@
 """A request's chunks, already in order, turned into its events."""
 
 from seriatim.cluster.engine.request import EngineRequest
+from seriatim.cluster.errors import RequestError
 from seriatim.cluster.output.chunk import Chunk
 from seriatim.cluster.text.pipeline import Delta, TextOptions, TextPipeline
 from seriatim.cluster.text.vocabulary import Vocabulary
 from seriatim.workers.plan import TokenRecord
+
+_FAILURES = {
+    "masked": (
+        "allowed_token_ids, bad_words and min_tokens together leave no token to pick",
+        "bad_words",
+        400,
+    ),
+    "overflow": ("the model's logits are not finite; if it runs in float16, try --dtype bfloat16", None, 500),
+}
 
 
 class Reply:
@@ -21,6 +31,7 @@ class Reply:
         self.num_records = [0] * len(choices)
         self.num_cached_tokens = [0] * len(choices)
         self.fingerprint: str | None = None
+        self.error: RequestError | None = None  # Raise it once the events before it are sent.
 
     def start(self) -> list[Delta]:
         """The events of choices that ask nothing of the model."""
@@ -39,6 +50,9 @@ class Reply:
         self.fingerprint, self.num_cached_tokens[index] = chunk.fingerprint, chunk.num_cached_tokens
         events: list[Delta] = []
         for record in chunk.records:
+            if record.failure is not None:
+                self.error = RequestError(*_FAILURES[record.failure])
+                break
             events += self._take(index, record)
             if events and events[-1].finish_reason is not None:
                 self.open_choices.remove(index)

@@ -1,6 +1,7 @@
 """Finding stop strings in text that arrives in pieces."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -13,32 +14,40 @@ class StopMatch(NamedTuple):
         return self.start + len(self.stop)
 
 
+@lru_cache(maxsize=256)
+def _borders(stop: str) -> list[int]:
+    """For each prefix of the stop, its longest proper ending that is a prefix too (Knuth-Morris-Pratt)."""
+    borders = [0, 0]
+    for char in stop[1:]:
+        borders.append(_advance(stop, borders, borders[-1], char))
+    return borders
+
+
+def _advance(stop: str, borders: list[int], matched: int, char: str) -> int:
+    while matched and stop[matched] != char:
+        matched = borders[matched]
+    return matched + (stop[matched] == char)
+
+
 class StopMatcher:
     """The stop that ends first wins, and then the longer, so how the text is cut up makes no difference."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._tail = ""  # The longest ending of the text that could still grow into a stop.
-        self.safe_length = 0  # No stop can start before this.
+        self._stops = [(stop, _borders(stop)) for stop in sorted(stops, key=len, reverse=True)]
+        self._matched = [0] * len(stops)  # How much of each stop the text ends with.
+        self._length = 0
+
+    @property
+    def safe_length(self) -> int:
+        """No stop can start before this."""
+        return self._length - max(self._matched, default=0)
 
     def feed(self, text: str, armed: bool = True) -> StopMatch | None:
-        """Look for a stop that ends within `text`. One that does so while not `armed` is passed over."""
-        window = self._tail + text
-        matches = [
-            StopMatch(stop, self.safe_length + start)
-            for stop in (self._stops if armed else ())
-            if (start := window.find(stop, max(0, len(self._tail) - len(stop) + 1))) >= 0
-        ]
-        if matches:
-            return min(matches, key=lambda match: (match.end, match.start))
-        safe = min((_open_ending(window, stop) for stop in self._stops), default=len(window))
-        self._tail, self.safe_length = window[safe:], self.safe_length + safe
+        """Look for a stop that ends within `text`. Until it is first `armed`, no stop can start."""
+        start, self._length = self._length, self._length + len(text)
+        for end, char in enumerate(text if armed and self._stops else "", start + 1):
+            for index, (stop, borders) in enumerate(self._stops):
+                self._matched[index] = _advance(stop, borders, self._matched[index], char)
+                if self._matched[index] == len(stop):
+                    return StopMatch(stop, end - len(stop))
         return None
-
-
-def _open_ending(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that is a proper prefix of `stop` starts."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start

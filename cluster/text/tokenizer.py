@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template."""
 
 import hashlib
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,8 @@ class Tokenizer:
         template = read_template(chat_template) if chat_template else loaded.chat_template
         template = template.get("default") if isinstance(template, dict) else template
         self.template = ChatTemplate(template, loaded.special_tokens_map) if template else None
-        identity = (self._backend.to_str(), template, sorted(loaded.special_tokens_map.items()))
+        libraries = [version(name) for name in ("tokenizers", "transformers", "jinja2")]
+        identity = (libraries, self._backend.to_str(), template, sorted(loaded.special_tokens_map.items()))
         self.digest = hashlib.sha256(ascii(identity).encode()).hexdigest()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:

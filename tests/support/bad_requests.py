@@ -39,6 +39,8 @@ _EITHER = [
     ("allowed_token_ids", [VOCAB_SIZE]),
     ("allowed_token_ids", [VOCAB_SIZE - 1]),
     ("bad_words", [""]),
+    ("bad_words", ["\x01" * 1000] * 20),
+    ("max_tokens", int("9" * 4300)),
     ("prompt_logprobs", 21),
     ("truncate_prompt_tokens", 0),
     ("cache_salt", ""),
@@ -55,6 +57,7 @@ _COMPLETIONS = [
         for p in ("", [], [[]], [7, 4000000], [-5], [VOCAB_SIZE], [7] * 4096, ["a", 7], [True], [1.5])
     ),
     ("prompt", None),
+    ("prompt", "a" * 1_100_000),
     ("prompt", {"text": "a"}),
     ("prompt", ["a"] * 1025),
     ("logprobs", 21),

@@ -7,7 +7,6 @@ from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.service import Service
 from seriatim.cluster.checkpoint import open_checkpoint
 from seriatim.cluster.engine.local import LocalEngine
-from seriatim.cluster.errors import RequestError
 from seriatim.cluster.output.chunk import Chunk
 from seriatim.cluster.settings import Settings
 from seriatim.kernels.cpu.backend import CpuKernels
@@ -35,7 +34,7 @@ class ModelSource:
     """Whichever request is waiting turns the engine's crank for all of them."""
 
     def __init__(self, engine):
-        self.engine, self._chunks, self._failed = engine, {}, {}
+        self.engine, self._chunks = engine, {}
 
     async def events(self, reply):
         request_id, scheduler, events = reply.request.request_id, self.engine.scheduler, reply.start()
@@ -48,15 +47,14 @@ class ModelSource:
                 self._step()
                 for chunk in self._chunks.pop(request_id, ()):
                     events += reply.feed(chunk)
-                if request_id in self._failed:
-                    raise RequestError(self._failed[request_id], status=500)
+                if reply.error:
+                    raise reply.error
             yield events
         finally:
             scheduler.abort(request_id)
 
     def _step(self):
         if progress := self.engine.step():
-            self._failed |= progress.failed
             for chunk in progress.chunks:
                 self._chunks.setdefault(chunk.request_id, []).append(chunk)
 

@@ -36,6 +36,7 @@ REQUESTS = {
         "shared prefix": {"prompt": [_LONG[:200], [*_LONG[:130], 9], _LONG[:128]], "logprobs": 0},
         "scored prompt": {"prompt": _LONG[:140], "echo": True, "logprobs": 2, "prompt_logprobs": 1},
         "score only": {"prompt": _LONG[:50], "echo": True, "logprobs": 1, "max_tokens": 0},
+        "stop before a dead end": {**_TEXT, "allowed_token_ids": [60], "bad_words": ["ZZZZ"], "stop": "ZZZ"},
         "salted": {**_TEXT, "cache_salt": "pepper"},
     }.items()
 }

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from seriatim.cluster.engine.request import Choice, EngineRequest
@@ -55,6 +56,15 @@ def test_a_config_as_transformers_4_wrote_it_agrees(checkpoint, tmp_path):
     config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
     (folder / "config.json").write_text(json.dumps(config))
     assert errors(folder, random_prompt(), dtype="float32").max() < 1e-4
+
+
+def test_a_checkpoint_that_contradicts_itself_is_read_as_transformers_reads_it(own_tiny):
+    checkpoints.edit_json(own_tiny / "config.json", rope_theta=77.0)  # Beside rope_parameters' own.
+    weights = load_file(own_tiny / "model.safetensors")
+    head = {"lm_head.weight": weights["model.embed_tokens.weight"].flip(0)}  # Though the config ties them.
+    save_file(weights | head, own_tiny / "changed", metadata={"format": "pt"})
+    (own_tiny / "changed").replace(own_tiny / "model.safetensors")
+    assert errors(own_tiny, random_prompt(), dtype="float32").max() < 1e-4
 
 
 def test_the_comparison_sees_a_wrong_rope_base(tiny):

@@ -9,6 +9,7 @@ from seriatim.cluster.settings import Settings
 from seriatim.kernels.reference.backend import ReferenceKernels
 from seriatim.workers.cache_size import count_blocks
 from seriatim.workers.errors import StartupError
+from seriatim.workers.memory import free_memory
 from seriatim.workers.models.parameters import load_parameters
 from seriatim.workers.sharding import shard
 from seriatim.workers.weights.reader import WeightReader
@@ -79,6 +80,14 @@ def test_a_truncated_file_is_named(own_tiny, file):
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(StartupError, match="neither a folder nor"):
         start(tmp_path / "absent")
+
+
+def test_a_containers_limit_bounds_the_free_memory(tmp_path):
+    (tmp_path / "memory.stat").write_text("anon 300\nfile 500\n")
+    (tmp_path / "memory.max").write_text("1000\n")
+    assert free_memory(tmp_path) == 700
+    (tmp_path / "memory.max").write_text("max\n")
+    assert free_memory(tmp_path) > 10**6
 
 
 def test_cache_bytes_become_blocks(tiny):

@@ -74,9 +74,13 @@ def load_parameters(
         return linear(hidden, False, (name, spec.vocab_size, sharding.vocab[rank]))
 
     embedding = table("model.embed_tokens")
-    if spec.tied_embeddings:
-        reader.ignore("lm_head.weight")
-    lm_head = embedding if spec.tied_embeddings else table("lm_head")
+    lm_head = embedding
+    if not spec.tied_embeddings or reader.has("lm_head.weight"):
+        # As in transformers, a stored head that differs is used even if the config says that it is tied.
+        stored = table("lm_head")
+        lm_head = (
+            embedding if spec.tied_embeddings and torch.equal(stored.packed, embedding.packed) else stored
+        )
     layers = tuple(layer(f"model.layers.{index}") for index in range(spec.num_layers))
     norm = vector("model.norm", hidden)
     reader.check_nothing_left()

@@ -125,7 +125,7 @@ def _rope(config: Mapping[str, Any]) -> tuple[float, Llama3Scaling | None]:
     for name, value in rope.items():
         if name not in known and value is not None and (name, value) != ("partial_rotary_factor", 1):
             raise StartupError(f"the model's config option {key}.{name}={value!r} is not supported")
-    theta = _number({"rope_theta": 10000, **newer, **config, **config.get("rope_scaling", {})}, "rope_theta")
+    theta = _number({"rope_theta": 10000, **config, **newer, **rope}, "rope_theta")
     return theta, Llama3Scaling(*(_number(rope, name) for name in _LLAMA3_KEYS)) if kind == "llama3" else None
 
 

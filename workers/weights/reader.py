@@ -44,6 +44,9 @@ class WeightReader:
             tensor: Tensor = stored[:] if rows is None else stored[rows.start : rows.stop]
         return tensor.to(self._dtype, copy=len(shape) == 1)
 
+    def has(self, name: str) -> bool:
+        return name in self._unread
+
     def ignore(self, name: str) -> None:
         self._unread.pop(name, None)
 

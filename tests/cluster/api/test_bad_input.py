@@ -1,5 +1,8 @@
 import pytest
+from pydantic import ValidationError
 
+from seriatim.cluster import CompletionRequest
+from seriatim.cluster.api.parsing import parse
 from tests.support.bad_requests import BAD_REQUESTS
 from tests.support.client import CHAT, COMPLETIONS, user
 
@@ -90,3 +93,37 @@ def test_unknown_fields_are_logged_and_named_in_a_header(api, stream, monkeypatc
     (line,) = logged
     assert "temprature" in line
     assert "\n" not in line
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": [-1] * 500},
+        {"prompt": [[-1] * 50] * 50},
+        {"prompt": "a", "logit_bias": dict.fromkeys(range(2000), 999)},
+    ],
+)
+def test_a_long_wrong_list_costs_no_more_errors_than_a_short_one(body):
+    with pytest.raises(ValidationError) as caught:
+        CompletionRequest(**body)
+    assert caught.value.error_count() <= 4
+
+
+def test_deeply_nested_tool_arguments_stay_text(api):
+    call = {"function": {"name": "f", "arguments": "[" * 1000 + "]" * 1000}}
+    assert (
+        api.post({"messages": [{"role": "assistant", "tool_calls": [call]}], "max_tokens": 1}).status_code
+        == 200
+    )
+
+
+def test_a_typed_request_keeps_what_was_changed_in_place():
+    request = CompletionRequest(prompt="a", max_tokens=16)
+    request.stop.append(".")
+    request.logit_bias[5] = 100
+    parsed, _ = parse(CompletionRequest, request)
+    assert (parsed.stop, parsed.logit_bias, "max_tokens" in parsed.model_fields_set) == (
+        ["."],
+        {5: 100},
+        True,
+    )

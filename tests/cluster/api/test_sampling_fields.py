@@ -85,12 +85,13 @@ def test_bad_words_are_never_completed(api):
     fields = {"allowed_token_ids": [api.encode(letter)[0] for letter in "qxz"], "max_tokens": 80}
     assert "qx" in choice(api, **fields)["text"]
     text = choice(api, **fields, bad_words=["qx", "z"])["text"]
-    assert set(text) == {"q", "x"} or set(text) == {"q"}
+    assert "z" not in text
     assert "qx" not in text
 
 
 def test_a_request_that_masks_every_token_midway_gets_an_error(api):
     response = api.post({"prompt": "a", "allowed_token_ids": api.encode("q"), "bad_words": ["qq"]})
+    assert response.status_code == 400
     assert "no token to pick" in response.json()["error"]["message"]
 
 

@@ -51,6 +51,10 @@ def test_stops_are_passed_over_until_min_tokens():
     assert join(run([b"a.", b"b.", b"c.", b"d"], params=SamplingParams(9, 2), stop=(".",))).text == "a.b.c"
 
 
+def test_a_stop_cannot_cut_a_reply_below_min_tokens():
+    assert join(run([b"Z"] * 12, params=SamplingParams(12, 5), stop=("ZZZZZ",))).text == "ZZZZZ"
+
+
 def test_a_stop_token_is_counted_and_named_but_not_printed():
     params = SamplingParams(9, stop_token_ids=frozenset({1}))
     delta = join(run([b"a", b"b"], "stop", params))
