@@ -25,6 +25,7 @@ _HOMES = {
     "build_app": "app",
     "local_ray": "private_ray",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -22,6 +22,7 @@ _QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 # Defaults that cut what Ray costs and prints. The user's environment overrides them.
+# Only Ray's processes get them: without its own router loop, a caller could not block on a result.
 _TUNING = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
@@ -29,7 +30,7 @@ _TUNING = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_task_events_report_interval_ms": "0",
-    "RAY_COLOR_PREFIX": "0",
+    "RAY_SERVE_SLOW_STARTUP_WARNING_S": "600",
     "PYTHONWARNINGS": "ignore:::ray.runtime_context",
 }
 
@@ -42,7 +43,7 @@ def local_ray(num_cpus: int | None = None, dashboard_port: int | None = None) ->
     """
     with (
         tempfile.TemporaryDirectory(prefix="seriatim-home-") as home,
-        _environment({**_TUNING, **os.environ, **_QUIET, **_token(), **_real_folders()}),
+        _environment({"RAY_COLOR_PREFIX": "0", **os.environ, **_QUIET, **_token(), **_real_folders()}),
     ):
         # A head node asks cloud metadata services where it runs, unless its home holds this file.
         (Path(home) / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -53,7 +54,7 @@ def local_ray(num_cpus: int | None = None, dashboard_port: int | None = None) ->
         others = set(psutil.Process().children())
         daemons: set[psutil.Process] | None = None
         try:
-            with _environment({"HOME": home}):
+            with _environment({**_TUNING, **os.environ, "HOME": home}):
                 context = ray.init(
                     address="local",
                     num_cpus=num_cpus,

@@ -19,6 +19,8 @@ def _count(value: Any) -> Any:
         raise ValueError("must be a number, not true or false")
     if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", value.strip())):
         return int(Decimal(match[1]) * _UNITS[match[2]])
+    if isinstance(value, str) and not re.fullmatch(r"-?[\d_]+", value.strip()):
+        raise ValueError("must be a whole number, or have one suffix, as in 4k (4,000) or 4K (4,096)")
     return value
 
 

@@ -34,6 +34,12 @@ def _text_part(part: Any) -> Any:
     return {"text": part} if isinstance(part, str) else part
 
 
+def _switch(value: Any) -> Any:
+    if isinstance(value, int) and value > 1:
+        raise ValueError("is true or false in chat; top_logprobs is the number of alternatives")
+    return value
+
+
 def _iso_date(value: Any) -> Any:
     if not isinstance(value, str | datetime.date):
         raise ValueError("must be a date such as 2026-01-31")
@@ -88,7 +94,7 @@ class ChatRequest(GenerationRequest, Conversation):
     bookkeeping = BOOKKEEPING | {"parallel_tool_calls"}
 
     max_tokens: TokenCount | None = Field(None, ge=1)
-    logprobs: bool = False
+    logprobs: Annotated[bool, BeforeValidator(_switch)] = False
     top_logprobs: Int = Field(0, ge=0)
 
 

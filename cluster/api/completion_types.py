@@ -21,13 +21,19 @@ def _count_or_switch(value: Any) -> Any:
     return (0 if value else None) if isinstance(value, bool) else value
 
 
+def _not_here(value: Any) -> None:
+    if value:
+        raise ValueError("belongs to chat; here, logprobs is the number of alternatives")
+
+
 class CompletionRequest(GenerationRequest):
-    unsupported = {**UNSUPPORTED, "suffix": ("",), "top_logprobs": (0,)}
+    unsupported = {**UNSUPPORTED, "suffix": ("",)}
     keeps_null = frozenset({"max_tokens"})  # As in vLLM, a null lifts the default of 16.
 
     prompt: str | Items[str] | Items[TokenId] | Items[Items[TokenId]]
     max_tokens: TokenCount | None = Field(16, ge=0)
     logprobs: Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_count_or_switch)] = None
+    top_logprobs: Annotated[None, BeforeValidator(_not_here)] = None
     echo: bool = False
     add_special_tokens: bool = True
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from seriatim.workers.params import MAX_LOGIT_BIASES, MAX_SCALE
 
@@ -13,6 +13,12 @@ MAX_CHOICES = 1024  # n times the number of prompts.
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number, not true or false")
+    return value
+
+
+def _int64(value: int) -> int:
+    if not -(2**63) <= value < 2**63:
+        raise ValueError("must be from -2^63 to 2^63 - 1")
     return value
 
 
@@ -103,7 +109,7 @@ class GenerationRequest(ModelRequest):
     stream_options: StreamOptions | None = None
     n: Int = Field(1, ge=1, le=MAX_CHOICES)
     best_of: Int | None = None
-    seed: Int | None = Field(None, ge=-(2**63), lt=2**63)
+    seed: Annotated[Int, AfterValidator(_int64)] | None = None
     temperature: Float | None = Field(None, ge=0, le=MAX_SCALE)
     top_p: Float | None = Field(None, gt=0, le=1)
     top_k: Int | None = Field(None, ge=-1)

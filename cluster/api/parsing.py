@@ -75,12 +75,16 @@ def _explain(invalid: ValidationError, body: Any) -> RequestError:
         if error["type"] == "missing" and steps[-1:] != [error["loc"][-1]]:
             steps.append(error["loc"][-1])
         closeness = (len(steps), not error["type"].endswith("_type"))
-        problems.append((closeness, _path(steps), error["msg"].removeprefix("Value error, ")))
+        problems.append((closeness, _path(steps), _wording(error["msg"])))
     best, path, _ = max(problems, key=lambda problem: problem[0])
     messages = dict.fromkeys(
         message for closeness, at, message in problems if (closeness, at) == (best, path)
     )
     return bad_field(path, ", or ".join(message[0].lower() + message[1:] for message in messages))
+
+
+def _wording(message: str) -> str:
+    return message.removeprefix("Value error, ").replace(" after validation", "")
 
 
 def _unknown_fields(fields: Fields, steps: tuple[str | int, ...]) -> Iterator[str]:

@@ -60,7 +60,8 @@ def fit_prompt(
     if (keep := request.truncate_prompt_tokens) is not None:
         if keep == 0:
             raise bad_field("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
-        ids = ids[-(max(1, limit - wanted) if keep == -1 else keep) :]
+        reserved = wanted if budget.param else min(budget.tokens or limit, limit // 2)
+        ids = ids[-(max(1, limit - reserved) if keep == -1 else keep) :]
     if not ids:
         raise bad_field(param, "has no tokens")
     if len(ids) + wanted > limit:

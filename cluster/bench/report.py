@@ -54,9 +54,9 @@ def as_text(report: dict[str, Any]) -> str:
         "throughput   {total_tokens_per_s:.1f} tokens/s in all, {output_tokens_per_s:.1f} out".format(
             **report
         ),
-        "",
-        f"{'milliseconds':<22}{'mean':>10}{'p50':>10}{'p90':>10}{'p99':>10}",
     ]
+    if report["request_ms"]:
+        lines += ["", f"{'milliseconds':<22}{'mean':>10}{'p50':>10}{'p90':>10}{'p99':>10}"]
     for key, label in _LATENCIES.items():
         if report[key]:
             lines.append(f"{label:<22}" + "".join(f"{value:>10.1f}" for value in report[key].values()))

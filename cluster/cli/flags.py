@@ -1,6 +1,7 @@
 """The settings as command-line flags, spelt as vLLM spells them."""
 
 import argparse
+import difflib
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,16 @@ def dashed(word: str) -> str:
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
+def explain_unknown(words: list[str], arguments: argparse.Namespace) -> str:
+    named = [word.partition("=")[0] for word in words if word.startswith("-")]
+    if not named:
+        return f"unexpected argument {words[0]}"
+    known = [*map(flag_of, vars(arguments)), "-tp"]
+    close = [match for flag in named for match in difflib.get_close_matches(flag, known, n=1, cutoff=0.8)]
+    advice = f"did you mean {', '.join(close)}?" if close else "--help lists what is supported"
+    return f"unknown or unsupported: {', '.join(named)}; {advice}"
+
+
 class _Notice(argparse.Action):
     def __call__(
         self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None
@@ -91,7 +102,9 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     if given["model"] and arguments.named_model not in (None, given["model"]):
         raise StartupError(f"two models are named: {arguments.named_model} and {given['model']}")
     if not (model := given["model"] or arguments.named_model):
-        raise StartupError("name a model, as in: seriatim serve HuggingFaceTB/SmolLM2-135M-Instruct")
+        raise StartupError(
+            "name a model, before any flag, as in: seriatim serve HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
     given |= {"model": model, "served_model_name": given["served_model_name"] or model}
     for name in ("model", "tokenizer", "generation_config", "chat_template", "download_dir"):
         given[name] = _anchored(name, given[name])

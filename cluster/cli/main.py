@@ -27,7 +27,9 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(
-        [flags.dashed(word) for word in (sys.argv[1:] if argv is None else argv)]
-    )
+    words = [flags.dashed(word) for word in (sys.argv[1:] if argv is None else argv)]
+    arguments, unknown = make_parser().parse_known_args(words)
+    if unknown:
+        print(f"seriatim: {flags.explain_unknown(unknown, arguments)}", file=sys.stderr)
+        return 2
     return int(arguments.run(arguments))

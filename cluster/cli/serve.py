@@ -1,32 +1,25 @@
 """`seriatim serve`."""
 
 import argparse
-import contextlib
 import json
 import logging
-import os
 import re
 import shlex
 import signal
-import socket
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator
 from typing import Any
 
-from seriatim.cluster.checkpoint import open_checkpoint
-from seriatim.cluster.cli import flags
+from seriatim.cluster.cli import connect, flags
+from seriatim.cluster.errors import brief
 from seriatim.cluster.log import logger
-from seriatim.cluster.private_ray import local_ray
 from seriatim.cluster.settings import Settings
-from seriatim.workers.cache_size import count_blocks
 from seriatim.workers.errors import StartupError
-from seriatim.workers.memory import free_memory
-from seriatim.workers.sharding import shard
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ROUTE_WAIT_S = 60
+_GOODBYE_S = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--app-name", default="default", help="The Serve application's name. Default: default."
     )
+    parser.add_argument("--route-prefix", default="/", help="The path that every route is under. Default: /.")
     flags.add_settings(parser)
 
 
@@ -45,9 +39,10 @@ def run(arguments: argparse.Namespace) -> int:
     _on_stop_signals(_interrupt)
     try:
         settings = flags.read_settings(arguments)
+        arguments.route_prefix = "/" + arguments.route_prefix.strip("/")
         for notice in arguments.notices:
             logger.warning("%s", notice)
-        with _joined(arguments) if arguments.address else _own_ray(settings, arguments):
+        with connect.joined(arguments) if arguments.address else connect.own_ray(settings, arguments):
             try:
                 _on_stop_signals(_interrupt)  # Ray has put in a handler of its own.
                 _serve(settings, arguments)
@@ -71,77 +66,6 @@ def _on_stop_signals(handler: Any) -> None:
             signal.signal(number, handler)
 
 
-@contextlib.contextmanager
-def _own_ray(settings: Settings, arguments: argparse.Namespace) -> Iterator[None]:
-    arguments.port = _free_port(arguments.host, arguments.port)
-    _fetch(settings)
-    os.environ["HF_HUB_OFFLINE"] = "1"  # Everything is here now, so Ray's processes need not ask again.
-    logger.info("Starting Ray on loopback")
-    with local_ray() as address:
-        import ray
-
-        wanted, cpus = (
-            settings.tensor_parallel_size * settings.cpus_per_worker,
-            ray.cluster_resources()["CPU"],
-        )
-        if wanted > cpus:
-            raise StartupError(
-                f"the workers would reserve {wanted:g} CPUs of {cpus:g}; lower --cpus-per-worker"
-            )
-        logger.info("Ray is at %s", address)
-        yield
-
-
-@contextlib.contextmanager
-def _joined(arguments: argparse.Namespace) -> Iterator[None]:
-    """The cluster is not ours, so only our application is taken down at the end."""
-    import ray
-    from ray import serve
-
-    if arguments.address == "local":
-        raise StartupError("--address names a running cluster; leave it out to start one")
-    logger.info("Joining Ray at %s", arguments.address)
-    try:
-        ray.init(address=arguments.address, logging_level=logging.WARNING)
-    except Exception as error:
-        raise StartupError(f"cannot join Ray at {arguments.address}: {error}") from None
-    if arguments.app_name in serve.status().applications:
-        raise StartupError(
-            f"the cluster already runs an application named {arguments.app_name!r}; see --app-name"
-        )
-    arguments.port = arguments.port or _free_port(arguments.host, 0)
-    try:
-        yield
-    finally:
-        if arguments.app_name in serve.status().applications:
-            serve.delete(arguments.app_name)
-        ray.shutdown()
-
-
-def _free_port(host: str, port: int) -> int:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.create_server((host, port), family=family) as probe:
-            return int(probe.getsockname()[1])
-    except (OSError, OverflowError) as error:
-        raise StartupError(f"cannot listen on {host} port {port} ({error}); see --host and --port") from None
-
-
-def _fetch(settings: Settings) -> None:
-    """Download here, where progress can be seen, and refuse what can be refused before Ray starts."""
-    from seriatim.cluster.text.template import read_template
-    from seriatim.cluster.text.tokenizer import fetch_tokenizer
-
-    logger.info("Fetching %s", settings.model)
-    checkpoint, ranks = open_checkpoint(settings), settings.tensor_parallel_size
-    most_kv_heads = max(map(len, shard(checkpoint.config.spec, ranks).kv_heads))
-    count_blocks(checkpoint.config, most_kv_heads, free_memory() // ranks)
-    if settings.chat_template:
-        read_template(settings.chat_template)
-    fetch_tokenizer(checkpoint.tokenizer)
-    checkpoint.config.source.weight_files()
-
-
 def _serve(settings: Settings, arguments: argparse.Namespace) -> None:
     from ray import serve
     from ray.serve.exceptions import RayServeException
@@ -153,7 +77,12 @@ def _serve(settings: Settings, arguments: argparse.Namespace) -> None:
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     try:
         serve.start(http_options={"host": arguments.host, "port": arguments.port}, logging_config=quiet)
-        serve.run(build_app(settings), name=arguments.app_name, logging_config=quiet)
+        serve.run(
+            build_app(settings),
+            name=arguments.app_name,
+            route_prefix=arguments.route_prefix,
+            logging_config=quiet,
+        )
     except (RuntimeError, ValueError, RayServeException) as error:
         status = serve.status().applications.get(arguments.app_name)
         messages = [deployment.message for deployment in status.deployments.values()] if status else []
@@ -161,8 +90,7 @@ def _serve(settings: Settings, arguments: argparse.Namespace) -> None:
         causes = re.findall(r"StartupError: (.+)", details)
         raise StartupError(causes[-1] if causes else f"the deployment failed: {details}") from None
 
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}.get(arguments.host, arguments.host)
-    url = f"http://[{host}]:{arguments.port}" if ":" in host else f"http://{host}:{arguments.port}"
+    url = _url(arguments)
     _wait_for_health(url)
     body = json.dumps({"model": settings.model_names[0], "messages": [{"role": "user", "content": "Hello!"}]})
     print(f"Seriatim is ready at {url}. Try:")
@@ -170,7 +98,35 @@ def _serve(settings: Settings, arguments: argparse.Namespace) -> None:
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}",
         flush=True,
     )
-    _wait_while_running(arguments.app_name)
+    try:
+        _wait_while_running(arguments.app_name)
+    except KeyboardInterrupt:
+        _on_stop_signals(signal.SIG_IGN)
+        _end_open_requests(arguments.app_name)
+        raise
+
+
+def _url(arguments: argparse.Namespace) -> str:
+    from ray.serve.context import _get_global_client
+
+    client: Any = _get_global_client()
+    host, port = client.http_config.host, client.http_config.port
+    if (host, port) != (arguments.host, arguments.port):
+        logger.warning("Serve was running already, so it keeps its own host and port")
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host) or "127.0.0.1"
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}{arguments.route_prefix.rstrip('/')}"
+
+
+def _end_open_requests(name: str) -> None:
+    """So that their clients get an error, and not a cut connection."""
+    from ray import serve
+
+    logger.info("Stopping")
+    try:
+        if serve.get_deployment_handle("Engine", name).shut_down.remote().result(timeout_s=_GOODBYE_S):
+            time.sleep(_GOODBYE_S)
+    except Exception as error:  # The engine may be down already, and we stop either way.
+        logger.warning("Open requests are cut off without an error (%s)", brief(error))
 
 
 def _wait_for_health(url: str) -> None:

@@ -38,6 +38,9 @@ class Engine:
     async def generate(self, request: EngineRequest, output: Any) -> Outcome:
         return await self._loop.generate(request, output)
 
+    async def shut_down(self) -> int:
+        return self._loop.refuse("the server is shutting down")
+
     async def status(self) -> EngineStatus:
         failure, scheduler = await self._loop.check(), self._scheduler
         return EngineStatus(

@@ -62,6 +62,13 @@ class Scheduler:
             self._finish(self._requests[request_id][index], progress)
         return progress
 
+    def preempt(self, sequence: Sequence) -> None:
+        """Free a running sequence's seat and blocks, and put it at the head of the queue."""
+        self._unseat(sequence)
+        self.waiting[sequence.number] = sequence
+        self.waiting.move_to_end(sequence.number, last=False)
+        self.num_preemptions += 1
+
     def plan(self, max_passes: int = 1) -> Plan | None:
         """The next plan, or None if nothing can run until a result or a request arrives."""
         budget, preemptions = self._config.max_num_batched_tokens, self.num_preemptions
@@ -119,10 +126,7 @@ class Scheduler:
             youngest = next(reversed(self.running.values()))
             if youngest is sequence:
                 return False  # It keeps its blocks, and waits for an older one to end or to take them.
-            self._unseat(youngest)
-            self.waiting[youngest.number] = youngest
-            self.waiting.move_to_end(youngest.number, last=False)
-            self.num_preemptions += 1
+            self.preempt(youngest)
         return True
 
     def _admit_next(self) -> Admission | None:

@@ -43,12 +43,13 @@ class StepLoop:
         self._background = Background()
         self._ping: asyncio.Task[None] | None = None
         self._failure: str | None = None
+        self._refusal: str | None = None
         self._task = self._background.start(self._run())
 
     async def generate(self, request: EngineRequest, output: Any) -> Outcome:
         """Open for the request's life. Cancelling it frees the request."""
-        if self._failure:
-            return unavailable(self._failure)
+        if self._refusal:
+            return unavailable(self._refusal)
         try:
             self._scheduler.add(request)
         except ValueError as error:
@@ -61,6 +62,13 @@ class StepLoop:
         finally:
             del self._calls[request.request_id]
             self._scheduler.abort(request.request_id)
+
+    def refuse(self, reason: str) -> int:
+        """End every open request, and every later one, with this error. Returns how many were open."""
+        self._refusal = reason
+        for request_id in self._calls:
+            self._end(request_id, unavailable(reason))
+        return len(self._calls)
 
     async def check(self) -> str | None:
         """Why the engine cannot answer, if it cannot. A busy engine is watched by its plans' time limit."""
@@ -127,8 +135,7 @@ class StepLoop:
             return
         self._failure = f"the engine's workers failed and are being replaced ({brief(error)})"
         logger.error("The workers failed: %s", error)
-        for request_id in self._calls:
-            self._end(request_id, unavailable(self._failure))
+        self.refuse(self._failure)
         while self._results:
             self._results.pop().close()
         self._task.cancel()

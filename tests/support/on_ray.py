@@ -8,11 +8,12 @@ import sys
 import time
 from pathlib import Path
 
+import httpx
 import psutil
 from ray import serve
 
 from seriatim.cluster import build_app
-from tests.support.client import Client
+from tests.support.client import COMPLETIONS, Client, strict_json
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
@@ -49,6 +50,18 @@ def is_gone(process):
         return True
 
 
+def last_event_after(client, harm):
+    """How a long stream ends, when `harm` is done in the middle of it."""
+    body = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True, "n": 100, "stream": True}
+    with httpx.stream("POST", client.url + COMPLETIONS, json=body, timeout=120, trust_env=False) as response:
+        lines = filter(None, response.iter_lines())
+        assert "choices" in next(lines)
+        harm()
+        *_, last, done = lines
+    assert done == "data: [DONE]"
+    return strict_json(last.removeprefix("data: "))
+
+
 class App(Client):
     def __init__(self, cluster, name, model, **settings):
         super().__init__(f"{cluster.url}/{name}")
@@ -80,7 +93,7 @@ class Server(Client):
     """It is started at once, and waited for by `ready`."""
 
     def __init__(self, folder, *arguments, command=BIN / "seriatim", env=None):
-        self._log = folder / "server.log"
+        self._log = folder / f"server-{id(self)}.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [command, "serve", *map(str, arguments)],

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from ray import serve
 
 from tests.support.checkpoints import edit_json
 from tests.support.client import Client, text_of, user
-from tests.support.on_ray import BIN, ROOT, Server, free_port, is_gone, wait_until
+from tests.support.on_ray import BIN, ROOT, Server, free_port, is_gone, last_event_after, wait_until
 from tests.system.matrix import essence
 
 QUESTION = user("What is the capital of France?")
@@ -128,10 +129,23 @@ def test_a_port_in_use_is_refused(cluster, tiny, tmp_path):
 
 
 def test_joining_a_cluster_and_leaving_it_as_it_was(cluster, tiny, tmp_path):
-    with Server(tmp_path, tiny, "--address", cluster.address, "--port", cluster.port).ready() as server:
+    flags = ["--address", cluster.address, "--app-name", "guest", "--route-prefix", "guest/"]
+    with Server(tmp_path, tiny, *flags).ready() as server:
+        assert server.url == f"{cluster.url}/guest"
         assert server.ask({"model": str(tiny), "prompt": "a"})["usage"]["prompt_tokens"] == 1
+        with Server(tmp_path, tiny, *flags, "--app-name", "other") as clashing:
+            assert clashing.process.wait(90) == 1
+            assert "already runs the application 'guest' at /guest" in clashing.output
+        event = last_event_after(server, server.process.terminate)
+        assert event["error"]["message"] == "the server is shutting down"
     assert server.process.returncode == 0
-    assert "default" not in serve.status().applications
+    assert "guest" not in serve.status().applications
+
+
+def test_an_address_where_nothing_listens_is_refused(tiny, tmp_path):
+    with Server(tmp_path, tiny, "--address", f"127.0.0.1:{free_port()}") as server:
+        assert server.process.wait(90) == 1
+    assert "cannot reach Ray" in server.output
 
 
 def test_serve_deploy_takes_the_example_config(cluster, smollm2, tmp_path):
@@ -166,3 +180,14 @@ def test_a_wheel_serves_from_outside_the_checkout(tiny, tmp_path):
         tmp_path, tiny, "--port", 0, command=python.with_name("seriatim"), env=users_environment()
     ) as server:
         assert server.ready().ask({"prompt": "a", "ignore_eos": True})["usage"]["completion_tokens"] == 16
+        assert "shutting down" in last_event_after(server, server.process.terminate)["error"]["message"]
+    assert server.process.returncode == 0, server.output
+
+
+def test_the_manuals_python_example_runs(smollm2, tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "running.md").read_text(), re.DOTALL)
+    result = subprocess.run(
+        [sys.executable, "-c", example], cwd=tmp_path, env=users_environment(), capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert "The capital of France is Paris." in result.stdout

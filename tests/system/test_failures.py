@@ -1,13 +1,10 @@
 """When a process dies or freezes, a stream ends with an explicit error and the server comes back."""
 
-import httpx
 import pytest
 
-from tests.support.client import COMPLETIONS, strict_json
-from tests.support.on_ray import App, descendants, is_gone, wait_until
+from tests.support.on_ray import App, descendants, is_gone, last_event_after, wait_until
 
 PROBE = {"prompt": [5], "seed": 1, "logprobs": 1}
-LONG = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True, "n": 100, "stream": True}
 
 
 @pytest.fixture(scope="module")
@@ -15,16 +12,6 @@ def app(cluster, tiny):
     wait_until(lambda: not descendants("ray::Worker"), "earlier tests' workers are gone")
     with App(cluster, "failing", tiny, tensor_parallel_size=2, max_num_seqs=4, step_timeout_s=10) as deployed:
         yield deployed
-
-
-def last_event_after(app, harm):
-    with httpx.stream("POST", app.url + COMPLETIONS, json=LONG, timeout=120, trust_env=False) as response:
-        lines = filter(None, response.iter_lines())
-        assert "choices" in next(lines)
-        harm()
-        *_, last, done = lines
-    assert done == "data: [DONE]"
-    return strict_json(last.removeprefix("data: "))
 
 
 def check_recovery(app, workers, expected):

@@ -19,6 +19,26 @@ def test_every_layout(tiny, layout):
     matrix.check(InProcess(tiny, **matrix.SHARED, **settings), baseline(tiny), settings)
 
 
+@pytest.mark.parametrize("caching", [True, False])
+def test_every_request_preempted_again_and_again(tiny, caching):
+    """A small cache preempts only some sequences. Here each one is, in its prompt and in its output."""
+    api = InProcess(tiny, **matrix.SHARED, enable_prefix_caching=caching, max_num_batched_tokens=64)
+    engine, seen = api.source.engine, {}
+    step = engine.step
+
+    def step_and_preempt():
+        progress = step()
+        for sequence in list(engine.scheduler.running.values()):
+            if sequence.num_records >= seen.get(sequence.number, 0) + 5:
+                seen[sequence.number] = sequence.num_records
+                engine.scheduler.preempt(sequence)
+        return progress
+
+    engine.step = step_and_preempt
+    assert matrix.alone(api) == baseline(tiny)
+    assert len(seen) >= len(matrix.REQUESTS)
+
+
 @pytest.mark.parametrize(
     ("family", "dtype"), [("llama3", "float32"), ("qwen2", "float16"), ("qwen3", "bfloat16")]
 )

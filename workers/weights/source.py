@@ -95,6 +95,7 @@ class ModelSource:
 
             if is_offline_mode():
                 return StartupError(
-                    f"{self.name!r} is not a folder, its {file} is not cached, and HF_HUB_OFFLINE is set"
+                    f"{self.name!r} is not a folder, its {file} at revision {self.revision or 'main'} "
+                    "is not cached, and HF_HUB_OFFLINE is set"
                 )
         return StartupError(f"the model {self.name!r} has no {file}")

@@ -136,6 +136,12 @@ def test_truncation_keeps_the_end_of_the_prompt(api, keep, kept):
     assert api.ask(body)["choices"][0]["prompt_token_ids"] == prompt[-kept:]
 
 
+def test_truncating_to_fit_leaves_room_for_an_answer(api):
+    fields = {"truncate_prompt_tokens": -1, "ignore_eos": True}
+    for body, count in (({"prompt": "\x01" * 900}, 16), ({"messages": user("\x01" * 900)}, 256)):
+        assert api.ask(body | fields)["usage"]["completion_tokens"] == count
+
+
 def test_the_fields_that_shape_a_chat_prompt(api):
     messages = [
         {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}

@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 from pydantic import ValidationError
 
@@ -5,7 +7,7 @@ from seriatim.cluster import Settings, build_app
 from seriatim.cluster.cli import flags
 from seriatim.cluster.cli.main import make_parser
 from seriatim.workers.errors import StartupError
-from tests.support.on_ray import ROOT
+from tests.support.on_ray import BIN, ROOT
 
 
 def parse(line):
@@ -59,12 +61,25 @@ def test_idle_vllm_flags_give_a_notice():
 
 
 @pytest.mark.parametrize(
-    "flag", ["--api-key k", "--enable-lora", "--pipeline-parallel-size 2", "--max-model 5"]
+    ("flag", "message"),
+    [
+        ("--api-key secret", "unsupported: --api-key;"),
+        ("--max-model-length 5", "did you mean --max-model-len?"),
+        ("--address 127.0.0.1", "HOST:PORT"),
+    ],
 )
-def test_a_flag_that_would_matter_is_refused_by_name(flag, capsys):
+def test_a_flag_that_cannot_be_honoured_is_refused_by_name(flag, message):
+    result = subprocess.run(
+        [BIN / "seriatim", "serve", "org/m", *flag.split()], capture_output=True, text=True
+    )
+    assert result.returncode != 0
+    assert message in result.stderr.splitlines()[-1]
+
+
+def test_an_idle_flag_is_refused_at_a_value_that_would_matter(capsys):
     with pytest.raises(SystemExit):
-        parse(f"org/m {flag}")
-    assert flag.split()[0] in capsys.readouterr().err.splitlines()[-1]
+        parse("org/m --pipeline-parallel-size 2")
+    assert "--pipeline-parallel-size" in capsys.readouterr().err.splitlines()[-1]
 
 
 @pytest.mark.parametrize("flag", ["--dtype int8", "--block-size 0", "--max-model-len 4x", "--hf-overrides {"])
