@@ -1,6 +1,7 @@
 """A Ray of our own, which stays on loopback, contacts nothing and leaves nothing running."""
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -54,7 +55,7 @@ def local_ray(num_cpus: int | None = None, dashboard_port: int | None = None) ->
         others = set(psutil.Process().children())
         daemons: set[psutil.Process] | None = None
         try:
-            with _environment({**_TUNING, **os.environ, "HOME": home}):
+            with _environment({**_TUNING, **os.environ, "HOME": home}), _own_sessions():
                 context = ray.init(
                     address="local",
                     num_cpus=num_cpus,
@@ -86,6 +87,23 @@ def keep_replica_on_loopback() -> None:
         vars(replica)["add_port_to_grpc_server"] = lambda server, address: add_port(
             server, address.replace("[::]", host)
         )
+
+
+@contextlib.contextmanager
+def _own_sessions() -> Iterator[None]:
+    """`timeout` or a closed terminal signals our whole process group, and Ray must be the last to go.
+
+    The kernel still ends Ray's daemons if we are killed. Where it cannot, Ray needs the shared group.
+    """
+    from ray._private import services, utils
+
+    popen = services.ConsolePopen
+    if utils.detect_fate_sharing_support():
+        vars(services)["ConsolePopen"] = functools.partial(popen, start_new_session=True)
+    try:
+        yield
+    finally:
+        vars(services)["ConsolePopen"] = popen
 
 
 def _token() -> dict[str, str]:

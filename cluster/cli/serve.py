@@ -7,6 +7,7 @@ import re
 import shlex
 import signal
 import sys
+import threading
 import time
 import urllib.request
 from typing import Any
@@ -119,9 +120,16 @@ def _url(arguments: argparse.Namespace) -> str:
 
 def _end_open_requests(name: str) -> None:
     """So that their clients get an error, and not a cut connection."""
+    logger.info("Stopping")
+    # If Ray was signalled too, as under systemd, even finding the engine would block for a minute.
+    goodbye = threading.Thread(target=_tell_engine, args=(name,), daemon=True)
+    goodbye.start()
+    goodbye.join(2 * _GOODBYE_S)
+
+
+def _tell_engine(name: str) -> None:
     from ray import serve
 
-    logger.info("Stopping")
     try:
         if serve.get_deployment_handle("Engine", name).shut_down.remote().result(timeout_s=_GOODBYE_S):
             time.sleep(_GOODBYE_S)

@@ -1,5 +1,6 @@
 """The ways in, each as a user would take it."""
 
+import contextlib
 import ipaddress
 import os
 import re
@@ -109,6 +110,16 @@ def test_stopping_while_it_loads_leaves_nothing(tiny, tmp_path):
         stop(server, server.process.terminate)
 
 
+def test_stopping_every_process_at_once_as_systemd_does(tiny, tmp_path):
+    def terminate_all():
+        for process in server.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+
+    with Server(tmp_path, tiny, "--port", 0, env=users_environment()).ready() as server:
+        stop(server, terminate_all)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [({"hidden_act": "gelu"}, "hidden_act='gelu' is not supported"), ({"num_hidden_layers": 3}, "no tensor")],
@@ -180,7 +191,8 @@ def test_a_wheel_serves_from_outside_the_checkout(tiny, tmp_path):
         tmp_path, tiny, "--port", 0, command=python.with_name("seriatim"), env=users_environment()
     ) as server:
         assert server.ready().ask({"prompt": "a", "ignore_eos": True})["usage"]["completion_tokens"] == 16
-        assert "shutting down" in last_event_after(server, server.process.terminate)["error"]["message"]
+        event = last_event_after(server, lambda: os.killpg(server.process.pid, signal.SIGTERM))
+        assert "shutting down" in event["error"]["message"]
     assert server.process.returncode == 0, server.output
 
 
