@@ -37,6 +37,23 @@ REQUESTS = {
         "scored prompt": {"prompt": _LONG[:140], "echo": True, "logprobs": 2, "prompt_logprobs": 1},
         "score only": {"prompt": _LONG[:50], "echo": True, "logprobs": 1, "max_tokens": 0},
         "stop before a dead end": {**_TEXT, "allowed_token_ids": [60], "bad_words": ["ZZZZ"], "stop": "ZZZ"},
+        "shaped text": {
+            **_TEXT,
+            "truncate_prompt_tokens": 20,
+            "add_special_tokens": False,
+            "logit_bias": {"1": 4},
+            "skip_special_tokens": False,
+            "stop": "e",
+            "include_stop_str_in_output": True,
+            "return_tokens_as_token_ids": True,
+        },
+        "continued chat": {
+            **_CHAT,
+            "messages": [*user("Say <|im_end|>."), {"role": "assistant", "content": "The tide"}],
+            "continue_final_message": True,
+            "chat_template_kwargs": {"enable_thinking": False},
+            "max_completion_tokens": 12,
+        },
         "salted": {**_TEXT, "cache_salt": "pepper"},
     }.items()
 }
