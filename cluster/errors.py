@@ -31,6 +31,10 @@ def unavailable(reason: str) -> RequestError:
     return RequestError(reason, status=503, code="engine_unavailable")
 
 
+def output_actor_lost(error: BaseException) -> RequestError:
+    return unavailable(f"the output actor was lost ({brief(error)})")
+
+
 def brief(error: BaseException) -> str:
     """What went wrong, without the traceback that Ray puts in an error's text."""
     cause = getattr(error, "cause", None)

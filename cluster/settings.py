@@ -136,3 +136,7 @@ class Settings(BaseModel):
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
+
+    @property
+    def plans_in_flight(self) -> int:
+        return 2 if self.async_scheduling else 1

@@ -65,10 +65,12 @@ class Sampler:
         self, logits: Tensor, tokens: Tensor, sequences: Sequence[Seated], wanted: Sequence[int | None]
     ) -> None:
         out, count = self._logprobs, len(sequences)
+        chosen: list[float] = []
+        ranks: list[int] = []
         if any(top is not None for top in wanted):
             num_top = self._num_top.fill([_NO_LOGPROBS if top is None else top for top in wanted])
             self._kernels.logprobs(logits, tokens, num_top, out)
-        chosen, ranks = out.chosen[:count].tolist(), out.rank[:count].tolist()
+            chosen, ranks = out.chosen[:count].tolist(), out.rank[:count].tolist()
         for row, (seated, token, top) in enumerate(zip(sequences, tokens.tolist(), wanted, strict=True)):
             if seated.finished:
                 continue

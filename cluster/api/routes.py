@@ -76,8 +76,8 @@ def build_routes(service: Service) -> FastAPI:
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         service.model.check_name(name)
-        cards = service.model.listing()["data"]
-        return _json(next((card for card in cards if card["id"] == name), service.model.listing()))
+        listing = service.model.listing()
+        return _json(next((card for card in listing["data"] if card["id"] == name), listing))
 
     @app.get("/health")
     async def health() -> Response:

@@ -32,8 +32,7 @@ class Engine:
         self._scheduler = Scheduler(
             config, workers.num_blocks, workers.fingerprint, settings.enable_prefix_caching
         )
-        depth = 2 if settings.async_scheduling else 1
-        self._loop = StepLoop(self._scheduler, workers, depth, settings.max_decode_steps)
+        self._loop = StepLoop(self._scheduler, workers, settings.plans_in_flight, settings.max_decode_steps)
 
     async def generate(self, request: EngineRequest, output: Any) -> Outcome:
         return await self._loop.generate(request, output)

@@ -13,7 +13,7 @@ from seriatim.cluster.background import Background
 from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.engine.scheduler import Progress, Scheduler
 from seriatim.cluster.engine.worker_group import WorkerGroup
-from seriatim.cluster.errors import RequestError, brief, unavailable
+from seriatim.cluster.errors import RequestError, brief, output_actor_lost, unavailable
 from seriatim.cluster.log import logger
 from seriatim.cluster.output.chunk import Chunk
 from seriatim.workers.plan import PlanResult
@@ -120,7 +120,7 @@ class StepLoop:
             unwanted = await output.put.remote(chunks)
         except RayError as error:
             for chunk in chunks:
-                self._end(chunk.request_id, unavailable(f"the output actor was lost ({brief(error)})"))
+                self._end(chunk.request_id, output_actor_lost(error))
             return
         for request_id, attempt, choice in unwanted:
             if request_id in self._calls and self._calls[request_id].attempt == attempt:

@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from seriatim.cluster.background import Background
-from seriatim.cluster.errors import RequestError, brief, unavailable
+from seriatim.cluster.errors import RequestError, brief, output_actor_lost
 from seriatim.cluster.log import logger
 from seriatim.cluster.output.actor import OrderedOutput
 from seriatim.cluster.output.chunk import Chunk
@@ -73,14 +73,13 @@ class Receiver:
         try:
             await inbox.actor.open.remote(request_id, num_choices)
         except RayError as error:
-            return _lost(error)
+            return output_actor_lost(error)
         return None
 
     @staticmethod
     async def _close(inbox: Inbox, request_id: str, opening: asyncio.Task[RequestError | None]) -> None:
-        await (
-            opening
-        )  # An async actor may reorder calls, and a close that overtook its open would leak the id.
+        # An async actor may reorder calls, and a close that overtook its open would leak the id.
+        await opening
         inbox.actor.close.remote(request_id)
 
     @staticmethod
@@ -96,7 +95,7 @@ class Receiver:
             except RayError as error:
                 logger.error("Replacing the output actor: %s", brief(error))
                 for waiting in self._inboxes.values():
-                    waiting.fail(_lost(error))
+                    waiting.fail(output_actor_lost(error))
                 self._actor = self._new_actor()
                 await asyncio.sleep(_RESTART_PAUSE_S)
                 continue
@@ -106,7 +105,3 @@ class Receiver:
             for request_id, reason in broken.items():
                 if inbox := self._inboxes.get(request_id):
                     inbox.fail(RequestError(f"the engine's output is inconsistent: {reason}", status=500))
-
-
-def _lost(error: RayError) -> RequestError:
-    return unavailable(f"the output actor was lost ({brief(error)})")

@@ -22,8 +22,9 @@ def local_engine(settings, kernels=None):
     config = open_checkpoint(settings).config
     runner = Runner(config, kernels or CpuKernels(settings.threads_per_worker or 2), SingleRank())
     blocks = count_blocks(config, runner.num_kv_heads, free_bytes=256 << 20)
-    depth = 2 if settings.async_scheduling else 1
-    engine = LocalEngine(runner, blocks, depth, settings.max_decode_steps, settings.enable_prefix_caching)
+    engine = LocalEngine(
+        runner, blocks, settings.plans_in_flight, settings.max_decode_steps, settings.enable_prefix_caching
+    )
     for cache in runner.caches:
         cache.keys.fill_(float("nan"))
         cache.values.fill_(float("nan"))
