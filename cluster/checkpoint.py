@@ -38,7 +38,7 @@ class Checkpoint:
 
 
 def open_checkpoint(settings: Settings) -> Checkpoint:
-    """Reads only the small JSON files."""
+    """Reads only the small JSON files. A device that is still `auto` is taken for the CPU."""
     source = ModelSource(settings.model, settings.revision, settings.download_dir).pinned()
     model_config = _override(read_json(source.require("config.json")), settings.hf_overrides)
     spec = read_spec(model_config)
@@ -51,17 +51,22 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
         )
     stored_dtype = model_config.get("dtype") or model_config.get("torch_dtype")
     automatic_dtype = "float16" if stored_dtype == "float16" else "bfloat16"
+    on_gpu = settings.device == "cuda"
     config = WorkerConfig(
         source=source,
         spec=spec,
         dtype=automatic_dtype if settings.dtype == "auto" else settings.dtype,
         max_model_len=max_model_len,
         max_num_seqs=settings.max_num_seqs,
-        max_num_batched_tokens=settings.max_num_batched_tokens,
+        max_num_batched_tokens=settings.max_num_batched_tokens or (2048 if on_gpu else 512),
         block_size=settings.block_size,
         max_logprobs=settings.max_logprobs,
         num_blocks=settings.num_gpu_blocks_override,
         kv_cache_bytes=settings.kv_cache_memory_bytes,
+        device="cuda" if on_gpu else "cpu",
+        cuda_graphs=on_gpu and not settings.enforce_eager,
+        gpu_memory_utilization=settings.gpu_memory_utilization,
+        gpus_per_worker=settings.gpus_per_worker,
     )
 
     generation = read_json(path) if (path := source.find(_GENERATION_CONFIG)) else {}

@@ -24,6 +24,10 @@ def _count(value: Any) -> Any:
     return value
 
 
+def flag_of(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
 def _json_object(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 
@@ -33,6 +37,7 @@ Text = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda v: str(v) if isinstance(v, PurePath) else v)
 ]
 Names = Annotated[tuple[Text, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
+Share = Annotated[float, Field(ge=0.001, le=1)]
 Dtype = Annotated[
     Literal["auto", "bfloat16", "float16", "float32"],
     BeforeValidator(lambda v: _DTYPE_ALIASES.get(str(v), v)),
@@ -82,8 +87,10 @@ class Settings(BaseModel):
         20, ge=0, description="The most alternatives a request may ask for at each token."
     )
     max_num_seqs: Count = Field(256, description="The most sequences running at once. Others wait.")
-    max_num_batched_tokens: Count = Field(
-        512, description="The most tokens in one forward pass. Longer prompts are computed in chunks."
+    max_num_batched_tokens: Count | None = Field(
+        None,
+        description="The most tokens in one forward pass. Longer prompts are computed in chunks. "
+        "By default, 2048 on a GPU and 512 on a CPU.",
     )
     async_scheduling: bool = Field(True, description="Plan the next step while the last one runs.")
     max_decode_steps: Count = Field(
@@ -100,13 +107,26 @@ class Settings(BaseModel):
     )
     kv_cache_memory_bytes: Count | None = Field(
         None,
-        description="Each worker's KV cache size. By default 4 GiB or one full context, whichever is more, "
-        "within half of the free memory.",
+        description="Each worker's KV cache size. By default, on a GPU, what `gpu_memory_utilization` "
+        "leaves; on a CPU, 4 GiB or one full context, whichever is more, within half of the free memory.",
     )
+    device: Literal["auto", "cuda", "cpu"] = Field(
+        "auto", description="Where workers compute: auto, cuda or cpu. `auto` is cuda if Ray has a GPU."
+    )
+    gpu_memory_utilization: Share = Field(
+        0.9,
+        description="The part of its GPU's memory that a worker fills, with the model and then the cache.",
+    )
+    gpus_per_worker: Share = Field(
+        1.0,
+        description="The part of a GPU that each worker reserves from Ray. Below 1, other work can share the "
+        "GPU, and `gpu_memory_utilization` applies to that part.",
+    )
+    enforce_eager: bool = Field(False, description="Do without CUDA graphs. It changes no result.")
     tensor_parallel_size: Count = Field(1, description="How many workers share the model.")
     threads_per_worker: Count | None = Field(
         None,
-        description="Compute threads in each worker. By default, a node's cores divided among its workers.",
+        description="Compute threads in each CPU worker. By default, a node's cores divided among its workers.",
     )
     cpus_per_worker: float = Field(
         0.01,

@@ -12,5 +12,6 @@ applications:
       enable_access_log: false
     args:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
+      device: cpu
       tensor_parallel_size: 1
       max_model_len: 8K

@@ -68,6 +68,9 @@ class Batch:
     positions: Tensor  # [tokens], consecutive within a sequence
     query_starts: Tensor  # [sequences + 1], each sequence's first token
     block_tables: Tensor  # [seats, max blocks]
+    num_decodes: int = (
+        0  # So many leading sequences have one token each. Saying so is faster, and moves no bit.
+    )
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ class Logprobs:
 
 
 class Kernels(ABC):
-    """Logits are always float32. Other activations are of `activation_dtype`."""
+    """Logits and the residual stream are always float32. Other activations are of `activation_dtype`."""
 
     device: torch.device
     activation_dtype: torch.dtype

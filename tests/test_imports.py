@@ -57,13 +57,14 @@ from seriatim.cluster.engine.request import Choice, EngineRequest
 from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.workers.collectives import SingleRank
 from seriatim.workers.config import WorkerConfig
+from seriatim.workers.devices.host import Host
 from seriatim.workers.models.spec import read_spec
 from seriatim.workers.params import SamplingParams
 from seriatim.workers.runner import Runner
 from seriatim.workers.weights.source import ModelSource, read_json
 source = ModelSource({str(tiny)!r})
 config = WorkerConfig(source, read_spec(read_json(source.require("config.json"))), "bfloat16", 64)
-engine = LocalEngine(Runner(config, CpuKernels(), SingleRank()), num_blocks=4)
+engine = LocalEngine(Runner(config, Host(CpuKernels()), SingleRank()), num_blocks=4)
 print(len(engine.generate([EngineRequest("r", (Choice((5, 6), SamplingParams(7)),))])["r"][0]))
 """
     assert run_without(["ray", "pydantic", "fastapi", "transformers"], code) == "7\n"

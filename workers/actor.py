@@ -1,24 +1,32 @@
 """The Worker actor: a thin shell round a Runner."""
 
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import ray
 
-from seriatim.workers.cache_size import count_blocks
 from seriatim.workers.config import WorkerConfig
-from seriatim.workers.memory import free_memory
 from seriatim.workers.plan import Plan, PlanResult
 
 if TYPE_CHECKING:
-    from seriatim.workers.runner import Runner
+    from seriatim.workers.rendezvous import RayStore
+    from seriatim.workers.startup import Startup
+
+# Added to a step's time limit while ranks start, and for gloo, whose own limit must not fire before ours.
+_GRACE_S = 300
+
+
+@dataclass(frozen=True)
+class Place:
+    node: str
+    gpu: str | None
 
 
 @dataclass(frozen=True)
 class Loaded:
     fingerprint: str
-    num_blocks: int
-    threads: int
+    description: str
 
 
 class Worker:
@@ -28,44 +36,49 @@ class Worker:
     without loading them.
     """
 
-    _runner: "Runner"
+    _startup: "Startup"
+    _store: "RayStore"
 
-    def __init__(self, config: WorkerConfig, rank: int, size: int) -> None:
-        self._config, self._rank, self._size = config, rank, size
+    def __init__(self, config: WorkerConfig, rank: int, size: int, step_timeout_s: float) -> None:
+        self._config, self._rank, self._size, self._timeout_s = config, rank, size, step_timeout_s
 
-    def node(self) -> str:
-        return str(ray.get_runtime_context().get_node_id())
+    def place(self) -> Place:
+        gpus = ray.get_gpu_ids() if self._config.device == "cuda" else []
+        return Place(str(ray.get_runtime_context().get_node_id()), str(gpus[0]) if gpus else None)
 
-    def load(self, group: str, threads: int, neighbours: int, timeout_s: float) -> Loaded:
-        """`group` is unique to these ranks. `neighbours` counts those on this node, this one included."""
-        import torch
-
-        from seriatim.kernels.cpu.backend import CpuKernels
-        from seriatim.kernels.cpu.jit import compile_lock
-        from seriatim.kernels.warm_up import warm_up
-        from seriatim.workers.collectives import Communicator, Gloo, SingleRank
+    def load(self, group_name: str, places: list[Place], threads: int) -> Loaded:
+        """`group_name` is unique to these ranks, and `places` says where each of them is."""
         from seriatim.workers.rendezvous import RayStore
-        from seriatim.workers.runner import Runner
+        from seriatim.workers.startup import CpuStartup, GpuStartup, Group
 
-        communicator: Communicator = SingleRank()
-        if self._size > 1:
-            store, host = RayStore(group, timeout_s), ray.util.get_node_ip_address()
-            communicator = Gloo(self._rank, self._size, store, host, timeout_s)
-            communicator.all_gather(torch.zeros(1), torch.zeros(self._size, 1))  # Now every rank has joined.
-            store.clear()
-        kernels = CpuKernels(threads)
-        torch.set_num_threads(kernels.threads)  # They share a pool, which is rebuilt if its size changes.
-        self._runner = Runner(self._config, kernels, communicator)
-        free_bytes = free_memory() // neighbours
-        num_blocks = count_blocks(self._config, self._runner.num_kv_heads, free_bytes)
-        with compile_lock():
-            warm_up(kernels, getattr(torch, self._config.dtype))
-        return Loaded(self._runner.fingerprint, num_blocks, kernels.threads)
+        own, timeout_s = places[self._rank], self._timeout_s + _GRACE_S
+        self._store = RayStore(group_name, timeout_s)
+        group = Group(self._rank, self._size, self._store, ray.util.get_node_ip_address(), timeout_s)
+        if own.gpu is None:
+            neighbours = sum(place.node == own.node for place in places)
+            self._startup = CpuStartup(self._config, group, threads, neighbours)
+        else:
+            crowded = len(set(places)) < len(places)
+            self._startup = GpuStartup(self._config, group, visible_index(own.gpu), crowded)
+        return Loaded(self._startup.runner.fingerprint, self._startup.description)
+
+    def count_blocks(self) -> int:
+        self._store.clear()  # Every rank has loaded, so every rank has joined.
+        with self._startup.runner.communicator.watched(self._timeout_s + _GRACE_S):
+            return self._startup.count_blocks()
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self._runner.allocate_cache(num_blocks)
+        with self._startup.runner.communicator.watched(self._timeout_s + _GRACE_S):
+            self._startup.allocate_cache(num_blocks)
 
-    def execute(self, plan: Plan) -> PlanResult | None:
+    def execute(self, plan: Plan | None) -> PlanResult | None:
         """Every rank reaches the same result, so only rank 0 sends it."""
-        result = self._runner.execute(plan)
+        with self._startup.runner.communicator.watched(self._timeout_s):
+            result = self._startup.runner.execute(plan)
         return result if self._rank == 0 else None
+
+
+def visible_index(gpu: str) -> int:
+    """CUDA's number for one of Ray's GPUs. Ray shows a worker only its own, unless it is told not to."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",").index(gpu) if visible else int(gpu)

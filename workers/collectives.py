@@ -4,25 +4,47 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from seriatim.workers.devices.base import Device
 
 
 class Communicator(ABC):
     rank: int
     size: int
+    can_be_captured = False  # In a CUDA graph.
 
     @abstractmethod
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         """Fill [ranks, n] with each rank's [n]."""
 
+    def watched(self, timeout_s: float) -> AbstractContextManager[None]:
+        """Around work that waits on other ranks, so that it raises and does not hang.
+
+        Only a communicator with no time limit of its own has anything to do here.
+        """
+        return nullcontext()
+
+
+def check_message(own: Tensor, out: Tensor, size: int) -> None:
+    """A library that is given addresses would misread anything else in silence."""
+    whole = out.shape == (size, *own.shape) and out.dtype == own.dtype
+    if not (whole and own.is_contiguous() and out.is_contiguous()):
+        raise ValueError(
+            f"{size} ranks cannot gather {own.dtype} {tuple(own.shape)} into {out.dtype} {tuple(out.shape)}, "
+            "or one of them is not contiguous"
+        )
+
 
 class SingleRank(Communicator):
-    rank, size = 0, 1
+    rank, size, can_be_captured = 0, 1, True
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         out[0] = own
@@ -42,12 +64,27 @@ class Gloo(Communicator):
         self._group = gloo(store, rank, size, options)
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
+        check_message(own, out, self.size)
         # One direct exchange. Gloo's own all-gather goes round a ring, on another thread.
         transfers = [self._group.recv([out[peer]], peer, 0) for peer in self._peers]
         transfers += [self._group.send([own], peer, 0) for peer in self._peers]
         out[self.rank] = own
         for transfer in transfers:
             transfer.wait()
+
+
+class ThroughHost(Communicator):
+    """A GPU's tensors over gloo. The host waits at every call, so it is only for ranks that share a GPU."""
+
+    def __init__(self, gloo: Gloo, device: Device) -> None:
+        self.rank, self.size, self._gloo, self._device = gloo.rank, gloo.size, gloo, device
+
+    def all_gather(self, own: Tensor, out: Tensor) -> None:
+        check_message(own, out, self.size)
+        (message,) = self._device.download(own.view(torch.uint8))()
+        gathered = np.empty((self.size, len(message)), np.uint8)
+        self._gloo.all_gather(torch.from_numpy(message), torch.from_numpy(gathered))
+        self._device.upload(gathered, out.view(torch.uint8))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A worker's settings, with every default already resolved."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from seriatim.workers.models.spec import ModelSpec
 from seriatim.workers.weights.source import ModelSource
@@ -18,6 +19,18 @@ class WorkerConfig:
     max_logprobs: int = 20
     num_blocks: int | None = None
     kv_cache_bytes: int | None = None
+    device: Literal["cpu", "cuda"] = "cpu"
+    cuda_graphs: bool = False
+    gpu_memory_utilization: float = 0.9
+    gpus_per_worker: float = 1.0
+
+    @property
+    def element_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def max_decode_rows(self) -> int:
+        return min(self.max_num_seqs, self.max_num_batched_tokens)
 
     @property
     def max_blocks_per_sequence(self) -> int:

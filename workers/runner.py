@@ -1,103 +1,145 @@
-"""Carrying out plans on one rank."""
+"""Carrying out plans on one rank.
+
+A pass is launched before the last one's tokens are read. On a GPU the host therefore settles one step, and
+fills the next masks, while the following forward pass runs. A row that has just stopped is computed once
+more for nothing, in a slot that its plan reserved.
+"""
 
 import hashlib
 from collections.abc import Sequence
-from itertools import accumulate
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import NUMERICS_VERSION, Batch, Kernels, KVCache
+from seriatim.kernels.interface import NUMERICS_VERSION, KVCache
 from seriatim.workers.collectives import Communicator
 from seriatim.workers.config import WorkerConfig
+from seriatim.workers.devices.base import Device
+from seriatim.workers.forward import Forward, Span
 from seriatim.workers.models.decoder import Decoder
 from seriatim.workers.models.parameters import load_parameters
-from seriatim.workers.plan import Plan, PlanResult
+from seriatim.workers.plan import Plan, PlanResult, Row
 from seriatim.workers.sampler import Sampler
 from seriatim.workers.seats import Seated, Seats
 from seriatim.workers.sharding import shard
 from seriatim.workers.staging import IntBuffer
-from seriatim.workers.weights.digest import weights_digest
-from seriatim.workers.weights.reader import WeightReader
+from seriatim.workers.weights.reader import WeightReader, Weights
+
+
+@dataclass(frozen=True)
+class _OpenPlan:
+    number: int
+    rows: list[tuple[Row, Seated]]
 
 
 class Runner:
-    """Loads this rank's shard. Call `allocate_cache` before the first plan."""
+    """Loads this rank's shard, by default from the model's files. Call `allocate_cache` before any plan."""
 
-    def __init__(self, config: WorkerConfig, kernels: Kernels, communicator: Communicator) -> None:
-        self.config, self.communicator, self._kernels = config, communicator, kernels
+    def __init__(
+        self, config: WorkerConfig, device: Device, communicator: Communicator, weights: Weights | None = None
+    ) -> None:
+        self.config, self.device, self.communicator = config, device, communicator
         self._dtype: torch.dtype = getattr(torch, config.dtype)
-        rank, sharding = communicator.rank, shard(config.spec, communicator.size)
+        rank, sharding, kernels = communicator.rank, shard(config.spec, communicator.size), device.kernels
         self.num_kv_heads = len(sharding.kv_heads[rank])
 
-        files = config.source.weight_files()
-        parameters = load_parameters(WeightReader(files, self._dtype), config.spec, sharding, rank, kernels)
-        identity = (weights_digest(files), config.spec, config.dtype, kernels.identity(), NUMERICS_VERSION)
+        weights = weights or WeightReader(config.source.weight_files(), self._dtype)
+        parameters = load_parameters(weights, config.spec, sharding, rank, kernels)
+        identity = (weights.digest(), config.spec, config.dtype, kernels.identity(), NUMERICS_VERSION)
         self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()
 
         self._model = Decoder(config, parameters, sharding, rank, kernels)
-        self._seats = Seats(config, kernels.device)
-        self._sampler = Sampler(config, self._seats.sampling, kernels)
-        self.caches: list[KVCache] = []
-        self._token_seats = IntBuffer(config.max_num_batched_tokens, kernels.device)
-        self._positions = IntBuffer(config.max_num_batched_tokens, kernels.device)
-        self._query_starts = IntBuffer(config.max_num_seqs + 1, kernels.device)
-        self._logit_rows = IntBuffer(config.max_num_seqs, kernels.device)
+        self._seats = Seats(config, device)
+        self._forward = Forward(config, self._model, self._seats, device, communicator)
+        self._sampler = Sampler(config, self._seats.sampling, device)
+        self._logit_rows = IntBuffer(config.max_num_seqs, device)
+        self._open: _OpenPlan | None = None
+        self._unsettled: list[tuple[Seated, Span]] = []
+
+    @property
+    def caches(self) -> list[KVCache]:
+        return self._forward.caches
+
+    @property
+    def num_graphs(self) -> int:
+        return len(self._forward.buckets)
+
+    def release_cache(self) -> None:
+        self._forward.release()
 
     def allocate_cache(self, num_blocks: int) -> None:
         """Make room for blocks 1 to `num_blocks`, and the null block."""
+        self.release_cache()
         spec = self.config.spec
         shape = (num_blocks + 1, self.config.block_size, self.num_kv_heads, spec.head_dim)
-        self.caches = [self._kernels.new_cache(*shape, self._dtype) for _ in range(spec.num_layers)]
-
-    def execute(self, plan: Plan) -> PlanResult:
-        for admission in plan.admissions:
-            self._seats.admit(admission)
-        rows = [(row, self._seats.claim(row)) for row in plan.rows]
-        for index in range(max((row.num_passes for row in plan.rows), default=0)):
-            work = [
-                (seated, row.num_tokens if index == 0 else 1)
-                for row, seated in rows
-                if index < row.num_passes and not seated.finished
-            ]
-            if work:
-                self._report(self._forward(work), work)
-        return PlanResult(plan.number, tuple(seated.take_result() for _, seated in rows))
-
-    def _forward(self, work: Sequence[tuple[Seated, int]]) -> Tensor:
-        seats: list[int] = []
-        positions: list[int] = []
-        for seated, count in work:
-            seats += [seated.admission.seat] * count
-            positions += range(seated.num_computed, seated.num_computed + count)
-            seated.num_computed += count
-        starts = [0, *accumulate(count for _, count in work)]
-        batch = Batch(
-            self._token_seats.fill(seats),
-            self._positions.fill(positions),
-            self._query_starts.fill(starts),
-            self._seats.block_tables,
+        self._forward.bind(
+            [self.device.kernels.new_cache(*shape, self._dtype) for _ in range(spec.num_layers)]
         )
-        tokens = self._seats.sampling.history[batch.seats, batch.positions]
-        return self._model.forward(tokens, batch, self.caches, self.communicator)
 
-    def _report(self, hidden: Tensor, work: Sequence[tuple[Seated, int]]) -> None:
+    def execute(self, plan: Plan | None) -> PlanResult | None:
+        """Results come in order, one a call at most.
+
+        A device that runs ahead is left working on the plan, and the result is that of the plan before.
+        With no plan, the one that is open is finished.
+        """
+        result = self._advance(plan)
+        return result if self.device.runs_ahead else self._advance(None)
+
+    def _advance(self, plan: Plan | None) -> PlanResult | None:
+        """Finish the open plan, and launch this one's first pass."""
+        previous, self._open = self._open, None
+        if previous:
+            for index in range(1, max((row.num_passes for row, _ in previous.rows), default=0)):
+                self._pass([(seated, 1) for row, seated in previous.rows if index < row.num_passes])
+        if plan:
+            self._open = _OpenPlan(plan.number, list(zip(plan.rows, self._seats.take(plan), strict=True)))
+        self._pass([(seated, row.num_tokens) for row, seated in self._open.rows] if self._open else [])
+        if previous is None:
+            return None
+        return PlanResult(previous.number, tuple(seated.take_result() for _, seated in previous.rows))
+
+    def _pass(self, shares: Sequence[tuple[Seated, int]]) -> None:
+        """Launch a pass over these sequences' next tokens, and settle the one before it."""
+        if not self.device.runs_ahead:
+            self._settle()  # Its tokens are there already, so a row that has stopped need not run.
+        work = []
+        for seated, count in sorted(shares, key=lambda share: share[1] > 1):  # Decodes lead the batch.
+            if not seated.finished:
+                start, seated.num_launched = seated.num_launched, seated.num_launched + count
+                work.append((seated, Span(seated.admission.seat, start, seated.num_launched)))
+        if work:
+            self._forward.launch([span for _, span in work])
+        self._settle()
+        self._unsettled = [(seated, span) for seated, span in work if not seated.finished]
+        self._report(work)
+
+    def _settle(self) -> None:
+        for seated, span in self._unsettled:
+            seated.num_computed = span.stop
+        self._unsettled = []
+        self._sampler.settle()
+
+    def _report(self, work: Sequence[tuple[Seated, Span]]) -> None:
         """Score the known tokens that this pass predicts, then sample where none is known."""
         scored: list[tuple[int, Seated, int]] = []
         sampled: list[tuple[int, Seated]] = []
-        for end, (seated, _) in zip(accumulate(count for _, count in work), work, strict=True):
-            last = seated.num_computed  # The pass's last row, end - 1, predicts this position.
+        end = 0
+        for seated, (_, start, last) in work:
+            end += last - start  # The pass's row end - 1 predicts position `last`.
+            if seated.finished:
+                continue
             for position in range(seated.next_record, min(last + 1, len(seated.tokens))):
                 scored.append((end - 1 - last + position, seated, seated.tokens[position]))
             if last == len(seated.tokens):
                 sampled.append((end - 1, seated))
 
-        for start in range(0, len(scored), self.config.max_num_seqs):
-            rows, sequences, tokens = zip(*scored[start : start + self.config.max_num_seqs], strict=True)
-            self._sampler.score(self._logits(hidden, rows), sequences, tokens)
+        for first in range(0, len(scored), self.config.max_num_seqs):
+            rows, sequences, tokens = zip(*scored[first : first + self.config.max_num_seqs], strict=True)
+            self._sampler.score(self._logits(rows), sequences, tokens)
         if sampled:
             rows, sequences = zip(*sampled, strict=True)
-            self._sampler.sample(self._logits(hidden, rows), sequences)
+            self._sampler.sample(self._logits(rows), sequences)
 
-    def _logits(self, hidden: Tensor, rows: Sequence[int]) -> Tensor:
-        return self._model.logits(hidden, self._logit_rows.fill(rows), self.communicator)
+    def _logits(self, rows: Sequence[int]) -> Tensor:
+        return self._model.logits(self._logit_rows.fill(rows), self.communicator)

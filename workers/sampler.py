@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import NO_TOKEN, Kernels, Logprobs, SamplingState
+from seriatim.kernels.interface import NO_TOKEN, Logprobs, SamplingState
 from seriatim.workers.config import WorkerConfig
+from seriatim.workers.devices.base import Device, Download
 from seriatim.workers.masks import mask_words
 from seriatim.workers.seats import Seated
 from seriatim.workers.staging import IntBuffer
@@ -15,27 +18,38 @@ from seriatim.workers.staging import IntBuffer
 _NO_LOGPROBS = -1
 
 
+@dataclass(frozen=True)
+class _Report:
+    sequences: Sequence[Seated]
+    wanted: Sequence[int | None]
+    logits: Tensor
+    download: Download  # The tokens, then the fields of Logprobs if any row wants them.
+
+
 class Sampler:
-    def __init__(self, config: WorkerConfig, state: SamplingState, kernels: Kernels) -> None:
-        self._state, self._kernels = state, kernels
+    """`score` and `sample` only launch work. Their records reach the sequences at the next `settle`."""
+
+    def __init__(self, config: WorkerConfig, state: SamplingState, device: Device) -> None:
+        self._state, self._device, self._kernels = state, device, device.kernels
         rows, vocab_size = config.max_num_seqs, config.spec.vocab_size
 
         def buffer(dtype: torch.dtype, *shape: int) -> Tensor:
-            return torch.empty(rows, *shape, dtype=dtype, device=kernels.device)
+            return torch.empty(rows, *shape, dtype=dtype, device=device.kernels.device)
 
         self._seats, self._positions, self._known, self._masked_rows, self._num_top = (
-            IntBuffer(rows, kernels.device) for _ in range(5)
+            IntBuffer(rows, device) for _ in range(5)
         )
         self._scores, self._picks = buffer(torch.float32, vocab_size), buffer(torch.int32)
         self._masks = buffer(torch.int32, mask_words(vocab_size))
-        self._host_masks = torch.empty_like(self._masks, device="cpu")
-        top = min(config.max_logprobs, vocab_size)
+        self._host_masks = np.empty(self._masks.shape, np.int32)
+        top = max(1, min(config.max_logprobs, vocab_size))
         self._logprobs = Logprobs(
             buffer(torch.float32), buffer(torch.int32), buffer(torch.int32, top), buffer(torch.float32, top)
         )
+        self._reports: list[_Report] = []
 
     def sample(self, logits: Tensor, sequences: Sequence[Seated]) -> None:
-        """Pick each sequence's next token from its row, and feed it back as the next input."""
+        """Pick each sequence's next token, and feed it back. The logits must stand until `settle`."""
         seats = self._seats.fill([seated.admission.seat for seated in sequences])
         positions = self._positions.fill([len(seated.tokens) for seated in sequences])
         scores, picks = self._scores[: len(sequences)], self._picks[: len(sequences)]
@@ -43,43 +57,54 @@ class Sampler:
         self._mask(scores, sequences)
         self._kernels.sample(scores, seats, positions, self._state, picks)
         self._state.history[seats, positions] = picks
-        self._report(logits, picks, sequences, [seated.params.logprobs for seated in sequences])
+        self._fetch(logits, picks, sequences, [seated.params.logprobs for seated in sequences])
 
     def score(self, logits: Tensor, sequences: Sequence[Seated], tokens: Sequence[int]) -> None:
         """Report prompt tokens. A sequence appears once for each of its rows, in order."""
         wanted = [seated.params.prompt_logprobs for seated in sequences]
-        self._report(logits, self._known.fill(tokens), sequences, wanted)
+        self._fetch(logits, self._known.fill(tokens), sequences, wanted)
+
+    def settle(self) -> None:
+        reports, self._reports = self._reports, []
+        for report in reports:
+            self._record(report)
 
     def _mask(self, scores: Tensor, sequences: Sequence[Seated]) -> None:
         rows: list[int] = []
         for row, seated in enumerate(sequences):
             if seated.filter is not None:
-                mask = self._host_masks[len(rows)].numpy()
-                seated.filter.fill(seated.tokens, seated.admission.prompt_len, mask)
+                seated.filter.fill(seated.tokens, seated.admission.prompt_len, self._host_masks[len(rows)])
                 rows.append(row)
         if rows:
-            masks = self._masks[: len(rows)].copy_(self._host_masks[: len(rows)])
+            masks = self._device.upload(self._host_masks[: len(rows)], self._masks[: len(rows)])
             self._kernels.apply_mask(scores, self._masked_rows.fill(rows), masks)
 
-    def _report(
+    def _fetch(
         self, logits: Tensor, tokens: Tensor, sequences: Sequence[Seated], wanted: Sequence[int | None]
     ) -> None:
-        out, count = self._logprobs, len(sequences)
-        chosen: list[float] = []
-        ranks: list[int] = []
+        out, results = self._logprobs, [tokens]
         if any(top is not None for top in wanted):
             num_top = self._num_top.fill([_NO_LOGPROBS if top is None else top for top in wanted])
             self._kernels.logprobs(logits, tokens, num_top, out)
-            chosen, ranks = out.chosen[:count].tolist(), out.rank[:count].tolist()
-        for row, (seated, token, top) in enumerate(zip(sequences, tokens.tolist(), wanted, strict=True)):
+            results += (field[: len(tokens)] for field in (out.chosen, out.rank, out.top_ids, out.top_values))
+        self._reports.append(_Report(sequences, wanted, logits, self._device.download(*results)))
+
+    def _record(self, report: _Report) -> None:
+        tokens, *logprobs = report.download()
+        for row, (seated, token, top) in enumerate(
+            zip(report.sequences, tokens.tolist(), report.wanted, strict=True)
+        ):
             if seated.finished:
                 continue
             if token == NO_TOKEN:
-                seated.fail("masked" if logits[row].isfinite().all() else "overflow")
+                (logits,) = self._device.download(report.logits[row])()
+                seated.fail("masked" if np.isfinite(logits).all() else "overflow")
             elif top is None:
                 seated.report(token, None, None, ())
-            elif not math.isfinite(chosen[row]):
-                seated.fail("overflow")
             else:
-                best = zip(out.top_ids[row, :top].tolist(), out.top_values[row, :top].tolist(), strict=True)
-                seated.report(token, chosen[row], ranks[row], tuple(best))
+                chosen, rank, top_ids, top_values = (field[row] for field in logprobs)
+                if math.isfinite(chosen):
+                    best = zip(top_ids[:top].tolist(), top_values[:top].tolist(), strict=True)
+                    seated.report(token, float(chosen), int(rank), tuple(best))
+                else:
+                    seated.fail("overflow")

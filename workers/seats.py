@@ -2,23 +2,25 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from seriatim.kernels.interface import NO_TOKEN, SamplingState
 from seriatim.workers.config import WorkerConfig
+from seriatim.workers.devices.base import Device
 from seriatim.workers.masks import TokenFilter
 from seriatim.workers.params import MAX_LOGIT_BIASES, SamplingParams
-from seriatim.workers.plan import NULL_BLOCK, Admission, Failure, FinishReason, Row, RowResult, TokenRecord
+from seriatim.workers.plan import NULL_BLOCK, Admission, Failure, FinishReason, Plan, RowResult, TokenRecord
 
-_FLOAT_SETTINGS = (
-    "temperature",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-)
+# The per-seat settings that are a request's own, under the same names.
+_SETTINGS = {
+    "seed": np.int64,
+    "top_k": np.int32,
+    **dict.fromkeys(("temperature", "top_p", "min_p"), np.float32),
+    **dict.fromkeys(("repetition_penalty", "frequency_penalty", "presence_penalty"), np.float32),
+}
+_COUNTS = dict.fromkeys(("prompt_len", "vocab_limit", "choice", "num_biases"), np.int32)
 
 
 @dataclass(slots=True)
@@ -28,7 +30,8 @@ class Seated:
     admission: Admission
     params: SamplingParams
     tokens: list[int]
-    num_computed: int
+    num_computed: int  # By passes that are settled.
+    num_launched: int
     next_record: int
     filter: TokenFilter | None
     num_blocks: int = 0
@@ -59,56 +62,73 @@ class Seated:
 
 
 class Seats:
-    def __init__(self, config: WorkerConfig, device: torch.device) -> None:
-        def per_seat(dtype: torch.dtype, *shape: int) -> Tensor:
-            return torch.empty(config.max_num_seqs, *shape, dtype=dtype, device=device)
+    """One seat more than the scheduler knows of is for padding: token 0, at position 0 of the null block."""
 
-        self._vocab_size = config.spec.vocab_size
+    def __init__(self, config: WorkerConfig, device: Device) -> None:
+        self.padding_seat = config.max_num_seqs
+        count = config.max_num_seqs + 1
+
+        def table(dtype: torch.dtype, width: int, value: int = 0) -> Tensor:
+            return torch.full((count, width), value, dtype=dtype, device=device.kernels.device)
+
+        self._device, self._vocab_size = device, config.spec.vocab_size
         self._seated: dict[int, Seated] = {}
-        self.block_tables = per_seat(torch.int32, config.max_blocks_per_sequence).fill_(NULL_BLOCK)
+        # The host's copy of each seat's single values, so that one upload serves all of a plan's admissions.
+        self._values = {name: np.zeros(count, dtype) for name, dtype in (_SETTINGS | _COUNTS).items()}
+        self.block_tables = table(torch.int32, config.max_blocks_per_sequence, NULL_BLOCK)
         self.sampling = SamplingState(
-            history=per_seat(torch.int32, config.max_model_len),
-            prompt_len=per_seat(torch.int32),
-            vocab_limit=per_seat(torch.int32),
-            seed=per_seat(torch.int64),
-            choice=per_seat(torch.int32),
-            top_k=per_seat(torch.int32),
-            num_biases=per_seat(torch.int32),
-            bias_ids=per_seat(torch.int32, MAX_LOGIT_BIASES),
-            bias_values=per_seat(torch.float32, MAX_LOGIT_BIASES),
-            **{name: per_seat(torch.float32) for name in _FLOAT_SETTINGS},
+            history=table(torch.int32, config.max_model_len),
+            bias_ids=table(torch.int32, MAX_LOGIT_BIASES),
+            bias_values=table(torch.float32, MAX_LOGIT_BIASES),
+            **{name: device.upload(values) for name, values in self._values.items()},
         )
 
-    def admit(self, admission: Admission) -> None:
-        seat, params, state = admission.seat, admission.params, self.sampling
-        token_filter = TokenFilter(params, self._vocab_size) if TokenFilter.is_needed(params) else None
+    def take(self, plan: Plan) -> list[Seated]:
+        """Seat the plan's admissions and extend its rows' block tables. Returns each row's sequence."""
+        for admission in plan.admissions:
+            self._admit(admission)
+        if plan.admissions:
+            for name, values in self._values.items():
+                self._device.upload(values, getattr(self.sampling, name))
+
+        sequences = [self._seated[row.seat] for row in plan.rows]
+        places: list[int] = []
+        blocks: list[int] = []
+        for row, seated in zip(plan.rows, sequences, strict=True):
+            if (seated.admission.sequence, seated.admission.epoch) != (row.sequence, row.epoch):
+                raise RuntimeError(
+                    f"seat {row.seat} does not hold sequence {row.sequence} at epoch {row.epoch}"
+                )
+            if row.new_blocks:
+                start = row.seat * self.block_tables.shape[1] + seated.num_blocks
+                places += range(start, start + len(row.new_blocks))
+                blocks += row.new_blocks
+                seated.num_blocks += len(row.new_blocks)
+        if blocks:
+            upload = self._device.upload
+            tables = self.block_tables.view(-1)
+            tables.index_copy_(0, upload(np.array(places, np.int64)), upload(np.array(blocks, np.int32)))
+        return sequences
+
+    def _admit(self, admission: Admission) -> None:
+        seat, params, state, upload = admission.seat, admission.params, self.sampling, self._device.upload
         self._seated[seat] = Seated(
             admission,
             params,
             list(admission.tokens),
-            admission.num_computed,
-            admission.next_record,
-            token_filter,
+            num_computed=admission.num_computed,
+            num_launched=admission.num_computed,
+            next_record=admission.next_record,
+            filter=TokenFilter(params, self._vocab_size) if TokenFilter.is_needed(params) else None,
         )
-        state.history[seat, : len(admission.tokens)] = torch.tensor(admission.tokens)
-        state.prompt_len[seat], state.choice[seat] = admission.prompt_len, admission.choice
-        state.vocab_limit[seat] = params.vocab_limit or self._vocab_size
-        for name in ("seed", "top_k", *_FLOAT_SETTINGS):
-            getattr(state, name)[seat] = getattr(params, name)
-        state.num_biases[seat] = count = len(params.logit_bias)
+        upload(np.array(admission.tokens, np.int32), state.history[seat, : len(admission.tokens)])
+        values = self._values
+        for name in _SETTINGS:
+            values[name][seat] = getattr(params, name)
+        values["prompt_len"][seat], values["choice"][seat] = admission.prompt_len, admission.choice
+        values["vocab_limit"][seat] = params.vocab_limit or self._vocab_size
+        values["num_biases"][seat] = count = len(params.logit_bias)
         if count:
-            ids, values = zip(*params.logit_bias, strict=True)
-            state.bias_ids[seat, :count], state.bias_values[seat, :count] = (
-                torch.tensor(ids),
-                torch.tensor(values),
-            )
-
-    def claim(self, row: Row) -> Seated:
-        """The row's sequence, with the row's new blocks added to its table."""
-        seated = self._seated[row.seat]
-        if (seated.admission.sequence, seated.admission.epoch) != (row.sequence, row.epoch):
-            raise RuntimeError(f"seat {row.seat} does not hold sequence {row.sequence} at epoch {row.epoch}")
-        if row.new_blocks:
-            start, seated.num_blocks = seated.num_blocks, seated.num_blocks + len(row.new_blocks)
-            self.block_tables[row.seat, start : seated.num_blocks] = torch.tensor(row.new_blocks)
-        return seated
+            ids, biases = zip(*params.logit_bias, strict=True)
+            upload(np.array(ids, np.int32), state.bias_ids[seat, :count])
+            upload(np.array(biases, np.float32), state.bias_values[seat, :count])

@@ -6,12 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seriatim.workers.devices.base import Device
+
 
 class IntBuffer:
-    """A fixed int32 tensor, refilled for each step. Its address never changes."""
+    """A fixed int32 tensor, refilled for each step. Its address never changes, so a graph can read it."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        self._tensor = torch.empty(size, dtype=torch.int32, device=device)
+    def __init__(self, size: int, device: Device) -> None:
+        self._device = device
+        self.tensor = torch.empty(size, dtype=torch.int32, device=device.kernels.device)
 
     def fill(self, values: Sequence[int]) -> Tensor:
-        return self._tensor[: len(values)].copy_(torch.from_numpy(np.array(values, np.int32)))
+        return self._device.upload(np.array(values, np.int32), self.tensor[: len(values)])

@@ -8,10 +8,11 @@ import socket
 from collections.abc import Iterator
 
 from seriatim.cluster.checkpoint import open_checkpoint
+from seriatim.cluster.engine.placement import check_fit, machine_has_gpu
 from seriatim.cluster.log import logger
 from seriatim.cluster.private_ray import local_ray
 from seriatim.cluster.settings import Settings
-from seriatim.workers.cache_size import count_blocks
+from seriatim.workers.cache_size import Room, count_blocks
 from seriatim.workers.errors import StartupError
 from seriatim.workers.memory import free_memory
 from seriatim.workers.sharding import shard
@@ -26,14 +27,7 @@ def own_ray(settings: Settings, arguments: argparse.Namespace) -> Iterator[None]
     with local_ray() as address:
         import ray
 
-        wanted, cpus = (
-            settings.tensor_parallel_size * settings.cpus_per_worker,
-            ray.cluster_resources()["CPU"],
-        )
-        if wanted > cpus:
-            raise StartupError(
-                f"the workers would reserve {wanted:g} CPUs of {cpus:g}; lower --cpus-per-worker"
-            )
+        check_fit(settings, ray.cluster_resources(), machine_has_gpu())
         logger.info("Ray is at %s", address)
         yield
 
@@ -102,8 +96,9 @@ def _fetch(settings: Settings) -> None:
 
     logger.info("Fetching %s", settings.model)
     checkpoint, ranks = open_checkpoint(settings), settings.tensor_parallel_size
-    most_kv_heads = max(map(len, shard(checkpoint.config.spec, ranks).kv_heads))
-    count_blocks(checkpoint.config, most_kv_heads, free_memory() // ranks)
+    if settings.device == "cpu" or (settings.device == "auto" and not machine_has_gpu()):
+        most_kv_heads = max(map(len, shard(checkpoint.config.spec, ranks).kv_heads))
+        count_blocks(checkpoint.config, most_kv_heads, Room(free_memory() // ranks))
     if settings.chat_template:
         read_template(settings.chat_template)
     fetch_tokenizer(checkpoint.tokenizer)

@@ -7,20 +7,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from seriatim.cluster.settings import Settings
+from seriatim.cluster.settings import Settings, flag_of
 from seriatim.workers.errors import StartupError
 
 _SHORT = {"tensor_parallel_size": ["-tp"]}
-_NO_GPU = "this release computes on CPUs"
+_FIXED_GRAPHS = "decode steps are captured at fixed batch sizes, for any length; see --enforce-eager"
 _NO_REQUEST_LOG = "requests are not logged"
 # vLLM's flags that cannot change what is served here: whether each takes a value, and why it is idle.
 IDLE_FLAGS = {
-    "--gpu-memory-utilization": (True, f"{_NO_GPU}; --kv-cache-memory-bytes sizes the cache"),
-    "--enforce-eager": (False, _NO_GPU),
-    "--no-enforce-eager": (False, _NO_GPU),
-    "--compilation-config": (True, _NO_GPU),
-    "--max-seq-len-to-capture": (True, _NO_GPU),
-    "--cpu-offload-gb": (True, _NO_GPU),
+    "--compilation-config": (True, _FIXED_GRAPHS),
+    "--max-seq-len-to-capture": (True, _FIXED_GRAPHS),
+    "--cpu-offload-gb": (True, "weights are never offloaded"),
     "--disable-custom-all-reduce": (False, "ranks never all-reduce"),
     "--swap-space": (True, "a preempted sequence is computed again, not swapped"),
     "--enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),
@@ -44,14 +41,9 @@ IDLE_VALUES = {
     "--kv-cache-dtype": ("auto",),
     "--load-format": ("auto", "safetensors"),
     "--tokenizer-mode": ("auto", "hf"),
-    "--device": ("auto", "cpu"),
     "--task": ("auto", "generate"),
     "--runner": ("auto", "generate"),
 }
-
-
-def flag_of(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
 
 
 def dashed(word: str) -> str:

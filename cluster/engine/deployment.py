@@ -4,13 +4,17 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
+import ray
+
 from seriatim.cluster.checkpoint import open_checkpoint
+from seriatim.cluster.engine.placement import idle_settings, with_device
 from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.engine.scheduler import Scheduler
 from seriatim.cluster.engine.step_loop import Outcome, StepLoop
 from seriatim.cluster.engine.worker_group import WorkerGroup
+from seriatim.cluster.log import logger
 from seriatim.cluster.private_ray import keep_replica_on_loopback
-from seriatim.cluster.settings import Settings
+from seriatim.cluster.settings import Settings, flag_of
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,9 @@ class EngineStatus:
 class Engine:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Serve awaits it.
         keep_replica_on_loopback()
+        settings = with_device(settings, ray.cluster_resources())
+        for name in idle_settings(settings):
+            logger.warning("%s has no effect: the device is %s", flag_of(name), settings.device)
         config = (await asyncio.to_thread(open_checkpoint, settings)).config
         self._workers = workers = WorkerGroup(config, settings)
         await workers.start()

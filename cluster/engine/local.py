@@ -1,10 +1,11 @@
 """A scheduler and a runner in one process, with no Ray. Tests and benchmarks drive models this way."""
 
+from collections import deque
 from collections.abc import Iterable
 
 from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.engine.scheduler import Progress, Scheduler
-from seriatim.workers.plan import TokenRecord
+from seriatim.workers.plan import Plan, TokenRecord
 from seriatim.workers.runner import Runner
 
 
@@ -22,13 +23,17 @@ class LocalEngine:
         runner.allocate_cache(num_blocks)
         self.runner, self._depth, self._max_passes = runner, depth, max_passes
         self.scheduler = Scheduler(runner.config, num_blocks, runner.fingerprint, prefix_caching)
+        self._unsent: deque[Plan] = deque()
 
     def step(self) -> Progress | None:
-        """Run one plan, or return None when idle."""
+        """Settle one plan, or return None when idle."""
         in_flight = self.scheduler.in_flight
-        while len(in_flight) < self._depth and self.scheduler.plan(self._max_passes):
-            pass
-        return self.scheduler.commit(self.runner.execute(in_flight[0])) if in_flight else None
+        while len(in_flight) < self._depth and (plan := self.scheduler.plan(self._max_passes)):
+            self._unsent.append(plan)
+        while in_flight:
+            if result := self.runner.execute(self._unsent.popleft() if self._unsent else None):
+                return self.scheduler.commit(result)
+        return None
 
     def generate(self, requests: Iterable[EngineRequest]) -> dict[str, list[list[TokenRecord]]]:
         """Run the requests to their ends, and return the records of each one's choices."""

@@ -19,8 +19,8 @@ from seriatim.cluster.output.chunk import Chunk
 from seriatim.workers.plan import PlanResult
 
 # Decode steps are grouped into plans of about this long: enough to spread Ray's cost per call, and little
-# enough that a stream looks smooth and a new request is not kept waiting.
-_PLAN_SECONDS = 0.2
+# enough that a stream looks smooth and a new request is not kept waiting. A GPU works through the calls.
+_PLAN_SECONDS = {"cpu": 0.2, "cuda": 0.02}
 
 # Each choice's final number of records, or why there is none.
 Outcome = tuple[int, ...] | RequestError
@@ -37,7 +37,7 @@ class StepLoop:
     def __init__(self, scheduler: Scheduler, workers: WorkerGroup, depth: int, max_passes: int) -> None:
         self._scheduler, self._workers, self._depth, self._max_passes = scheduler, workers, depth, max_passes
         self._calls: dict[str, _Call] = {}
-        self._results: deque[Coroutine[Any, Any, PlanResult]] = deque()
+        self._results: deque[Coroutine[Any, Any, PlanResult | None]] = deque()
         self._launched = asyncio.Event()
         self._passes = 1
         self._background = Background()
@@ -87,18 +87,28 @@ class StepLoop:
     async def _run(self) -> None:
         try:
             while True:
-                while not self._results:
+                while not self._scheduler.in_flight:
                     self._launched.clear()
                     await self._launched.wait()
                 passes = max(row.num_passes for row in self._scheduler.in_flight[0].rows)
                 started = time.monotonic()
-                progress = self._scheduler.commit(await self._results.popleft())
-                fitting = round(passes * _PLAN_SECONDS / max(time.monotonic() - started, 1e-6))
+                progress = self._scheduler.commit(await self._next_result())
+                fitting = round(
+                    passes * _PLAN_SECONDS[self._workers.device] / max(time.monotonic() - started, 1e-6)
+                )
                 self._passes = max(1, min(self._max_passes, fitting, 2 * self._passes))
                 self._launch()
                 self._settle(progress)
         except Exception as error:
             self._fail(error)
+
+    async def _next_result(self) -> PlanResult:
+        """A GPU worker answers each plan with the result of the one before. The last has to be asked for."""
+        while True:
+            if not self._results:
+                self._results.append(self._background.call(self._workers.execute, None))
+            if result := await self._results.popleft():
+                return result
 
     def _launch(self) -> None:
         while len(self._scheduler.in_flight) < self._depth and (plan := self._scheduler.plan(self._passes)):

@@ -9,16 +9,15 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from seriatim.cluster.engine.placement import worker_bundle
 from seriatim.cluster.log import logger
 from seriatim.cluster.settings import Settings
-from seriatim.workers.actor import Loaded, Worker
+from seriatim.workers.actor import Loaded, Place, Worker
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.errors import StartupError
 from seriatim.workers.plan import Plan, PlanResult
 
 _WAIT_NOTICE_S = 20
-# Gloo's own timeout must not fire before ours, nor while a slow rank is still starting.
-_GLOO_GRACE_S = 300
 
 
 class WorkerGroup:
@@ -26,53 +25,61 @@ class WorkerGroup:
     fingerprint: str
 
     def __init__(self, config: WorkerConfig, settings: Settings) -> None:
-        self._config, self._settings = config, settings
-        size, cpus = settings.tensor_parallel_size, settings.cpus_per_worker
-        self._placement = placement_group([{"CPU": cpus}] * size, strategy="PACK")
+        self._config, self._settings, self.device = config, settings, config.device
+        size, self._bundle = settings.tensor_parallel_size, worker_bundle(settings)
+        self._placement = placement_group([self._bundle] * size, strategy="PACK")
         actor: Any = ray.remote(Worker)
         self._workers = [
             actor.options(
-                num_cpus=cpus, scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank)
-            ).remote(config, rank, size)
+                num_cpus=self._bundle["CPU"],
+                num_gpus=self._bundle.get("GPU"),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank),
+            ).remote(config, rank, size, settings.step_timeout_s)
             for rank in range(size)
         ]
 
     async def start(self) -> None:
-        settings, placed = self._settings, asyncio.ensure_future(self._placement.ready())
+        placed = asyncio.ensure_future(self._placement.ready())
         while not (await asyncio.wait([placed], timeout=_WAIT_NOTICE_S))[0]:
-            logger.warning(
-                "Waiting for Ray to find %d × %g CPUs", len(self._workers), settings.cpus_per_worker
-            )
-        nodes = await asyncio.gather(*(worker.node.remote() for worker in self._workers))
-        cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
-        neighbours, timeout_s = Counter(nodes), settings.step_timeout_s + _GLOO_GRACE_S
-
-        def load(worker: Any, node: str) -> Any:
-            threads = settings.threads_per_worker or max(1, cores[node] // neighbours[node])
-            return worker.load.remote(self._placement.id.hex(), threads, neighbours[node], timeout_s)
-
-        logger.info("Loading weights and kernels. The first start on a machine compiles them, for about 30 s")
-        loaded: list[Loaded] = await asyncio.gather(*map(load, self._workers, nodes))
+            logger.warning("Waiting for Ray to find %d × %s", len(self._workers), self._bundle)
+        logger.info("Loading weights and kernels. The first start on a machine also compiles the kernels")
+        loaded = await self._load()
         if len({rank.fingerprint for rank in loaded}) > 1:
             raise StartupError(
-                "the workers' nodes differ in their weights, CPU architecture or compiler version"
+                "the workers' nodes differ in their weights, CPU architecture, GPU generation or compiler"
             )
-        self.fingerprint, self.num_blocks = loaded[0].fingerprint, min(rank.num_blocks for rank in loaded)
+        self.fingerprint = loaded[0].fingerprint
+        self.num_blocks = min(
+            await asyncio.gather(*(worker.count_blocks.remote() for worker in self._workers))
+        )
         await asyncio.gather(*(worker.allocate_cache.remote(self.num_blocks) for worker in self._workers))
         logger.info(
-            "Loaded in %s: %d worker(s) of %d thread(s), with a KV cache of %s tokens",
+            "Loaded in %s: %d worker(s), each with %s, and a KV cache of %s tokens",
             self._config.dtype,
             len(loaded),
-            loaded[0].threads,
+            loaded[0].description,
             f"{self.num_blocks * self._config.block_size:,}",
         )
 
-    def execute(self, plan: Plan) -> Coroutine[Any, Any, PlanResult]:
-        """Send the plan now. Its time limit starts when the result is awaited."""
+    async def _load(self) -> list[Loaded]:
+        places: list[Place] = await asyncio.gather(*(worker.place.remote() for worker in self._workers))
+        if self.device == "cuda" and len(set(places)) < len(places):
+            logger.warning("Ranks share a GPU, so they talk through the host, slowly and with no CUDA graphs")
+        cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
+        neighbours = Counter(place.node for place in places)
+
+        def load(worker: Any, place: Place) -> Any:
+            threads = self._settings.threads_per_worker or max(1, cores[place.node] // neighbours[place.node])
+            return worker.load.remote(self._placement.id.hex(), places, threads)
+
+        return list(await asyncio.gather(*map(load, self._workers, places)))
+
+    def execute(self, plan: Plan | None) -> Coroutine[Any, Any, PlanResult | None]:
+        """Call `Runner.execute` on every rank now. The time limit starts when the result is awaited."""
         return self._first_answer([worker.execute.remote(plan) for worker in self._workers])
 
     async def ping(self) -> None:
-        await self._first_answer([worker.node.remote() for worker in self._workers])
+        await self._first_answer([worker.place.remote() for worker in self._workers])
 
     def close(self) -> None:
         for worker in self._workers:

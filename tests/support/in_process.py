@@ -10,18 +10,21 @@ from seriatim.cluster.engine.local import LocalEngine
 from seriatim.cluster.output.chunk import Chunk
 from seriatim.cluster.settings import Settings
 from seriatim.kernels.cpu.backend import CpuKernels
-from seriatim.workers.cache_size import count_blocks
+from seriatim.workers.cache_size import Room, count_blocks
 from seriatim.workers.collectives import SingleRank
+from seriatim.workers.devices.host import Host
 from seriatim.workers.plan import TokenRecord
 from seriatim.workers.runner import Runner
 from tests.support.client import Client
 
 
-def local_engine(settings, kernels=None):
+def local_engine(settings, device=None):
     """Its cache starts full of NaN, so reading a slot that was never written cannot go unseen."""
     config = open_checkpoint(settings).config
-    runner = Runner(config, kernels or CpuKernels(settings.threads_per_worker or 2), SingleRank())
-    blocks = count_blocks(config, runner.num_kv_heads, free_bytes=256 << 20)
+    runner = Runner(config, device or Host(CpuKernels(settings.threads_per_worker or 2)), SingleRank())
+    blocks = count_blocks(
+        config, runner.num_kv_heads, Room(128 << 20 if settings.device == "cuda" else 256 << 20)
+    )
     engine = LocalEngine(
         runner, blocks, settings.plans_in_flight, settings.max_decode_steps, settings.enable_prefix_caching
     )

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from seriatim.cluster.engine.request import Choice, EngineRequest
 from seriatim.cluster.settings import Settings
 from seriatim.kernels.reference.backend import ReferenceKernels
+from seriatim.workers.devices.host import Host
 from seriatim.workers.params import SamplingParams
 from tests.support import checkpoints
 from tests.support.in_process import local_engine
@@ -20,10 +21,10 @@ PASSAGE = (
 )
 
 
-def errors(model, prompt, kernels=None, **settings):
+def errors(model, prompt, device=None, **settings):
     """How far each logprob, over the prompt and a sampled output, is from transformers' in float32."""
     params = SamplingParams(max_tokens=24, temperature=1.0, logprobs=3, prompt_logprobs=3)
-    engine = local_engine(Settings(model=str(model), max_model_len=512, **settings), kernels)
+    engine = local_engine(Settings(model=str(model), max_model_len=512, **settings), device)
     (records,) = engine.generate([EngineRequest("r", (Choice(tuple(prompt), params),))])["r"]
     tokens = [prompt[0], *(record.token_id for record in records)]
     assert tokens[: len(prompt)] == prompt
@@ -44,9 +45,9 @@ def random_prompt():
 
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
-@pytest.mark.parametrize("kernels", [None, ReferenceKernels()], ids=["cpu", "reference"])
-def test_each_family_agrees_in_float32(checkpoint, family, kernels):
-    assert errors(checkpoint(family), random_prompt(), kernels, dtype="float32").max() < 1e-4
+@pytest.mark.parametrize("device", [None, Host(ReferenceKernels())], ids=["cpu", "reference"])
+def test_each_family_agrees_in_float32(checkpoint, family, device):
+    assert errors(checkpoint(family), random_prompt(), device, dtype="float32").max() < 1e-4
 
 
 def test_a_config_as_transformers_4_wrote_it_agrees(checkpoint, tmp_path):

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from seriatim.cluster.checkpoint import open_checkpoint
 from seriatim.cluster.settings import Settings
 from seriatim.kernels.reference.backend import ReferenceKernels
-from seriatim.workers.cache_size import count_blocks
+from seriatim.workers.cache_size import Room, count_blocks
 from seriatim.workers.errors import StartupError
 from seriatim.workers.memory import free_memory
 from seriatim.workers.models.parameters import load_parameters
@@ -92,7 +92,7 @@ def test_a_containers_limit_bounds_the_free_memory(tmp_path):
 
 def test_cache_bytes_become_blocks(tiny):
     config = config_of(tiny, kv_cache_memory_bytes="1M", max_model_len=64)
-    assert count_blocks(config, 3, 10**9) == 2**20 // (2 * 2 * 3 * 12 * 16 * 2)
+    assert count_blocks(config, 3, Room(10**9)) == 2**20 // (2 * 2 * 3 * 12 * 16 * 2)
 
 
 @pytest.mark.parametrize(("stored", "served"), [("float32", "bfloat16"), ("float16", "float16")])

@@ -1,5 +1,6 @@
 """Fixed buffers for activations that the ranks compute in parts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +18,7 @@ class Columns:
     whole: Tensor
     outgoing: Tensor
     incoming: Tensor
-    copies: tuple[tuple[Tensor, Tensor], ...]
+    copies: Sequence[tuple[Tensor, Tensor]]
 
     def gather(self, communicator: Communicator) -> Tensor:
         if self.copies:
@@ -35,6 +36,7 @@ class ColumnBuffer:
     ) -> None:
         self._split, self._rank = split, rank
         self._widest = max(map(len, split))  # Uneven shards travel padded to this.
+        self._even = min(map(len, split)) == self._widest
         self._whole = torch.empty(max_rows, split[-1].stop, dtype=dtype, device=device)
         message = max_rows * self._widest if len(split) > 1 else 0
         self._outgoing = self._whole.new_empty(message)
@@ -50,8 +52,12 @@ class ColumnBuffer:
 
         outgoing = self._outgoing[: count * self._widest]
         incoming = self._incoming[: len(self._split) * len(outgoing)].view(len(self._split), -1)
-        copies = tuple(
-            (whole[:, part.start : part.stop], shard(message, part))
-            for part, message in zip(self._split, incoming, strict=True)
-        )
+        if self._even:  # One copy does it, and on a GPU each is a kernel.
+            parts = incoming.view(-1, count, self._widest).transpose(0, 1)
+            copies = [(whole.view(parts.shape), parts)]
+        else:
+            copies = [
+                (whole[:, part.start : part.stop], shard(message, part))
+                for part, message in zip(self._split, incoming, strict=True)
+            ]
         return Columns(shard(outgoing, self._split[self._rank]), whole, outgoing, incoming, copies)

@@ -15,7 +15,7 @@ from seriatim.workers.sharding import Sharding, Split, scaled
 
 
 class Decoder:
-    """Every buffer is made once. What `forward` and `logits` return is overwritten by their next call."""
+    """Every buffer is made once. What `logits` returns is overwritten by its next call."""
 
     def __init__(
         self, config: WorkerConfig, parameters: Parameters, sharding: Sharding, rank: int, kernels: Kernels
@@ -24,17 +24,20 @@ class Decoder:
         self._parameters, self._kernels = parameters, kernels
         self._rope = make_rope(spec, config.max_model_len, kernels.device)
         self._first_id = sharding.vocab[rank].start
-        self._vocab_ends = torch.tensor([part.stop for part in sharding.vocab], device=kernels.device)
+        self._vocab_ends = torch.tensor([part.stop for part in sharding.vocab]).to(
+            kernels.device, torch.int32
+        )
         tokens, dtype = config.max_num_batched_tokens, kernels.activation_dtype
 
-        def buffer(width: int, rows: int = tokens) -> Tensor:
+        def buffer(width: int, rows: int = tokens, dtype: torch.dtype = dtype) -> Tensor:
             return torch.empty(rows, width, dtype=dtype, device=kernels.device)
 
         def columns(split: Split) -> ColumnBuffer:
             return ColumnBuffer(split, rank, tokens, dtype, kernels.device)
 
-        self._residual, self._normed = buffer(spec.hidden_size), buffer(spec.hidden_size)
-        self._embeddings = buffer(spec.hidden_size, len(sharding.vocab) * tokens)
+        self._residual, self._normed = buffer(spec.hidden_size, dtype=torch.float32), buffer(spec.hidden_size)
+        num_ranks = len(sharding.vocab)
+        self._embeddings = buffer(spec.hidden_size, num_ranks * tokens if num_ranks > 1 else 0, torch.float32)
         self._qkv = buffer(parameters.layers[0].qkv.out_features)
         self._queries = buffer(len(sharding.heads[rank]) * spec.head_dim)
         self._gate_up = buffer(parameters.layers[0].gate_up.out_features)
@@ -44,8 +47,8 @@ class Decoder:
         self._picked = buffer(spec.hidden_size, config.max_num_seqs)
         self._logits = ColumnBuffer(sharding.vocab, rank, config.max_num_seqs, torch.float32, kernels.device)
 
-    def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[KVCache], ranks: Communicator) -> Tensor:
-        """[tokens] to [tokens, hidden], filling the caches on the way."""
+    def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[KVCache], ranks: Communicator) -> None:
+        """[tokens] to [tokens, hidden], which is kept for `logits`. It fills the caches on the way."""
         kernels, eps, count = self._kernels, self._spec.rms_norm_eps, len(tokens)
         residual, x = self._residual[:count], self._normed[:count]
         qkv, queries, gate_up = self._qkv[:count], self._queries[:count], self._gate_up[:count]
@@ -67,12 +70,11 @@ class Decoder:
             kernels.linear(activated.gather(ranks), layer.down, delta.own)
             pending = delta.gather(ranks)
         kernels.add_rms_norm(residual, pending, self._parameters.norm, eps, x)
-        return x
 
-    def logits(self, hidden: Tensor, rows: Tensor, ranks: Communicator) -> Tensor:
-        """[rows, vocabulary] for at most max_num_seqs rows of `hidden`."""
+    def logits(self, rows: Tensor, ranks: Communicator) -> Tensor:
+        """[rows, vocabulary] for at most max_num_seqs rows of the last pass."""
         picked, logits = self._picked[: len(rows)], self._logits.rows(len(rows))
-        torch.index_select(hidden, 0, rows, out=picked)
+        torch.index_select(self._normed, 0, rows, out=picked)
         self._kernels.linear(picked, self._parameters.lm_head, logits.own)
         return logits.gather(ranks)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from seriatim.kernels.interface import HeadNorm, Kernels, Linear
 from seriatim.workers.models.spec import ModelSpec
 from seriatim.workers.sharding import Sharding, scaled
-from seriatim.workers.weights.reader import WeightReader
+from seriatim.workers.weights.reader import Weights
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Parameters:
 
 
 def load_parameters(
-    reader: WeightReader, spec: ModelSpec, sharding: Sharding, rank: int, kernels: Kernels
+    reader: Weights, spec: ModelSpec, sharding: Sharding, rank: int, kernels: Kernels
 ) -> Parameters:
     hidden, inner = spec.hidden_size, spec.intermediate_size
     q_width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim

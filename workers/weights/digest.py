@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from filelock import FileLock
+
 from seriatim.kernels.cache_dir import cache_dir
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -21,12 +23,15 @@ def _file_digest(path: Path) -> str:
     status = path.stat()
     key = repr((str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     memo = cache_dir() / "digests-v1" / hashlib.sha256(key.encode()).hexdigest()
-    with contextlib.suppress(OSError, ValueError):
-        if _SHA256.fullmatch(known := memo.read_text()):
-            return known
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    with contextlib.suppress(OSError):
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_text(digest)
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(memo.with_suffix(".lock")))  # One of a node's ranks reads for all.
+        with contextlib.suppress(OSError, ValueError):
+            if _SHA256.fullmatch(known := memo.read_text()):
+                return known
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        with contextlib.suppress(OSError):
+            memo.write_text(digest)
     return digest

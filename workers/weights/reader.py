@@ -1,14 +1,16 @@
 """Strict reading of safetensors: a missing tensor, a wrong shape or a leftover is an error."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from seriatim.workers.errors import StartupError
+from seriatim.workers.weights.digest import weights_digest
 
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 
@@ -20,13 +22,30 @@ def _open(path: Path) -> Any:
         raise StartupError(f"cannot read {path} as safetensors: {error}") from None
 
 
+class Weights(Protocol):
+    """Tensors by their published names. Each is read, or ignored, once."""
+
+    num_elements: int
+
+    def digest(self) -> str: ...
+    def read(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> Tensor: ...
+    def has(self, name: str) -> bool: ...
+    def ignore(self, name: str) -> None: ...
+    def check_nothing_left(self) -> None: ...
+
+
 class WeightReader:
     def __init__(self, files: Iterable[Path], dtype: torch.dtype) -> None:
-        self._dtype = dtype
+        self._files, self._dtype, self.num_elements = list(files), dtype, 0
         self._unread: dict[str, Path] = {}
-        for path in files:
+        for path in self._files:
             with _open(path) as file:
-                self._unread.update(dict.fromkeys(file.keys(), path))
+                names = file.keys()
+                self._unread.update(dict.fromkeys(names, path))
+                self.num_elements += sum(math.prod(file.get_slice(name).get_shape()) for name in names)
+
+    def digest(self) -> str:
+        return weights_digest(self._files)
 
     def read(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> Tensor:
         """Only the wanted rows leave the disk. The result may still map the file, so copy what is kept."""

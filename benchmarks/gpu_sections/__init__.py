@@ -1,0 +1,1 @@
+"""The sections of gpu.py. Each has a `run` that prints its findings and says whether it passed."""

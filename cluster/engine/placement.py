@@ -1,0 +1,54 @@
+"""Which kind of device serves, and what a worker reserves from Ray."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from seriatim.cluster.settings import Settings
+from seriatim.workers.errors import StartupError
+
+_GPU_SETTINGS = ("enforce_eager", "gpu_memory_utilization", "gpus_per_worker")
+
+
+def with_device(settings: Settings, resources: Mapping[str, float]) -> Settings:
+    """The same settings, with `auto` decided by the resources that Ray has."""
+    if settings.device != "auto":
+        return settings
+    return settings.model_copy(update={"device": "cuda" if resources.get("GPU") else "cpu"})
+
+
+def idle_settings(settings: Settings) -> list[str]:
+    """Those that were given, and mean nothing on the device that serves."""
+    idle = ("threads_per_worker",) if settings.device == "cuda" else _GPU_SETTINGS
+    return [name for name in idle if name in settings.model_fields_set]
+
+
+def worker_bundle(settings: Settings) -> dict[str, float]:
+    return {"CPU": settings.cpus_per_worker} | (
+        {"GPU": settings.gpus_per_worker} if settings.device == "cuda" else {}
+    )
+
+
+def machine_has_gpu(devices: Path = Path("/dev")) -> bool:
+    """Going by its device files, which are there even when the driver does not work."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+    return not hidden and any(devices.glob("nvidia[0-9]*"))
+
+
+def check_fit(settings: Settings, resources: Mapping[str, float], has_gpu: bool) -> None:
+    """Refuse what a Ray of one machine, which will never grow, could not place."""
+    ranks, cpus, gpus = settings.tensor_parallel_size, resources["CPU"], int(resources.get("GPU", 0))
+    if (wanted := ranks * settings.cpus_per_worker) > cpus:
+        raise StartupError(f"the workers would reserve {wanted:g} CPUs of {cpus:g}; lower --cpus-per-worker")
+    if not gpus and has_gpu and settings.device != "cpu":
+        raise StartupError(
+            "this machine has an NVIDIA GPU, but its driver does not list it. nvidia-smi should say why; "
+            "--device cpu serves without the GPU"
+        )
+    if not gpus and settings.device == "cuda":
+        raise StartupError("--device is cuda, but Ray finds no GPU on this machine")
+    if gpus and settings.device != "cpu" and ranks > gpus * int(1 / settings.gpus_per_worker):
+        raise StartupError(
+            f"--tensor-parallel-size {ranks} needs {ranks} × {settings.gpus_per_worker:g} GPUs, "
+            f"and this machine has {gpus}"
+        )

@@ -1,0 +1,203 @@
+"""Paged attention. A row of a tile is one query head of one token, so grouped heads share each load.
+
+Every row does the same arithmetic: an online softmax over the tiles of each split, then the splits merged
+in order. `prefill` does both in one program. `decode_splits` spreads a token's splits over the GPU, and
+`decode_merge` joins them. A softmax state is (peak score, sum of weights, weighted sum of values).
+"""
+
+import triton
+import triton.language as tl
+
+from seriatim.kernels.triton.sums import row_sums
+
+KV_TILE = tl.constexpr(64)
+SPLIT = tl.constexpr(512)
+_NO_PEAK = tl.constexpr(-1e30)  # Finite, so that an empty state merges without an inf - inf.
+
+
+@triton.jit
+def _empty(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
+    peak = tl.full((ROWS,), _NO_PEAK, tl.float32)
+    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIMS), tl.float32)
+
+
+@triton.jit
+def _add_tile(
+    state: tl.tensor,
+    q: tl.tensor,
+    own: tl.tensor,
+    start: int,
+    last: int,
+    table: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Each row sees positions up to its `own`. Nothing past `last` is read, since nothing wrote it."""
+    peak, total, mixed = state
+    at, dims = start + tl.arange(0, KV_TILE), tl.arange(0, q.shape[1])
+    blocks = tl.load(table + at // BLOCK_SIZE, at <= last, 0).to(tl.int64)
+    slots = ((blocks * KV_HEADS * BLOCK_SIZE + at % BLOCK_SIZE) * HEAD_DIM)[:, None] + dims[None, :]
+    live = (at <= last)[:, None] & (dims < HEAD_DIM)[None, :]
+    k, v = tl.load(keys + slots, live, 0.0), tl.load(values + slots, live, 0.0)
+
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    scores = tl.where(at[None, :] <= own[:, None], scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    fade = tl.exp2((peak - new_peak) * scale)
+    weights = tl.exp2((scores - new_peak[:, None]) * scale)
+    mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+    return new_peak, total * fade + row_sums(weights), mixed
+
+
+@triton.jit
+def _merge(earlier: tl.tensor, later: tl.tensor, scale: float) -> tl.tensor:
+    peak = tl.maximum(earlier[0], later[0])
+    a, b = tl.exp2((earlier[0] - peak) * scale), tl.exp2((later[0] - peak) * scale)
+    return peak, earlier[1] * a + later[1] * b, earlier[2] * a[:, None] + later[2] * b[:, None]
+
+
+@triton.jit
+def _result(state: tl.tensor) -> tl.tensor:
+    return state[2] * tl.div_rn(tl.full(state[1].shape, 1.0, tl.float32), state[1])[:, None]
+
+
+@triton.jit
+def _first_tile(
+    query_starts: tl.tensor, sequence: int, num_decodes: int, GROUP: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
+    """Each sequence gets one spare tile, so that where its tiles begin needs no running sum."""
+    return (tl.load(query_starts + sequence) - num_decodes) * GROUP // ROWS + sequence - num_decodes
+
+
+@triton.jit(do_not_specialize=["num_decodes", "num_sequences"])
+def prefill(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    seats: tl.tensor,
+    positions: tl.tensor,
+    block_tables: tl.tensor,
+    query_starts: tl.tensor,
+    out: tl.tensor,
+    scale: float,
+    num_decodes: int,
+    num_sequences: int,
+    query_stride: int,
+    table_stride: int,
+    out_stride: int,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    # Late tokens have the most to read, so they start first.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    tile, kv_head = program // KV_HEADS, program % KV_HEADS
+    sequence, beyond = num_decodes, num_sequences
+    while sequence + 1 < beyond:
+        middle = (sequence + beyond) // 2
+        reached = _first_tile(query_starts, middle, num_decodes, GROUP, ROWS) <= tile
+        sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
+    first_row = (tile - _first_tile(query_starts, sequence, num_decodes, GROUP, ROWS)) * ROWS
+    first_token = tl.load(query_starts + sequence)
+    count = tl.load(query_starts + sequence + 1) - first_token
+    if first_row >= count * GROUP:
+        return
+
+    rows, dims = first_row + tl.arange(0, ROWS), tl.arange(0, DIMS)
+    tokens = (first_token + rows // GROUP).to(tl.int64)[:, None]
+    columns = ((kv_head * GROUP + rows % GROUP) * HEAD_DIM)[:, None] + dims[None, :]
+    live = (rows < count * GROUP)[:, None] & (dims < HEAD_DIM)[None, :]
+    q = tl.load(queries + tokens * query_stride + columns, live, 0.0)
+    origin = tl.load(positions + first_token)
+    own, last = origin + rows // GROUP, origin + tl.minimum((first_row + ROWS - 1) // GROUP, count - 1)
+    table = block_tables + tl.load(seats + first_token).to(tl.int64) * table_stride
+    keys += kv_head * BLOCK_SIZE * HEAD_DIM
+    values += kv_head * BLOCK_SIZE * HEAD_DIM
+
+    whole, split = _empty(ROWS, DIMS), _empty(ROWS, DIMS)
+    for start in range(0, last + 1, KV_TILE):
+        split = _add_tile(
+            split, q, own, start, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE
+        )
+        if (start + KV_TILE) % SPLIT == 0:
+            whole, split = _merge(whole, split, scale), _empty(ROWS, DIMS)
+    tl.store(out + tokens * out_stride + columns, _result(_merge(whole, split, scale)), live)
+
+
+@triton.jit(do_not_specialize=["first_token"])
+def decode_splits(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    seats: tl.tensor,
+    positions: tl.tensor,
+    block_tables: tl.tensor,
+    sums: tl.tensor,
+    mixes: tl.tensor,
+    scale: float,
+    first_token: int,
+    max_splits: int,
+    query_stride: int,
+    table_stride: int,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    """Write the state of each split to `sums` and `mixes`, which are [tokens, heads, splits, 2 or DIMS]."""
+    kv_head, token = tl.program_id(0), (first_token + tl.program_id(1)).to(tl.int64)
+    last = tl.load(positions + token)
+    if tl.program_id(2) * SPLIT > last:
+        return
+
+    rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)
+    heads, own = kv_head * GROUP + rows, last + tl.zeros((ROWS,), tl.int32)
+    live = (rows < GROUP)[:, None] & (dims < HEAD_DIM)[None, :]
+    q = tl.load(queries + token * query_stride + heads[:, None] * HEAD_DIM + dims[None, :], live, 0.0)
+    table = block_tables + tl.load(seats + token).to(tl.int64) * table_stride
+    keys += kv_head * BLOCK_SIZE * HEAD_DIM
+    values += kv_head * BLOCK_SIZE * HEAD_DIM
+
+    for index in range(tl.program_id(2), last // SPLIT + 1, tl.num_programs(2)):
+        split = _empty(ROWS, DIMS)
+        for start in range(index * SPLIT, tl.minimum(index * SPLIT + SPLIT, last + 1), KV_TILE):
+            split = _add_tile(
+                split, q, own, start, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE
+            )
+        places = (tl.program_id(1).to(tl.int64) * KV_HEADS * GROUP + heads) * max_splits + index
+        tl.store(sums + 2 * places, split[0], rows < GROUP)
+        tl.store(sums + 2 * places + 1, split[1], rows < GROUP)
+        tl.store(mixes + places[:, None] * DIMS + dims[None, :], split[2], (rows < GROUP)[:, None])
+
+
+@triton.jit(do_not_specialize=["first_token"])
+def decode_merge(
+    sums: tl.tensor,
+    mixes: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    scale: float,
+    first_token: int,
+    max_splits: int,
+    out_stride: int,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    head, token = tl.program_id(0), (first_token + tl.program_id(1)).to(tl.int64)
+    dims = tl.arange(0, DIMS)[None, :]
+    first = (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + head) * max_splits + tl.arange(0, 1)
+    whole = _empty(1, DIMS)
+    for index in tl.range(tl.load(positions + token) // SPLIT + 1, loop_unroll_factor=4):
+        place = first + index
+        mixed = tl.load(mixes + place[:, None] * DIMS + dims)
+        whole = _merge(whole, (tl.load(sums + 2 * place), tl.load(sums + 2 * place + 1), mixed), scale)
+    tl.store(out + token * out_stride + head * HEAD_DIM + dims, _result(whole), dims < HEAD_DIM)

@@ -1,0 +1,82 @@
+"""From logits to the scores that are sampled: biases, penalties and masks. A program takes a row's tile."""
+
+import triton
+import triton.language as tl
+
+_CHUNK = tl.constexpr(1024)
+
+
+@triton.jit
+def adjust_logits(
+    logits: tl.tensor,
+    seats: tl.tensor,
+    positions: tl.tensor,
+    history: tl.tensor,
+    prompt_len: tl.tensor,
+    repetition_penalty: tl.tensor,
+    frequency_penalty: tl.tensor,
+    presence_penalty: tl.tensor,
+    num_biases: tl.tensor,
+    bias_ids: tl.tensor,
+    bias_values: tl.tensor,
+    seen: tl.tensor,
+    out: tl.tensor,
+    vocab_size: int,
+    logit_stride: int,
+    history_stride: int,
+    bias_stride: int,
+    out_stride: int,
+    TILE: tl.constexpr,
+) -> None:
+    """`seen` is scratch. It counts 2 for each use in the output, and its lowest bit is set by the prompt."""
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
+    seat, ids = tl.load(seats + row).to(tl.int64), first + tl.arange(0, TILE)
+    logits += row * logit_stride
+    out += row * out_stride
+    seen += row * vocab_size
+    tl.store(out + ids, tl.load(logits + ids, ids < vocab_size), ids < vocab_size)
+
+    tl.debug_barrier()  # Here and below, one thread takes up what another wrote.
+    count = tl.load(num_biases + seat)
+    for start in range(0, count, _CHUNK):
+        places = start + tl.arange(0, _CHUNK)
+        biased = tl.load(bias_ids + seat * bias_stride + places, places < count, -1)
+        here = (biased >= first) & (biased < first + TILE)
+        bias = tl.load(bias_values + seat * bias_stride + places, here)
+        tl.store(out + biased, tl.load(logits + biased, here) + bias, here)
+
+    repetition = tl.load(repetition_penalty + seat)
+    frequency, presence = tl.load(frequency_penalty + seat), tl.load(presence_penalty + seat)
+    if (repetition != 1) | (frequency != 0) | (presence != 0):
+        tl.store(seen + ids, 0, ids < vocab_size)
+        tl.debug_barrier()
+        length, prompt = tl.load(positions + row), tl.load(prompt_len + seat)
+        for start in range(0, length, _CHUNK):
+            at = start + tl.arange(0, _CHUNK)
+            tokens = tl.load(history + seat * history_stride + at, at < length, -1)
+            inside = (tokens >= first) & (tokens < first + TILE)
+            tl.atomic_or(seen + tokens, 1, inside & (at < prompt), sem="relaxed")
+            tl.atomic_add(seen + tokens, 2, inside & (at >= prompt), sem="relaxed")
+        tl.debug_barrier()
+        marks = tl.load(seen + ids, ids < vocab_size, 0, volatile=True)
+        scores = tl.load(out + ids, marks > 0, 0.0, volatile=True)
+        scores = tl.where(scores > 0, tl.div_rn(scores, repetition), scores * repetition)
+        scores = tl.where(marks > 1, scores - frequency * (marks // 2).to(tl.float32) - presence, scores)
+        tl.debug_barrier()
+        tl.store(out + ids, scores, marks > 0)
+
+
+@triton.jit
+def apply_mask(
+    scores: tl.tensor,
+    rows: tl.tensor,
+    masks: tl.tensor,
+    vocab_size: int,
+    score_stride: int,
+    mask_stride: int,
+    TILE: tl.constexpr,
+) -> None:
+    index, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    words = tl.load(masks + index * mask_stride + ids // 32, ids < vocab_size, -1)
+    row = tl.load(rows + index).to(tl.int64)
+    tl.store(scores + row * score_stride + ids, float("-inf"), (words >> (ids % 32)) & 1 == 0)

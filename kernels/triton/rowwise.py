@@ -1,0 +1,167 @@
+"""Kernels in which each token stands alone: embedding, norm, rope and the gated activation."""
+
+import triton
+import triton.language as tl
+
+from seriatim.kernels.triton.sums import row_sums
+
+
+@triton.jit
+def _own_tile(num_rows: int, width: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """This program's [ROWS, 1] rows and [1, COLUMNS] columns, and which pairs of them exist."""
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    return rows, columns, (rows < num_rows) & (columns < width)
+
+
+@triton.jit
+def _inverse_rms(squares: tl.tensor, width: int, eps: float) -> tl.tensor:
+    return tl.rsqrt(row_sums(squares) / width + eps)[:, None]
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def embed(
+    tokens: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    num_rows: int,
+    width: int,
+    first_id: int,
+    num_ids: int,
+    out_stride: int,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows, columns, live = _own_tile(num_rows, width, ROWS, COLUMNS)
+    ids = tl.load(tokens + rows, rows < num_rows, 0).to(tl.int64) - first_id
+    vectors = tl.load(table + ids * width + columns, live & (ids >= 0) & (ids < num_ids), 0.0)
+    tl.store(out + rows * out_stride + columns, vectors.to(tl.float32), live)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def add_rms_norm(
+    residual: tl.tensor,
+    delta: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    num_rows: int,
+    width: int,
+    residual_stride: int,
+    delta_stride: int,
+    out_stride: int,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """COLUMNS covers the whole width."""
+    rows, columns, live = _own_tile(num_rows, width, ROWS, COLUMNS)
+    gains = tl.load(weight + columns, columns < width, 0.0)
+    x = tl.load(residual + rows * residual_stride + columns, live, 0.0)
+    if delta is not None:
+        x += tl.load(delta + rows * delta_stride + columns, live, 0.0).to(tl.float32)
+    normed = x * _inverse_rms(x * x, width, eps) * gains
+    if delta is not None:
+        tl.debug_barrier()  # Several threads may have loaded an element that one of them stores.
+        tl.store(residual + rows * residual_stride + columns, x, live)
+    tl.store(out + rows * out_stride + columns, normed, live)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def silu_and_mul(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    num_rows: int,
+    width: int,
+    in_stride: int,
+    out_stride: int,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows, columns, live = _own_tile(num_rows, width, ROWS, COLUMNS)
+    gate = tl.load(gate_up + rows * in_stride + columns, live, 0.0).to(tl.float32)
+    up = tl.load(gate_up + rows * in_stride + width + columns, live, 0.0).to(tl.float32)
+    tl.store(out + rows * out_stride + columns, gate / (1.0 + tl.exp(-gate)) * up, live)
+
+
+@triton.jit
+def _rotated(
+    heads: tl.tensor,
+    positions: tl.tensor,
+    live: tl.tensor,
+    gains: tl.tensor,
+    eps: float,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    HALF: tl.constexpr,
+) -> tl.tensor:
+    """The two halves of the heads that [n, 1] pointers lead to, normed if there are gains, and rotated."""
+    dims = tl.arange(0, live.shape[1])[None, :]
+    a = tl.load(heads + dims, live, 0.0).to(tl.float32)
+    b = tl.load(heads + HALF + dims, live, 0.0).to(tl.float32)
+    angles = positions.to(tl.int64) * HALF + dims
+    c, s = tl.load(cos + angles, live, 0.0), tl.load(sin + angles, live, 0.0)
+    if gains is not None:
+        scale = _inverse_rms(a * a + b * b, 2 * HALF, eps)
+        a = a * scale * tl.load(gains + dims, dims < HALF, 0.0)
+        b = b * scale * tl.load(gains + HALF + dims, dims < HALF, 0.0)
+    return a * c - b * s, b * c + a * s
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def rope_and_cache(
+    qkv: tl.tensor,
+    query_gains: tl.tensor,
+    key_gains: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    seats: tl.tensor,
+    positions: tl.tensor,
+    block_tables: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    queries: tl.tensor,
+    eps: float,
+    num_tokens: int,
+    qkv_stride: int,
+    query_stride: int,
+    table_stride: int,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    GROUP_TILE: tl.constexpr,
+    HALF_TILE: tl.constexpr,
+) -> None:
+    """A program takes TOKENS tokens of one KV head, and the query heads that share it."""
+    first, kv_head, dims = tl.program_id(0) * TOKENS, tl.program_id(1), tl.arange(0, HALF_TILE)[None, :]
+
+    pairs = tl.arange(0, TOKENS * GROUP_TILE)[:, None]
+    query_tokens = (first + pairs // GROUP_TILE).to(tl.int64)
+    columns = (kv_head * GROUP + pairs % GROUP_TILE) * 2 * HALF
+    live_queries = (query_tokens < num_tokens) & (pairs % GROUP_TILE < GROUP) & (dims < HALF)
+    at = tl.load(positions + query_tokens, query_tokens < num_tokens, 0)
+    heads = qkv + query_tokens * qkv_stride + columns
+    query_a, query_b = _rotated(heads, at, live_queries, query_gains, eps, cos, sin, HALF)
+
+    tokens = (first + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    live = (tokens < num_tokens) & (dims < HALF)
+    at = tl.load(positions + tokens, tokens < num_tokens, 0)
+    seat = tl.load(seats + tokens, tokens < num_tokens, 0).to(tl.int64)
+    block = tl.load(block_tables + seat * table_stride + at // BLOCK_SIZE, tokens < num_tokens, 0)
+    heads = qkv + tokens * qkv_stride + (KV_HEADS * GROUP + kv_head) * 2 * HALF
+    key_a, key_b = _rotated(heads, at, live, key_gains, eps, cos, sin, HALF)
+    value_a = tl.load(heads + KV_HEADS * 2 * HALF + dims, live, 0.0).to(tl.float32)
+    value_b = tl.load(heads + KV_HEADS * 2 * HALF + HALF + dims, live, 0.0).to(tl.float32)
+
+    # In a prefill tile, earlier tokens multiply this value by zero, and an infinity would reach them as NaN.
+    # So the overflow moves to the key, which only this token and later ones read.
+    finite = (tl.abs(value_a) < float("inf")) & (tl.abs(value_b) < float("inf"))
+    sound = tl.min(finite.to(tl.int32), 1)[:, None] == 1
+    slots = ((block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK_SIZE + at % BLOCK_SIZE) * 2 * HALF + dims
+    tl.store(keys + slots, tl.where(sound, key_a, float("nan")), live)
+    tl.store(keys + slots + HALF, key_b, live)
+    tl.store(values + slots, tl.where(sound, value_a, 0.0), live)
+    tl.store(values + slots + HALF, tl.where(sound, value_b, 0.0), live)
+    tl.store(queries + query_tokens * query_stride + columns + dims, query_a, live_queries)
+    tl.store(queries + query_tokens * query_stride + columns + HALF + dims, query_b, live_queries)

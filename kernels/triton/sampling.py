@@ -1,0 +1,200 @@
+"""Cut-offs and the Gumbel maximum, as five kernels in the order they run.
+
+A token's gap is how far its scaled score lies below its row's best. Min-p, top-k and top-p each keep the
+tokens up to some gap, so together they come to one cut-off a row. Only integers are summed.
+"""
+
+import triton
+import triton.language as tl
+
+from seriatim.kernels import interface
+
+_WINDOW = tl.constexpr(interface.SAMPLING_WINDOW)
+_MASS_SCALE = tl.constexpr(2.0**interface.TOP_P_BITS)
+_NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
+_NO_ID = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def _own_scores(scores: tl.tensor, stride: int, limit: int, TILE: tl.constexpr) -> tl.tensor:
+    ids = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    own = tl.load(scores + tl.program_id(0).to(tl.int64) * stride + ids, ids < limit, float("-inf"))
+    return ids, tl.where(own == own, own, float("-inf"))
+
+
+@triton.jit
+def row_of_tiles(table: tl.tensor, num_tiles: int, missing: float, TILES: tl.constexpr) -> tl.tensor:
+    """This program's row of a [rows, num_tiles] table."""
+    tiles = tl.arange(0, TILES)
+    return tl.load(table + tl.program_id(0) * num_tiles + tiles, tiles < num_tiles, missing)
+
+
+@triton.jit
+def _gaps(scores: tl.tensor, peak: float, temperature: float) -> tl.tensor:
+    """At temperature 0, every gap but the peak's own is infinite."""
+    return tl.where(scores == peak, 0.0, tl.div_rn(peak - scores, temperature))
+
+
+@triton.jit
+def _window(min_p: float) -> tl.tensor:
+    return tl.minimum(tl.abs(tl.log(min_p)), _WINDOW)
+
+
+@triton.jit
+def _best(scores: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    best = tl.max(scores, 0)
+    return best, tl.min(tl.where(scores == best, ids, _NO_ID), 0)
+
+
+@triton.jit
+def tile_peaks(
+    scores: tl.tensor,
+    seats: tl.tensor,
+    vocab_limit: tl.tensor,
+    peaks: tl.tensor,
+    counts: tl.tensor,
+    stride: int,
+    TILE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    _, own = _own_scores(scores, stride, tl.load(vocab_limit + tl.load(seats + row)), TILE)
+    tl.store(peaks + row * tl.num_programs(1) + tl.program_id(1), tl.max(own, 0))
+    tl.store(counts + row, 0, tl.program_id(1) == 0)
+
+
+@triton.jit
+def list_gaps(
+    scores: tl.tensor,
+    seats: tl.tensor,
+    vocab_limit: tl.tensor,
+    temperature: tl.tensor,
+    min_p: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    peaks: tl.tensor,
+    counts: tl.tensor,
+    listed: tl.tensor,
+    vocab_size: int,
+    stride: int,
+    TILE: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """Pack the gaps inside the window, for rows with a top-k or a top-p. Tiles land in any order."""
+    row = tl.program_id(0).to(tl.int64)
+    seat = tl.load(seats + row)
+    heat = tl.load(temperature + seat)
+    if (heat == 0) | ((tl.load(top_k + seat) == 0) & (tl.load(top_p + seat) >= 1)):
+        return
+    ids, own = _own_scores(scores, stride, tl.load(vocab_limit + seat), TILE)
+    gaps = _gaps(own, tl.max(row_of_tiles(peaks, tl.num_programs(1), float("-inf"), TILES), 0), heat)
+    inside = ((gaps <= _window(tl.load(min_p + seat))) & (ids < vocab_size)).to(tl.int32)
+    first = tl.atomic_add(counts + row, tl.sum(inside, 0), sem="relaxed")
+    tl.store(listed + row * vocab_size + first + tl.cumsum(inside, 0) - 1, gaps, inside == 1)
+
+
+@triton.jit
+def _weigh(listed: tl.tensor, count: int, bound: int, BY_MASS: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """The number, or the fixed-point mass, of the gaps whose bits are at most `bound`."""
+    totals = tl.zeros((TILE,), tl.int64 if BY_MASS else tl.int32)
+    for start in range(0, count, TILE):
+        places = start + tl.arange(0, TILE)
+        gaps = tl.load(listed + places, places < count, float("inf"))
+        inside = gaps.to(tl.int32, bitcast=True) <= bound
+        if BY_MASS:
+            totals += tl.where(inside, tl.exp(-gaps) * _MASS_SCALE, 0.0).to(tl.int64)
+        else:
+            totals += inside.to(tl.int32)
+    return tl.sum(totals, 0)
+
+
+@triton.jit
+def _least_bound(
+    listed: tl.tensor, count: int, target: int, high: int, BY_MASS: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """Bisect for the smallest gap that weighs `target`. Gaps are not negative, so their bits order them."""
+    low = tl.zeros_like(high)
+    while low < high:
+        middle = low + (high - low) // 2
+        enough = _weigh(listed, count, middle, BY_MASS, TILE) >= target
+        low, high = tl.where(enough, low, middle + 1), tl.where(enough, middle, high)
+    return high
+
+
+@triton.jit
+def find_cutoff(
+    seats: tl.tensor,
+    min_p: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    counts: tl.tensor,
+    listed: tl.tensor,
+    cutoffs: tl.tensor,
+    vocab_size: int,
+    TILE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    seat, count = tl.load(seats + row), tl.load(counts + row)
+    k, p = tl.load(top_k + seat), tl.load(top_p + seat)
+    listed += row * vocab_size
+    bound = _window(tl.load(min_p + seat)).to(tl.int32, bitcast=True)
+    if (k > 0) & (k < count):
+        bound = _least_bound(listed, count, k, bound, False, TILE)
+    if (p < 1) & (count > 0):
+        share = p.to(tl.float64) * _weigh(listed, count, bound, True, TILE).to(tl.float64)
+        bound = _least_bound(listed, count, tl.ceil(share).to(tl.int64), bound, True, TILE)
+    tl.store(cutoffs + row, bound.to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def _gumbel_noise(seed: int, position: int, choice: int, TILE: tl.constexpr) -> tl.tensor:
+    counters = tl.program_id(1) * (TILE // 4) + tl.arange(0, TILE // 4)
+    zeros = tl.zeros_like(counters)
+    a, b, c, d = tl.philox(seed, counters, zeros + position, zeros + choice, zeros, 10)
+    words = tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
+    return -tl.log(-tl.log(((words >> 9).to(tl.float32) + 0.5) * 2.0**-23))
+
+
+@triton.jit
+def tile_winners(
+    scores: tl.tensor,
+    seats: tl.tensor,
+    positions: tl.tensor,
+    vocab_limit: tl.tensor,
+    temperature: tl.tensor,
+    seed: tl.tensor,
+    choice: tl.tensor,
+    peaks: tl.tensor,
+    cutoffs: tl.tensor,
+    best_scores: tl.tensor,
+    best_ids: tl.tensor,
+    stride: int,
+    TILE: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    row, num_tiles = tl.program_id(0), tl.num_programs(1)
+    place, seat = row * num_tiles + tl.program_id(1), tl.load(seats + row)
+    heat, cutoff = tl.load(temperature + seat), tl.load(cutoffs + row)
+    peak = tl.max(row_of_tiles(peaks, num_tiles, float("-inf"), TILES), 0)
+    if (tl.abs(peak) < float("inf")) & (_gaps(tl.load(peaks + place), peak, heat) <= cutoff):
+        ids, own = _own_scores(scores, stride, tl.load(vocab_limit + seat), TILE)
+        gaps = _gaps(own, peak, heat)
+        noise = tl.zeros_like(gaps)
+        if heat > 0:
+            noise = _gumbel_noise(
+                tl.load(seed + seat), tl.load(positions + row), tl.load(choice + seat), TILE
+            )
+        best, best_id = _best(tl.where(gaps <= cutoff, noise - gaps, float("-inf")), ids)
+        tl.store(best_scores + place, best)
+        tl.store(best_ids + place, best_id)
+    else:
+        tl.store(best_scores + place, float("-inf"))
+        tl.store(best_ids + place, _NO_TOKEN)
+
+
+@triton.jit
+def row_winner(
+    best_scores: tl.tensor, best_ids: tl.tensor, out: tl.tensor, num_tiles: int, TILES: tl.constexpr
+) -> None:
+    scores = row_of_tiles(best_scores, num_tiles, float("-inf"), TILES)
+    _, token = _best(scores, row_of_tiles(best_ids, num_tiles, _NO_TOKEN, TILES))
+    tl.store(out + tl.program_id(0), token)

@@ -1,0 +1,1 @@
+"""Where a rank computes: its kernels, and how data and work get there."""

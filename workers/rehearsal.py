@@ -1,0 +1,68 @@
+"""Running every size of step once, before any request does.
+
+That compiles each kernel and shows the most memory that a step takes. It also checks the promise on the
+hardware at hand: one token is computed in every kind and size of batch, and must come out the same.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from seriatim.workers.errors import StartupError
+from seriatim.workers.params import SamplingParams
+from seriatim.workers.plan import Admission, Plan, Row
+from seriatim.workers.runner import Runner
+
+_PROMPT_TOKENS = 600  # Past the first split of attention.
+
+
+def _sizes(most: int) -> list[int]:
+    """Kernels choose their tiles by the power of two at or above a batch's size."""
+    return [*(1 << power for power in range((most - 1).bit_length())), most]
+
+
+class Rehearsal:
+    """All sequences are one prompt and share its blocks, so the cache need hold only `num_blocks`."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._config = runner, (config := runner.config)
+        filling = -(-config.max_num_batched_tokens // config.max_num_seqs)
+        length = min(config.max_model_len - 1, max(_PROMPT_TOKENS, filling))
+        self._prompt = tuple((7919 * index + 13) % config.spec.vocab_size for index in range(length))
+        self.num_blocks = -(-length // config.block_size)
+        top = min(config.max_logprobs, config.spec.vocab_size, 5)
+        self._params = SamplingParams(1, 1, temperature=1.0, top_p=0.9, presence_penalty=0.5, logprobs=top)
+
+    def run(self) -> None:
+        if not (length := len(self._prompt)):
+            return
+        self._runner.allocate_cache(self.num_blocks)
+        most = self._config.max_num_batched_tokens
+        for start in range(0, length, most):
+            expected = self._step([range(start, min(start + most, length))])
+        for batch in self._batches():
+            if self._step([range(length - count, length) for count in batch]) != expected:
+                raise StartupError(
+                    f"this device gave a token different bits in a step of {sum(batch)} tokens from "
+                    f"{len(batch)} sequences, so the same request would not give the same bytes. Please "
+                    f"report it, with {self._runner.device.kernels.identity()} and {self._config.dtype}"
+                )
+
+    def _batches(self) -> Iterator[list[int]]:
+        """How many of the prompt's last tokens each sequence of a step computes again."""
+        config, length = self._config, len(self._prompt)
+        rows, most = config.max_decode_rows, config.max_num_batched_tokens
+        for size in _sizes(rows):
+            yield [1] * size
+        for size in _sizes(min(most, rows * length))[1:]:
+            yield [min(length, size - start) for start in range(0, size, length)]
+        yield [1] * (rows - 1) + [min(length, most - rows + 1)]
+
+    def _step(self, parts: Sequence[range]) -> set[str]:
+        """The distinct results of one step. A float's text keeps its every bit."""
+        prompt, blocks = self._prompt, tuple(range(1, self.num_blocks + 1))
+        admissions = tuple(
+            Admission(seat, seat, 0, prompt, len(prompt), part.start, len(prompt), 0, self._params)
+            for seat, part in enumerate(parts)
+        )
+        rows = tuple(Row(seat, seat, 0, len(part), 1, blocks) for seat, part in enumerate(parts))
+        result = self._runner.execute(Plan(0, admissions, rows)) or self._runner.execute(None)
+        return {repr(row.records) for row in (result.rows if result else ())}
