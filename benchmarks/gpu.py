@@ -18,15 +18,17 @@ from types import ModuleType
 sys.modules["seriatim"] = ModuleType("seriatim")
 sys.modules["seriatim"].__path__ = [str(Path(__file__).resolve().parents[1])]
 
-# Each section's module, and the most seconds it may take. Together they stay under 8 minutes.
-SECTIONS = {"agreement": 70, "same_bytes": 150, "nccl_graph": 40, "kernel_speed": 100, "step_time": 110}
+# Each section's module, and its seconds. What one leaves passes to the next, and all stay under 8 minutes.
+SECTIONS = {"agreement": 140, "same_bytes": 160, "nccl_graph": 25, "kernel_speed": 70, "step_time": 70}
 EXTRA_SECTIONS = {"tile_sweep": 540}
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS | EXTRA_SECTIONS, default=list(SECTIONS))
-    parser.add_argument("--model", choices=["qwen3-8b", "toy"], default="qwen3-8b", help="Whose shapes to use.")
+    parser.add_argument(
+        "--model", choices=["qwen3-8b", "toy"], default="qwen3-8b", help="Whose shapes to use."
+    )
     parser.add_argument("--patience", type=float, default=1, help="Multiplies each section's time limit.")
     offline = parser.add_argument_group("with no GPU")
     offline.add_argument("--compile-only", action="store_true", help="Build every kernel, and run none.")
@@ -61,7 +63,10 @@ def main() -> int:
     if arguments.compile_only:
         from gpu_sections import compile_only
 
-        targets, dtypes = arguments.targets or [80, 86, 89, 90, 100], arguments.dtypes or ["bfloat16", "float16"]
+        targets, dtypes = (
+            arguments.targets or [80, 86, 89, 90, 100],
+            arguments.dtypes or ["bfloat16", "float16"],
+        )
         return 0 if compile_only.run(spec, targets, dtypes, arguments.ptx_dir) else 1
     if arguments.section:
         return 0 if importlib.import_module(f"gpu_sections.{arguments.section}").run(spec) else 1
@@ -69,11 +74,13 @@ def main() -> int:
     if problem := shapes.describe_machine():
         print(f"{problem}\n--compile-only needs no GPU.", file=sys.stderr)
         return 1
-    verdicts = {}
+    verdicts, deadline = {}, time.monotonic()
     for section in arguments.sections:
         print(f"\n## {section}\n", flush=True)
-        started, limit_s = time.monotonic(), (SECTIONS | EXTRA_SECTIONS)[section] * arguments.patience
-        verdicts[section] = f"{run_apart(section, arguments.model, limit_s)} ({time.monotonic() - started:.0f} s)"
+        deadline += (SECTIONS | EXTRA_SECTIONS)[section] * arguments.patience
+        started = time.monotonic()
+        verdict = run_apart(section, arguments.model, deadline - started)
+        verdicts[section] = f"{verdict} ({time.monotonic() - started:.0f} s)"
     print("\n## Summary\n", *(f"{section}: {verdict}" for section, verdict in verdicts.items()), sep="\n")
     return int(any("FAILED" in verdict for verdict in verdicts.values()))
 

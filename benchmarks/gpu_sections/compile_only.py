@@ -85,7 +85,12 @@ class _Model:
         self._caches = [kernels.new_cache(*shape, kernels.activation_dtype)] * spec.num_layers
 
     def step(self, num_tokens: int, num_sequences: int, num_decodes: int) -> None:
-        kernels, state, tokens, rows = self.kernels, self._seats.sampling, _ints(num_tokens), _ints(num_sequences)
+        kernels, state, tokens, rows = (
+            self.kernels,
+            self._seats.sampling,
+            _ints(num_tokens),
+            _ints(num_sequences),
+        )
         batch = Batch(tokens, tokens, _ints(num_sequences + 1), self._seats.block_tables, num_decodes)
         self._decoder.forward(tokens, batch, self._caches, SingleRank())
         logits, top = self._decoder.logits(rows, SingleRank()), _ints(num_sequences, 20)
@@ -144,7 +149,15 @@ def _check(spec: ModelSpec, dtype: str, chip: Chip, ptx_dir: Path | None) -> boo
     for size in (1 << power for power in range(_MOST_TOKENS.bit_length())):
         model.step(size, min(size, _MOST_ROWS), size if size <= _MOST_ROWS else 0)
     rehearsed = set(model.kernels.built)
-    for sizes in [(3, 3, 3), (3, 2, 1), (17, 1, 0), (48, 33, 32), (200, 200, 200), (777, 16, 15), (5001, 7, 0)]:
+    for sizes in [
+        (3, 3, 3),
+        (3, 2, 1),
+        (17, 1, 0),
+        (48, 33, 32),
+        (200, 200, 200),
+        (777, 16, 15),
+        (5001, 7, 0),
+    ]:
         model.step(*sizes)
     recompiled = [model.kernels.built[key][0].name for key in model.kernels.built.keys() - rehearsed]
     model.every_linear_tile()
@@ -172,7 +185,9 @@ def _check(spec: ModelSpec, dtype: str, chip: Chip, ptx_dir: Path | None) -> boo
 def run(spec: ModelSpec, targets: Sequence[int], dtypes: Sequence[str], ptx_dir: Path | None) -> bool:
     if ptx_dir:
         ptx_dir.mkdir(parents=True, exist_ok=True)
-    results = {(target, dtype): _check(spec, dtype, CHIPS[target], ptx_dir) for target in targets for dtype in dtypes}
+    results = {
+        (target, dtype): _check(spec, dtype, CHIPS[target], ptx_dir) for target in targets for dtype in dtypes
+    }
     failed = [f"sm_{target} in {dtype}" for (target, dtype), passed in results.items() if not passed]
     print(f"\nFAILED: {', '.join(failed)}" if failed else f"\nAll {len(results)} builds passed.")
     return not failed

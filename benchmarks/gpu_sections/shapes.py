@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from seriatim.workers.config import WorkerConfig
+from seriatim.workers.devices import gpu
 from seriatim.workers.errors import StartupError
 from seriatim.workers.models.spec import ModelSpec, read_spec
 from seriatim.workers.weights.source import ModelSource
@@ -42,7 +43,7 @@ MODELS = {"qwen3-8b": _QWEN3_8B, "toy": _TOY}
 
 def scaled(spec: ModelSpec, *sizes: int) -> list[int]:
     """Batch and context sizes as given, or far smaller for the toy."""
-    return sorted({min(size, 3 + size.bit_length()) for size in sizes}) if spec == _TOY else list(sizes)
+    return sorted({min(size, 2 + size.bit_length() // 2) for size in sizes}) if spec == _TOY else list(sizes)
 
 
 def linear_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:
@@ -71,8 +72,8 @@ def worker_config(spec: ModelSpec, dtype: str = "bfloat16", **settings: Any) -> 
 class SeededWeights:
     """Each tensor is drawn whole from its name, so that every rank's slice belongs to the same model."""
 
-    def __init__(self, config: WorkerConfig, device: torch.device) -> None:
-        self._dtype, self._device = getattr(torch, config.dtype), device
+    def __init__(self, config: WorkerConfig, device: torch.device | None = None) -> None:
+        self._dtype, self._device = getattr(torch, config.dtype), device or gpu.CURRENT_GPU
         self.num_elements = step_elements(config.spec)
 
     def read(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> Tensor:
@@ -98,11 +99,11 @@ class SeededWeights:
 
 def describe_machine() -> str | None:
     """Print what the figures were taken on, or return why there is nothing to take them on."""
-    from seriatim.workers.devices.gpu import Gpu
-
     try:
-        gpu = Gpu(torch.bfloat16)
+        device = gpu.Gpu(torch.bfloat16)
     except StartupError as error:
         return str(error)
-    print(f"{torch.cuda.device_count()} × {gpu.name}, torch {torch.__version__}, {gpu.kernels.identity()}")
+    print(
+        f"{torch.cuda.device_count()} × {device.name}, torch {torch.__version__}, {device.kernels.identity()}"
+    )
     return None

@@ -8,7 +8,7 @@ in order. `prefill` does both in one program. `decode_splits` spreads a token's 
 import triton
 import triton.language as tl
 
-from seriatim.kernels.triton.sums import row_sums
+from seriatim.kernels.triton.sums import sum_by_halves
 
 KV_TILE = tl.constexpr(64)
 SPLIT = tl.constexpr(512)
@@ -22,11 +22,10 @@ def _empty(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _add_tile(
-    state: tl.tensor,
+def _attend(
     q: tl.tensor,
     own: tl.tensor,
-    start: int,
+    split: int,
     last: int,
     table: tl.tensor,
     keys: tl.tensor,
@@ -36,21 +35,24 @@ def _add_tile(
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Each row sees positions up to its `own`. Nothing past `last` is read, since nothing wrote it."""
-    peak, total, mixed = state
-    at, dims = start + tl.arange(0, KV_TILE), tl.arange(0, q.shape[1])
-    blocks = tl.load(table + at // BLOCK_SIZE, at <= last, 0).to(tl.int64)
-    slots = ((blocks * KV_HEADS * BLOCK_SIZE + at % BLOCK_SIZE) * HEAD_DIM)[:, None] + dims[None, :]
-    live = (at <= last)[:, None] & (dims < HEAD_DIM)[None, :]
-    k, v = tl.load(keys + slots, live, 0.0), tl.load(values + slots, live, 0.0)
+    """One split's state. Each row sees positions up to its `own`, and no slot past `last` is read."""
+    peak, total, mixed = _empty(q.shape[0], q.shape[1])
+    dims = tl.arange(0, q.shape[1])
+    for start in range(split * SPLIT, tl.minimum(split * SPLIT + SPLIT, last + 1), KV_TILE):
+        at = start + tl.arange(0, KV_TILE)
+        blocks = tl.load(table + at // BLOCK_SIZE, at <= last, 0).to(tl.int64)
+        slots = ((blocks * KV_HEADS * BLOCK_SIZE + at % BLOCK_SIZE) * HEAD_DIM)[:, None] + dims[None, :]
+        live = (at <= last)[:, None] & (dims < HEAD_DIM)[None, :]
+        k, v = tl.load(keys + slots, live, 0.0), tl.load(values + slots, live, 0.0)
 
-    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-    scores = tl.where(at[None, :] <= own[:, None], scores, float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    fade = tl.exp2((peak - new_peak) * scale)
-    weights = tl.exp2((scores - new_peak[:, None]) * scale)
-    mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
-    return new_peak, total * fade + row_sums(weights), mixed
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        scores = tl.where(at[None, :] <= own[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        fade = tl.exp2((peak - new_peak) * scale)
+        weights = tl.exp2((scores - new_peak[:, None]) * scale)
+        peak, total = new_peak, total * fade + sum_by_halves(weights)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+    return peak, total, mixed
 
 
 @triton.jit
@@ -121,14 +123,11 @@ def prefill(
     keys += kv_head * BLOCK_SIZE * HEAD_DIM
     values += kv_head * BLOCK_SIZE * HEAD_DIM
 
-    whole, split = _empty(ROWS, DIMS), _empty(ROWS, DIMS)
-    for start in range(0, last + 1, KV_TILE):
-        split = _add_tile(
-            split, q, own, start, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE
-        )
-        if (start + KV_TILE) % SPLIT == 0:
-            whole, split = _merge(whole, split, scale), _empty(ROWS, DIMS)
-    tl.store(out + tokens * out_stride + columns, _result(_merge(whole, split, scale)), live)
+    whole = _empty(ROWS, DIMS)
+    for index in range(last // SPLIT + 1):
+        split = _attend(q, own, index, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE)
+        whole = _merge(whole, split, scale)
+    tl.store(out + tokens * out_stride + columns, _result(whole), live)
 
 
 @triton.jit(do_not_specialize=["first_token"])
@@ -168,11 +167,7 @@ def decode_splits(
     values += kv_head * BLOCK_SIZE * HEAD_DIM
 
     for index in range(tl.program_id(2), last // SPLIT + 1, tl.num_programs(2)):
-        split = _empty(ROWS, DIMS)
-        for start in range(index * SPLIT, tl.minimum(index * SPLIT + SPLIT, last + 1), KV_TILE):
-            split = _add_tile(
-                split, q, own, start, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE
-            )
+        split = _attend(q, own, index, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE)
         places = (tl.program_id(1).to(tl.int64) * KV_HEADS * GROUP + heads) * max_splits + index
         tl.store(sums + 2 * places, split[0], rows < GROUP)
         tl.store(sums + 2 * places + 1, split[1], rows < GROUP)

@@ -26,7 +26,7 @@ from seriatim.kernels.triton.tiles import Chip, LinearTile, power_of_two
 _ROW_TILE_ELEMENTS = 2048
 _ROPE_TOKENS = 8
 # It sets the order of log-sum-exp, so a change raises the numerics version.
-_VOCAB_TILE = 4096
+VOCAB_TILE = 4096
 # Decode takes a batch in several rounds if the states of its splits would need more than this.
 SPLIT_SCRATCH_BYTES = 256 << 20
 
@@ -42,7 +42,7 @@ def _cdiv(total: int, part: int) -> int:
 
 
 def _vocab_tiles(vocab_size: int) -> tuple[int, int]:
-    tile = min(_VOCAB_TILE, power_of_two(max(vocab_size, 32)))
+    tile = min(VOCAB_TILE, power_of_two(max(vocab_size, 32)))
     return tile, _cdiv(vocab_size, tile)
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from seriatim.kernels.triton.sampling import row_of_tiles
-from seriatim.kernels.triton.sums import row_sums
+from seriatim.kernels.triton.sums import sum_by_pairs
 
 _NO_KEY = tl.constexpr(-(2**63))
 _LAST_ID = tl.constexpr(2**31 - 1)
@@ -14,7 +14,7 @@ _LAST_ID = tl.constexpr(2**31 - 1)
 def _keys(logits: tl.tensor, ids: tl.tensor) -> tl.tensor:
     """Distinct integers that order tokens by logit, and put the lower id first in a tie."""
     bits = tl.where(logits == 0, 0, logits.to(tl.int32, bitcast=True))  # The two zeros tie.
-    return (tl.where(bits < 0, bits ^ _LAST_ID, bits).to(tl.int64) << 32) | (_LAST_ID - ids).to(tl.int64)
+    return (tl.where(bits < 0, bits ^ _LAST_ID, bits).to(tl.int64) << 32) | (ids ^ _LAST_ID).to(tl.int64)
 
 
 @triton.jit
@@ -26,7 +26,7 @@ def _tile(logits: tl.tensor, tile: int, vocab_size: int, TILE: tl.constexpr) -> 
 
 @triton.jit
 def _total(x: tl.tensor) -> tl.tensor:
-    return tl.reshape(row_sums(x[None, :]), ())
+    return tl.reshape(sum_by_pairs(x[None, :]), ())
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def row_logprobs(
     leaders = row_of_tiles(best_keys, num_tiles, _NO_KEY, TILES)
     for place in range(count):
         best = tl.max(leaders, 0)
-        best_id = tl.minimum(_LAST_ID - (best & _LAST_ID).to(tl.int32), vocab_size - 1)  # NaN sorts anywhere.
+        best_id = tl.minimum((best & _LAST_ID).to(tl.int32) ^ _LAST_ID, vocab_size - 1)  # NaN sorts anywhere.
         tl.store(top_ids + row * top_stride + place, best_id)
         tl.store(top_values + row * top_stride + place, tl.load(logits + best_id) - peak - log_total)
         _, keys = _tile(logits, best_id // TILE, vocab_size, TILE)

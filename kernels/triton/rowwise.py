@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from seriatim.kernels.triton.sums import row_sums
+from seriatim.kernels.triton.sums import sum_by_pairs
 
 
 @triton.jit
@@ -16,7 +16,7 @@ def _own_tile(num_rows: int, width: int, ROWS: tl.constexpr, COLUMNS: tl.constex
 
 @triton.jit
 def _inverse_rms(squares: tl.tensor, width: int, eps: float) -> tl.tensor:
-    return tl.rsqrt(row_sums(squares) / width + eps)[:, None]
+    return tl.rsqrt(sum_by_pairs(squares) / width + eps)[:, None]
 
 
 @triton.jit(do_not_specialize=["num_rows"])

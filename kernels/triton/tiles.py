@@ -76,7 +76,8 @@ def linear_tile(chip: Chip, row_bucket: int, columns: int, element_bytes: int) -
 def _attention_tile(chip: Chip, rows: int, warps: int, dims: int, element_bytes: int) -> AttentionTile:
     query_bytes, stage_bytes = rows * dims * element_bytes, 2 * int(KV_TILE.value) * dims * element_bytes
     room = chip.shared_bytes - _EPILOGUE_BYTES - query_bytes - rows * int(KV_TILE.value) * element_bytes
-    return AttentionTile(rows, warps, max(1, min(3, room // stage_bytes)))
+    # Loads go through the block table, so Triton spends two stages on each tile that it fetches ahead.
+    return AttentionTile(rows, warps, 5 if room >= 3 * stage_bytes else 3 if room >= stage_bytes else 1)
 
 
 @cache

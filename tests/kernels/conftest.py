@@ -5,10 +5,10 @@ from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.kernels.reference.backend import ReferenceKernels
 
 
-@pytest.fixture(params=[CpuKernels], ids=["cpu"])
-def backend(request):
-    """Each back end that serves. It is called with a thread count."""
-    return request.param
+@pytest.fixture
+def backend():
+    """It is called with a thread count."""
+    return CpuKernels
 
 
 @pytest.fixture

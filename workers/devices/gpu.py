@@ -22,6 +22,7 @@ class Gpu(Device):
     after the copy that used it has run, so none is rewritten in flight and the host never waits for one.
     """
 
+    kernels: TritonKernels
     runs_ahead = True
 
     def __init__(self, dtype: torch.dtype, index: int = 0) -> None:
@@ -69,8 +70,8 @@ class Gpu(Device):
 def _start_cuda(index: int) -> None:
     if torch.version.cuda is None:
         raise StartupError(
-            f"there is a GPU, but torch {torch.__version__} was built without CUDA, and only NVIDIA GPUs "
-            f"are supported. docs/gpus.md says how to install a CUDA build; {_OR_CPU}"
+            f"torch {torch.__version__} was built without CUDA, so it cannot use a GPU. Only NVIDIA's are "
+            f"supported, and docs/gpus.md says what to install; {_OR_CPU}"
         )
     try:
         torch.cuda.set_device(index)

@@ -86,4 +86,5 @@ class Decoder:
             gathered = self._embeddings[: ranks.size * count]
             ranks.all_gather(out.view(-1), gathered.view(ranks.size, -1))
             owners = torch.bucketize(tokens, self._vocab_ends, right=True)
-            torch.index_select(gathered, 0, owners * count + torch.arange(count, device=out.device), out=out)
+            rows = owners * count + torch.arange(count, device=self._kernels.device)
+            torch.index_select(gathered, 0, rows, out=out)

@@ -1,0 +1,78 @@
+import pytest
+import torch
+
+from seriatim.kernels.interface import Linear
+from seriatim.kernels.triton import tiles
+from tests.support import interpreter
+from tests.support.bits import Guarded, assert_close, assert_same_bits, poisoned, strided
+
+
+def run(kernels, x, weight, bias=None, tile=None, dtype=torch.float32):
+    with Guarded(len(x), len(weight), dtype=dtype) as out:
+        kernels.linear(strided(x), kernels.pack_linear(weight, bias), out, tile)
+    return out
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth"), [(1, 1, 1), (5, 33, 7), (50, 77, 130), (130, 300, 256)]
+)
+@pytest.mark.parametrize("biased", [False, True])
+def test_agrees_with_the_reference(kernels, reference, dtype, rows, columns, depth, biased):
+    x, weight = torch.randn(rows, depth).to(dtype), torch.randn(columns, depth).to(dtype)
+    bias, expected = torch.randn(columns).to(dtype) if biased else None, poisoned(rows, columns)
+    reference.linear(x.float(), reference.pack_linear(weight, bias), expected)
+    exact = run(kernels, x, weight, bias)
+    torch.testing.assert_close(exact, expected, atol=2e-4, rtol=1e-5)
+    assert_same_bits(run(kernels, x, weight, bias, dtype=dtype), exact.to(dtype))
+
+
+@pytest.mark.parametrize("tile", tiles.LINEAR_TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
+def test_every_tile_gives_each_output_the_same_bits(tile):
+    """Ten tiles down makes a second, short band."""
+    kernels, rows = interpreter.kernels(torch.bfloat16), 9 * tile.rows + 3
+    x, weight = torch.randn(rows, 330).bfloat16(), torch.randn(tile.columns + 5, 330).bfloat16()
+    whole, bias = run(kernels, x, weight, tile=tile), torch.zeros(len(weight))
+    assert_close(whole, x.float() @ weight.float().T, torch.bfloat16)
+    assert_same_bits(run(kernels, x[-2:], weight[3:9], bias[3:9]), whole[-2:, 3:9])
+
+
+@pytest.mark.parametrize("shared_kib", [99, 163, 227])
+def test_few_rows_are_spread_over_the_whole_gpu_and_many_get_wide_tiles(shared_kib):
+    chip = tiles.Chip(90, 132, shared_kib << 10)
+    assert 4096 // tiles.linear_tile(chip, 4, 4096, 2).columns >= 128
+    assert tiles.linear_tile(chip, 8192, 4096, 2).columns >= 128
+
+
+def test_embedding_gives_a_shards_rows_and_zeros_for_the_rest(kernels, dtype):
+    table, tokens = torch.randn(45, 2100).to(dtype), torch.tensor([-1, 9, 10, 30, 54, 55]).int()
+    with Guarded(6, 2100) as out:
+        kernels.embed(tokens, kernels.pack_linear(table), 10, out)
+    zeros = torch.zeros(1, 2100)
+    assert_same_bits(out, torch.cat([zeros, zeros, table[[0, 20, 44]].float(), zeros]))
+
+
+def test_offsets_past_32_bits():
+    """Only the pages that are touched take memory."""
+    kernels, rows, width = interpreter.kernels(torch.float16), (1 << 27) + 9, 16
+    table = torch.empty(rows, width, dtype=torch.float16)
+    table[-1] = torch.arange(width)
+    out = poisoned(1, width)
+    kernels.embed(torch.tensor([rows - 1]).int(), Linear(table, None, rows, width), 0, out)
+    assert out.tolist() == [list(range(width))]
+
+    x, out = table.as_strided((17, width), (1 << 27, 1)).fill_(2), poisoned(17, 1)
+    kernels.linear(x, kernels.pack_linear(torch.ones(1, width).half()), out, tiles.LinearTile(16, 16, 2, 3))
+    assert out.tolist() == [[32]] * 17
+
+
+def test_shapes_and_strides_that_would_be_misread_are_refused(kernels):
+    weight = kernels.pack_linear(torch.randn(8, 4))
+    with pytest.raises(ValueError, match="cannot take"):
+        kernels.linear(torch.randn(2, 5), weight, torch.empty(2, 8))
+    with pytest.raises(ValueError, match="contiguous"):
+        kernels.linear(torch.randn(2, 8)[:, ::2], weight, torch.empty(2, 8))
+
+
+def test_the_interpreter_sees_a_read_past_an_argument(kernels):
+    with pytest.raises(Exception, match="outside its arguments"):
+        kernels.embed(torch.tensor([5]).int(), Linear(torch.zeros(64, 4)[:3], None, 9, 4), 0, poisoned(1, 4))

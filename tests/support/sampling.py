@@ -1,0 +1,37 @@
+"""Calling a back end's sampler on rows of scores."""
+
+import torch
+
+from seriatim.kernels.interface import SamplingState
+
+SETTINGS = [
+    {},
+    {"temperature": 0.3},
+    {"temperature": 5.0},
+    {"top_k": 5},
+    {"top_p": 0.7},
+    {"min_p": 0.2},
+    {"temperature": 1.5, "top_k": 12, "top_p": 0.8, "min_p": 0.02},
+]
+
+
+def make_state(rows, vocab, **given):
+    values = {"prompt_len": 0, "vocab_limit": vocab, "choice": 0, "top_k": 0, "num_biases": 0, "seed": 0}
+    values |= {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+    values |= {"frequency_penalty": 0.0, "presence_penalty": 0.0}
+    values |= {"history": [[0]], "bias_ids": [[0]], "bias_values": [[0.0]], **given}
+    tensors = {}
+    for name, value in values.items():
+        tensor = torch.as_tensor(value)
+        tensor = tensor if tensor.is_floating_point() or name == "seed" else tensor.int()
+        tensors[name] = tensor.expand(rows, *tensor.shape[1:]).contiguous()
+    return SamplingState(**tensors)
+
+
+def pick(kernels, scores, positions=0, **given):
+    rows, vocab = scores.shape
+    scores = scores if all(scores.stride()) else scores.contiguous()  # An expanded row is made real.
+    out = torch.empty(rows, dtype=torch.int32)
+    positions = torch.as_tensor(positions).int().expand(rows).contiguous()
+    kernels.sample(scores, torch.arange(rows).int(), positions, make_state(rows, vocab, **given), out)
+    return out
