@@ -5,13 +5,16 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
-.PHONY: run test lint bench
+.PHONY: run test test-long lint bench
 
 run: $(INSTALLED)
 	exec $(BIN)/seriatim serve $(MODEL) $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+test-long: $(INSTALLED)
+	$(BIN)/pytest -m long --timeout 1800 $(ARGS)
 
 # mypy cannot follow setuptools' package-dir, so it gets a folder of links laid out as the wheel is.
 lint: $(INSTALLED)

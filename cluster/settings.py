@@ -126,7 +126,7 @@ class Settings(BaseModel):
     tensor_parallel_size: Count = Field(1, description="How many workers share the model.")
     threads_per_worker: Count | None = Field(
         None,
-        description="Compute threads in each CPU worker. By default, a node's cores divided among its workers.",
+        description="A CPU worker's compute threads. By default, a node's cores divided among its workers.",
     )
     cpus_per_worker: float = Field(
         0.01,

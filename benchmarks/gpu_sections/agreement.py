@@ -113,9 +113,8 @@ def _same_bits(tensors: list[Tensor]) -> bool:
 
 
 def _against_reference(check: Callable[[Side], Iterator[Tensor]], ours: Side) -> tuple[bool, str]:
-    results = [tensor.cpu() for tensor in check(ours)]
+    results = [torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor) for tensor in check(ours)]
     expected = check(Side(Host(ReferenceKernels()), ours.spec, ours.dtype))
-    torch.cuda.synchronize()
     worst = max(_error(*pair) for pair in zip(results, expected, strict=True))
     if check is attention and not _same_bits(results[1:]):
         return False, "prefill and decode give different bits"

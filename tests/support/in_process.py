@@ -15,16 +15,20 @@ from seriatim.workers.collectives import SingleRank
 from seriatim.workers.devices.host import Host
 from seriatim.workers.plan import TokenRecord
 from seriatim.workers.runner import Runner
+from seriatim.workers.startup import GpuStartup, Group
 from tests.support.client import Client
 
 
 def local_engine(settings, device=None):
     """Its cache starts full of NaN, so reading a slot that was never written cannot go unseen."""
     config = open_checkpoint(settings).config
-    runner = Runner(config, device or Host(CpuKernels(settings.threads_per_worker or 2)), SingleRank())
-    blocks = count_blocks(
-        config, runner.num_kv_heads, Room(128 << 20 if settings.device == "cuda" else 256 << 20)
-    )
+    if settings.device == "cuda":
+        startup = GpuStartup(config, Group(0, 1, None, "127.0.0.1", 1))
+        runner, blocks = startup.runner, startup.count_blocks()
+    else:
+        device = device or Host(CpuKernels(settings.threads_per_worker or 2))
+        runner = Runner(config, device, SingleRank())
+        blocks = count_blocks(config, runner.num_kv_heads, Room(256 << 20))
     engine = LocalEngine(
         runner, blocks, settings.plans_in_flight, settings.max_decode_steps, settings.enable_prefix_caching
     )

@@ -1,6 +1,8 @@
 """Real deployments: applications on the shared Ray, and `seriatim serve` as a process."""
 
 import contextlib
+import ipaddress
+import os
 import re
 import socket
 import subprocess
@@ -22,6 +24,20 @@ ROOT = Path(__file__).parents[2]
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def users_environment(**extra):
+    """With no GPU, and without what these tests, or whatever runs them, have set."""
+    ours = ("RAY_", "GLOO_", "SERVE_", "TRITON_INTERPRET")
+    return (
+        {k: v for k, v in os.environ.items() if not k.startswith(ours)} | {"CUDA_VISIBLE_DEVICES": ""} | extra
+    )
+
+
+def listeners(server):
+    sockets = [socket for process in server.family() for socket in process.net_connections()]
+    addresses = [ipaddress.ip_address(s.laddr.ip) for s in sockets if s.status == psutil.CONN_LISTEN]
+    return {getattr(address, "ipv4_mapped", None) or address for address in addresses}
 
 
 def wait_until(condition, what, seconds=90):
@@ -66,7 +82,7 @@ class App(Client):
     def __init__(self, cluster, name, model, **settings):
         super().__init__(f"{cluster.url}/{name}")
         self.name = name
-        app = build_app({"model": str(model), "served_model_name": "tiny", **settings})
+        app = build_app({"model": str(model), "served_model_name": "tiny", "device": "cpu", **settings})
         self.handle = serve.run(
             app, name=name, route_prefix=f"/{name}", logging_config={"log_level": "WARNING"}
         )

@@ -28,7 +28,8 @@ _local = threading.local()
 
 
 class SimulatedGpu(TorchDispatchMode):
-    total_bytes = (512 + 64) << 20  # The product leaves 512 MiB free.
+    total_bytes = 8 << 30
+    taken_by_others = 0
 
     def __init__(self):
         super().__init__()
@@ -36,6 +37,10 @@ class SimulatedGpu(TorchDispatchMode):
         self.num_stalls = self.num_replays = 0  # A stall is a wait for all queued work.
         self.held = self.peak = 0
         self.fraction, self._own, self._pinned = 1.0, weakref.WeakSet(), weakref.WeakSet()
+
+    @property
+    def free_bytes(self):
+        return self.total_bytes - self.held - self.taken_by_others
 
     def enqueue(self, work):
         (self.queue if self.capture is None else self.capture).append(work)
@@ -92,7 +97,7 @@ class SimulatedGpu(TorchDispatchMode):
         tensor = torch.empty(shape, dtype=dtype)
         storage = tensor.untyped_storage()
         if home is self._own:
-            if self.held + storage.nbytes() > self.fraction * self.total_bytes:
+            if storage.nbytes() > min(self.fraction * self.total_bytes - self.held, self.free_bytes):
                 raise torch.OutOfMemoryError("CUDA out of memory")
             self._count(storage.nbytes())
             weakref.finalize(storage, self._count, -storage.nbytes())
@@ -207,7 +212,7 @@ def installed(cpu_kernels=False):
         CUDAGraph=_Graph,
         graph=_capturing,
         graph_pool_handle=lambda: None,
-        mem_get_info=lambda: (current().total_bytes - current().held, current().total_bytes),
+        mem_get_info=lambda: (current().free_bytes, current().total_bytes),
         memory_reserved=lambda: current().held,
         max_memory_reserved=lambda: current().peak,
         reset_peak_memory_stats=lambda: setattr(current(), "peak", current().held),

@@ -88,6 +88,13 @@ LAYOUTS = {
     "preemption": _TIGHT,
     "preemption with no cache": {**_TIGHT, "enable_prefix_caching": False, "max_num_batched_tokens": 16},
 }
+# On a simulated GPU: queued work, results that come a plan late, and padded batches replayed from graphs.
+GPU = {"device": "cuda", "gpu_memory_utilization": 0.002, "max_num_seqs": 12}
+GPU_LAYOUTS = {
+    "graphs": GPU,
+    "eager, synchronous": {**GPU, "enforce_eager": True, "async_scheduling": False},
+    "graphs, small chunks, preemption": {**GPU, **_TIGHT, "max_num_batched_tokens": 29},
+}
 RAY_LAYOUTS = {
     "1 rank, synchronous": {"async_scheduling": False, "threads_per_worker": 2},
     "2 ranks, preemption": {"tensor_parallel_size": 2, **_TIGHT},

@@ -1,7 +1,6 @@
 """The ways in, each as a user would take it."""
 
 import contextlib
-import ipaddress
 import os
 import re
 import signal
@@ -18,7 +17,17 @@ from ray import serve
 
 from tests.support.checkpoints import edit_json
 from tests.support.client import Client, text_of, user
-from tests.support.on_ray import BIN, ROOT, Server, free_port, is_gone, last_event_after, wait_until
+from tests.support.on_ray import (
+    BIN,
+    ROOT,
+    Server,
+    free_port,
+    is_gone,
+    last_event_after,
+    listeners,
+    users_environment,
+    wait_until,
+)
 from tests.system.matrix import essence
 
 QUESTION = user("What is the capital of France?")
@@ -41,23 +50,12 @@ sys.addaudithook(hook)
 """
 
 
-def users_environment(**extra):
-    """Without what the shared Ray, or whatever runs these tests, has set to keep Ray quiet."""
-    return {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "GLOO_", "SERVE_"))} | extra
-
-
 def stop(server, send):
     family = server.family()
     assert len(family) > 8
     send()
     assert server.process.wait(60) == 0, server.output
     assert [process for process in family if not is_gone(process)] == []
-
-
-def listeners(server):
-    sockets = [socket for process in server.family() for socket in process.net_connections()]
-    addresses = [ipaddress.ip_address(s.laddr.ip) for s in sockets if s.status == psutil.CONN_LISTEN]
-    return {getattr(address, "ipv4_mapped", None) or address for address in addresses}
 
 
 def test_two_servers_side_by_side_answer_alike_stay_on_loopback_and_leave_nothing(smollm2, tmp_path):
@@ -121,13 +119,17 @@ def test_stopping_every_process_at_once_as_systemd_does(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
-    [({"hidden_act": "gelu"}, "hidden_act='gelu' is not supported"), ({"num_hidden_layers": 3}, "no tensor")],
+    ("change", "env", "message"),
+    [
+        ({"hidden_act": "gelu"}, {}, "hidden_act='gelu' is not supported"),
+        # Ray is told of a GPU that is not there, and the worker must not fall back to the CPU.
+        ({}, {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}', "CUDA_VISIBLE_DEVICES": "99"}, "--device cpu serves"),
+    ],
     ids=["before Ray starts", "in a worker"],
 )
-def test_a_refused_model_ends_the_command_with_one_line(own_tiny, tmp_path, change, message):
+def test_a_refusal_ends_the_command_with_one_line(own_tiny, tmp_path, change, env, message):
     edit_json(own_tiny / "config.json", **change)
-    with Server(tmp_path, own_tiny, "--port", 0, env=users_environment()) as server:
+    with Server(tmp_path, own_tiny, "--port", 0, env=users_environment(**env)) as server:
         assert server.process.wait(200) == 1
     assert server.output.splitlines()[-1].startswith("seriatim: ")
     assert message in server.output.splitlines()[-1]
@@ -140,7 +142,16 @@ def test_a_port_in_use_is_refused(cluster, tiny, tmp_path):
 
 
 def test_joining_a_cluster_and_leaving_it_as_it_was(cluster, tiny, tmp_path):
-    flags = ["--address", cluster.address, "--app-name", "guest", "--route-prefix", "guest/"]
+    flags = [
+        "--address",
+        cluster.address,
+        "--device",
+        "cpu",
+        "--app-name",
+        "guest",
+        "--route-prefix",
+        "guest/",
+    ]
     with Server(tmp_path, tiny, *flags).ready() as server:
         assert server.url == f"{cluster.url}/guest"
         assert server.ask({"model": str(tiny), "prompt": "a"})["usage"]["prompt_tokens"] == 1

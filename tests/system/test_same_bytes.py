@@ -2,9 +2,10 @@ import functools
 
 import pytest
 
+from tests.support import simulated_gpu
 from tests.support.client import user
 from tests.support.in_process import InProcess
-from tests.support.on_ray import App
+from tests.support.on_ray import App, Server, listeners, users_environment
 from tests.system import matrix
 
 
@@ -17,6 +18,34 @@ def baseline(model, dtype="auto"):
 def test_every_layout(tiny, layout):
     settings = matrix.LAYOUTS[layout]
     matrix.check(InProcess(tiny, **matrix.SHARED, **settings), baseline(tiny), settings)
+
+
+@pytest.mark.parametrize("layout", matrix.GPU_LAYOUTS)
+def test_every_layout_on_the_gpu_path(tiny, layout):
+    """With the CPU's kernels on the simulated GPU, the bytes have to be the CPU's own."""
+    settings, expected = matrix.GPU_LAYOUTS[layout], baseline(tiny)
+    with simulated_gpu.installed(cpu_kernels=True):
+        matrix.check(InProcess(tiny, **matrix.SHARED, **settings), expected, settings)
+        assert (simulated_gpu.current().num_replays > 0) == ("graphs" in layout)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ([], "Simulated GPU and 3 CUDA graph(s)"),
+        pytest.param(["--gpus-per-worker", 0.5], "Ranks share a GPU", marks=pytest.mark.long),
+    ],
+    ids=["two GPUs", "one GPU shared"],
+)
+def test_the_command_takes_the_gpus_that_ray_has(tiny, tmp_path, flags, said):
+    env = users_environment(**simulated_gpu.environment(tmp_path, cpu_kernels=True))
+    flags = [*flags, "-tp", 2, "--served-model-name", "tiny", "--max-model-len", 320, "--max-num-seqs", 4]
+    flags += ["--num-gpu-blocks-override", 60, "--port", 0]
+    with Server(tmp_path, tiny, *flags, env=env).ready() as server:
+        replies = server.ask_together(list(matrix.REQUESTS.values()), stream=True)
+        assert dict(zip(matrix.REQUESTS, map(matrix.essence, replies), strict=True)) == baseline(tiny)
+        assert said in server.output
+        assert {address.is_loopback for address in listeners(server)} == {True}
 
 
 @pytest.mark.parametrize("caching", [True, False])

@@ -9,9 +9,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from seriatim.cluster.engine.request import Choice, EngineRequest
 from seriatim.cluster.settings import Settings
 from seriatim.kernels.reference.backend import ReferenceKernels
+from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.devices.host import Host
 from seriatim.workers.params import SamplingParams
-from tests.support import checkpoints
+from tests.support import checkpoints, simulated_gpu
 from tests.support.in_process import local_engine
 
 PASSAGE = (
@@ -21,9 +22,9 @@ PASSAGE = (
 )
 
 
-def errors(model, prompt, device=None, **settings):
+def errors(model, prompt, device=None, output=24, **settings):
     """How far each logprob, over the prompt and a sampled output, is from transformers' in float32."""
-    params = SamplingParams(max_tokens=24, temperature=1.0, logprobs=3, prompt_logprobs=3)
+    params = SamplingParams(max_tokens=output, temperature=1.0, logprobs=3, prompt_logprobs=3)
     engine = local_engine(Settings(model=str(model), max_model_len=512, **settings), device)
     (records,) = engine.generate([EngineRequest("r", (Choice(tuple(prompt), params),))])["r"]
     tokens = [prompt[0], *(record.token_id for record in records)]
@@ -48,6 +49,16 @@ def random_prompt():
 @pytest.mark.parametrize("device", [None, Host(ReferenceKernels())], ids=["cpu", "reference"])
 def test_each_family_agrees_in_float32(checkpoint, family, device):
     assert errors(checkpoint(family), random_prompt(), device, dtype="float32").max() < 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen3"])
+def test_the_triton_kernels_agree_in_float32(checkpoint, family):
+    model = checkpoint(family)
+    with simulated_gpu.installed():
+        found = errors(
+            model, random_prompt()[:9], Gpu(torch.float32), output=2, dtype="float32", max_num_seqs=8
+        )
+    assert found.max() < 1e-4
 
 
 def test_a_config_as_transformers_4_wrote_it_agrees(checkpoint, tmp_path):

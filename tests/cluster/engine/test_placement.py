@@ -1,0 +1,63 @@
+import pytest
+
+from seriatim.cluster import Settings
+from seriatim.cluster.engine.placement import (
+    check_fit,
+    idle_settings,
+    machine_has_gpu,
+    with_device,
+    worker_bundle,
+)
+from seriatim.workers.errors import StartupError
+
+
+@pytest.mark.parametrize(
+    ("given", "gpus", "bundle"),
+    [
+        ({}, 0, {"CPU": 0.01}),
+        ({}, 2, {"CPU": 0.01, "GPU": 1}),
+        ({"gpus_per_worker": 0.25}, 1, {"CPU": 0.01, "GPU": 0.25}),
+        ({"device": "cpu"}, 2, {"CPU": 0.01}),
+        ({"device": "cuda"}, 0, {"CPU": 0.01, "GPU": 1}),  # An autoscaler may yet bring one.
+    ],
+)
+def test_workers_take_gpus_when_ray_has_them(given, gpus, bundle):
+    assert worker_bundle(with_device(Settings(model="m", **given), {"CPU": 4, "GPU": gpus})) == bundle
+
+
+def test_settings_for_the_other_device_are_noticed():
+    settings = Settings(model="m", enforce_eager=True, threads_per_worker=2)
+    assert idle_settings(with_device(settings, {})) == ["enforce_eager"]
+    assert idle_settings(with_device(settings, {"GPU": 1})) == ["threads_per_worker"]
+
+
+@pytest.mark.parametrize(
+    ("given", "gpus", "has_gpu", "message", "cure"),
+    [
+        ({}, 0, True, "driver does not list it", {"device": "cpu"}),
+        ({"device": "cuda"}, 0, False, "finds no GPU", {"device": "auto"}),
+        (
+            {"tensor_parallel_size": 4},
+            2,
+            True,
+            "needs 4 × 1 GPUs, and this machine has 2",
+            {"gpus_per_worker": 0.5},
+        ),
+        ({"tensor_parallel_size": 3, "gpus_per_worker": 0.6}, 2, True, "3 × 0.6", {"device": "cpu"}),
+        ({"cpus_per_worker": 5}, 0, False, "5 CPUs of 4", {"cpus_per_worker": 4}),
+    ],
+)
+def test_what_one_machine_cannot_place_is_refused(given, gpus, has_gpu, message, cure):
+    with pytest.raises(StartupError, match=message):
+        check_fit(Settings(model="m", **given), {"CPU": 4, "GPU": gpus}, has_gpu)
+    check_fit(Settings(model="m", **given | cure), {"CPU": 4, "GPU": gpus}, has_gpu)
+
+
+def test_a_gpu_is_seen_by_its_device_file_unless_the_user_hid_it(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    (tmp_path / "nvidiactl").touch()
+    assert not machine_has_gpu(tmp_path)
+    (tmp_path / "nvidia3").touch()
+    assert machine_has_gpu(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert not machine_has_gpu(tmp_path)
