@@ -4,7 +4,7 @@ Every back end that serves keeps one rule: the order of each floating-point sum 
 shape and the token's position, and on nothing else.
 
 The calls are shaped for graph capture. Results go to buffers that the caller owns, whatever varies by
-step is read from tensors, and nothing comes back to the host. Tensors are contiguous, and indices int32.
+step is read from tensors, and nothing comes back to the host. Rows are contiguous, and indices int32.
 """
 
 from abc import ABC, abstractmethod
@@ -68,9 +68,8 @@ class Batch:
     positions: Tensor  # [tokens], consecutive within a sequence
     query_starts: Tensor  # [sequences + 1], each sequence's first token
     block_tables: Tensor  # [seats, max blocks]
-    num_decodes: int = (
-        0  # So many leading sequences have one token each. Saying so is faster, and moves no bit.
-    )
+    # So many leading sequences have one token each. Saying so is faster, and moves no bit.
+    num_decodes: int = 0
 
 
 @dataclass(frozen=True)

@@ -78,10 +78,11 @@ def test_the_host_never_waits_for_an_idle_gpu_until_the_last_token(start):
 def test_an_upload_keeps_its_values_until_the_gpu_takes_them(properties):
     gpu, values = Gpu(torch.bfloat16), np.zeros(3, np.int32)
     target, downloads = gpu.upload(values), []
+    done_at_start = simulated_gpu.current().num_done
     for turn in range(50):
         values[:] = turn
         downloads.append(gpu.download(gpu.upload(values, target)))
-    assert simulated_gpu.current().num_done == 0
+    assert simulated_gpu.current().num_done == done_at_start
     assert [wait()[0].tolist() for wait in downloads] == [[turn] * 3 for turn in range(50)]
 
 
