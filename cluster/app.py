@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import ray
 from ray import serve
 
 from seriatim.cluster.engine.deployment import Engine
+from seriatim.cluster.engine.placement import machine_has_gpu, with_device
 from seriatim.cluster.ingress import Ingress
 from seriatim.cluster.settings import Settings
 
@@ -16,6 +18,8 @@ MAX_OPEN_REQUESTS = 2048
 def build_app(settings: Settings | Mapping[str, Any]) -> serve.Application:
     """The builder for `serve deploy`, `serve run` and `serve.run`. It reads no file and loads nothing."""
     settings = Settings.model_validate(settings if isinstance(settings, Settings) else dict(settings))
+    if ray.is_initialized():  # Decided once, or an engine that lost its GPU would come back on the CPU.
+        settings = with_device(settings, ray.cluster_resources(), machine_has_gpu())
     shared: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": 0},
         "max_constructor_retry_count": 1,  # A refused model is refused again.

@@ -64,7 +64,9 @@ from seriatim.workers.runner import Runner
 from seriatim.workers.weights.source import ModelSource, read_json
 source = ModelSource({str(tiny)!r})
 config = WorkerConfig(source, read_spec(read_json(source.require("config.json"))), "bfloat16", 64)
-engine = LocalEngine(Runner(config, Host(CpuKernels()), SingleRank()), num_blocks=4)
+runner = Runner(config, Host(CpuKernels()), SingleRank())
+runner.allocate_cache(4)
+engine = LocalEngine(runner)
 print(len(engine.generate([EngineRequest("r", (Choice((5, 6), SamplingParams(7)),))])["r"][0]))
 """
     assert run_without(["ray", "pydantic", "fastapi", "transformers"], code) == "7\n"

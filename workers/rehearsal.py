@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from seriatim.workers.errors import StartupError
 from seriatim.workers.params import SamplingParams
-from seriatim.workers.plan import Admission, Plan, Row
+from seriatim.workers.plan import Admission, Plan, Row, TokenRecord
 from seriatim.workers.runner import Runner
 
 _PROMPT_TOKENS = 600  # Past the first split of attention.
@@ -38,12 +38,19 @@ class Rehearsal:
         most = self._config.max_num_batched_tokens
         for start in range(0, length, most):
             expected = self._step([range(start, min(start + most, length))])
+        if [record.failure for record in expected[0]] != [None]:
+            raise StartupError(
+                f"the model's logits are not finite in {self._config.dtype}; if that is float16, try "
+                "--dtype bfloat16"
+            )
         for batch in self._batches():
-            if self._step([range(length - count, length) for count in batch]) != expected:
+            results = self._step([range(length - count, length) for count in batch])
+            if repr(results) != repr(expected * len(batch)):  # A float's text keeps its every bit.
                 raise StartupError(
                     f"this device gave a token different bits in a step of {sum(batch)} tokens from "
                     f"{len(batch)} sequences, so the same request would not give the same bytes. Please "
-                    f"report it, with {self._runner.device.kernels.identity()} and {self._config.dtype}"
+                    f"report it, with {self._runner.device.kernels.identity()} and {self._config.dtype}. "
+                    "docs/gpus.md has a slower mode to try"
                 )
 
     def _batches(self) -> Iterator[list[int]]:
@@ -56,8 +63,7 @@ class Rehearsal:
             yield [min(length, size - start) for start in range(0, size, length)]
         yield [1] * (rows - 1) + [min(length, most - rows + 1)]
 
-    def _step(self, parts: Sequence[range]) -> set[str]:
-        """The distinct results of one step. A float's text keeps its every bit."""
+    def _step(self, parts: Sequence[range]) -> list[tuple[TokenRecord, ...]]:
         prompt, blocks = self._prompt, tuple(range(1, self.num_blocks + 1))
         admissions = tuple(
             Admission(seat, seat, 0, prompt, len(prompt), part.start, len(prompt), 0, self._params)
@@ -65,4 +71,4 @@ class Rehearsal:
         )
         rows = tuple(Row(seat, seat, 0, len(part), 1, blocks) for seat, part in enumerate(parts))
         result = self._runner.execute(Plan(0, admissions, rows)) or self._runner.execute(None)
-        return {repr(row.records) for row in (result.rows if result else ())}
+        return [row.records for row in (result.rows if result else ())]

@@ -54,6 +54,7 @@ class Runner:
         self._forward = Forward(config, self._model, self._seats, device, communicator)
         self._sampler = Sampler(config, self._seats.sampling, device)
         self._logit_rows = IntBuffer(config.max_num_seqs, device)
+        self.num_blocks = 0
         self._open: _OpenPlan | None = None
         self._unsettled: list[tuple[Seated, Span]] = []
 
@@ -71,7 +72,7 @@ class Runner:
     def allocate_cache(self, num_blocks: int) -> None:
         """Make room for blocks 1 to `num_blocks`, and the null block."""
         self.release_cache()
-        spec = self.config.spec
+        spec, self.num_blocks = self.config.spec, num_blocks
         shape = (num_blocks + 1, self.config.block_size, self.num_kv_heads, spec.head_dim)
         self._forward.bind(
             [self.device.kernels.new_cache(*shape, self._dtype) for _ in range(spec.num_layers)]

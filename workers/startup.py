@@ -33,6 +33,9 @@ class Group:
     def over_gloo(self) -> Gloo:
         return Gloo(self.rank, self.size, self.store, self.host, self.timeout_s)
 
+    def over_nccl(self) -> Nccl:
+        return Nccl(self.rank, self.size, self.store, self.host, self.timeout_s)
+
 
 class Startup(ABC):
     """Making one loads the model. Then come `count_blocks`, and `allocate_cache` with the ranks' least."""
@@ -89,7 +92,7 @@ class GpuStartup(Startup):
         if group.size > 1 and crowded:
             communicator = ThroughHost(group.over_gloo(), gpu)
         elif group.size > 1:
-            communicator = Nccl(group.rank, group.size, group.store, group.host)
+            communicator = group.over_nccl()
         weights = weights or WeightReader(config.source.weight_files(), dtype)
         share = math.ceil(weights.num_elements * config.element_bytes / group.size)
         with self._budget.enforced(f"a worker's weights, about {gibibytes(share)}, and its buffers"):

@@ -20,15 +20,15 @@ class Watchdog:
     @contextmanager
     def watching(self, timeout_s: float) -> Iterator[None]:
         """An abort lets the block go on with whatever its buffers held, so leaving it then is an error."""
-        self._raise_if_aborted()
+        self.raise_if_aborted()
         self._watched = (time.monotonic(), timeout_s)
         try:
             yield
         finally:
             self._watched = None
-            self._raise_if_aborted()
+            self.raise_if_aborted()
 
-    def _raise_if_aborted(self) -> None:
+    def raise_if_aborted(self) -> None:
         if self._failure is not None:
             raise RuntimeError(f"the ranks' communicator was aborted: {self._failure}")
 

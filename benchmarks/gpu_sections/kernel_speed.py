@@ -13,6 +13,7 @@ from gpu_sections.timing import copies_past_l2, microseconds
 from seriatim.kernels.interface import HeadNorm, Linear
 from seriatim.kernels.triton.tiles import LinearTile
 from seriatim.workers.devices.gpu import Gpu
+from seriatim.workers.masks import mask_words
 from seriatim.workers.models.rope import make_rope
 from seriatim.workers.models.spec import ModelSpec
 
@@ -110,10 +111,15 @@ def _sampling(gpu: Gpu, spec: ModelSpec, rows: int) -> Iterator[Timing]:
         ranked = logits.sort(1, descending=True).values
         return draw(ranked.masked_fill(ranked.softmax(1).cumsum(1) > 0.9, -torch.inf))
 
+    def likely() -> Tensor:
+        return draw(logits.masked_fill(logits < logits.amax(1, keepdim=True) - 3, -torch.inf))
+
     for name, settings, theirs in [
         ("greedy", {}, lambda: logits.argmax(1)),
         ("temperature", {"temperature": 1.0}, lambda: draw(logits)),
         ("top-p", {"temperature": 1.0, "top_p": 0.9}, nucleus),
+        ("top-k", {"temperature": 1.0, "top_k": 20}, lambda: draw(logits.topk(20).values)),
+        ("min-p", {"temperature": 1.0, "min_p": 0.05}, likely),
     ]:
         state = inputs.sampling_state(gpu, spec, 2, [settings] * rows)
         ours = microseconds(gpu, partial(kernels.sample, logits, seats, seats, state, picks))
@@ -126,6 +132,34 @@ def _sampling(gpu: Gpu, spec: ModelSpec, rows: int) -> Iterator[Timing]:
     )
 
 
+def _adjusting(gpu: Gpu, spec: ModelSpec, rows: int) -> Iterator[Timing]:
+    kernels, seats, (length,) = gpu.kernels, inputs.ints(gpu.kernels, range(rows)), scaled(spec, 1024)
+    logits, scores = (inputs.noise(kernels, rows, spec.vocab_size, dtype=torch.float32) for _ in range(2))
+    state = inputs.sampling_state(gpu, spec, length, [{"frequency_penalty": 0.5}] * rows)
+    positions, output = (
+        inputs.ints(kernels, [length] * rows),
+        state.history[:rows, length // 2 : length].long(),
+    )
+    yield (
+        f"penalties, {rows} rows",
+        microseconds(gpu, lambda: kernels.adjust_logits(logits, seats, positions, state, scores)),
+        microseconds(gpu, lambda: scores.copy_(logits).scatter_(1, output, -0.5, reduce="add")),
+    )
+    masks = inputs.ints(kernels, [0x55555555] * mask_words(spec.vocab_size)).repeat(rows, 1)
+    banned = logits > 0
+    yield (
+        f"mask, {rows} rows",
+        microseconds(gpu, lambda: kernels.apply_mask(scores, seats, masks)),
+        microseconds(gpu, lambda: scores.masked_fill_(banned, -torch.inf)),
+    )
+    table, out = (inputs.noise(kernels, count, spec.hidden_size) for count in (spec.vocab_size, rows))
+    yield (
+        f"embedding, {rows} rows",
+        microseconds(gpu, lambda: kernels.embed(seats, Linear(table, None, *table.shape), 0, out)),
+        microseconds(gpu, lambda: table.index_select(0, seats)),
+    )
+
+
 def _others(gpu: Gpu, spec: ModelSpec) -> Iterator[Timing]:
     for sequences, length in [(4, 1024), (64, 1024), (1, 32768), (1, 512), (1, 2048), (1, 8192)]:
         sizes = scaled(spec, sequences)[0], scaled(spec, length)[0]
@@ -134,6 +168,7 @@ def _others(gpu: Gpu, spec: ModelSpec) -> Iterator[Timing]:
         yield from _rowwise(gpu, spec, rows)
     for rows in scaled(spec, 4, 256):
         yield from _sampling(gpu, spec, rows)
+        yield from _adjusting(gpu, spec, rows)
 
 
 def run(spec: ModelSpec) -> bool:

@@ -6,12 +6,11 @@ import torch
 from gpu_sections.ranks import on_ranks
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.models.spec import ModelSpec
-from seriatim.workers.nccl import Nccl
 from seriatim.workers.startup import Group
 
 
 def _replays_are_right(group: Group, width: int) -> bool:
-    gpu, ranks = Gpu(torch.bfloat16, group.rank), Nccl(group.rank, group.size, group.store, group.host)
+    gpu, ranks = Gpu(torch.bfloat16, group.rank), group.over_nccl()
     source, own = (gpu.upload(np.zeros(width, np.int32)) for _ in range(2))
     gathered = gpu.upload(np.zeros((group.size, width), np.int32))
 

@@ -66,7 +66,8 @@ def _answers(group: Group, spec: ModelSpec, layout: dict[str, Any]) -> list[dict
     crowded, preempt = layout.get("gpus_per_worker", 1) < 1, layout.pop("preempt", False)
     config = worker_config(spec, max_model_len=min(spec.max_positions, 2048), num_blocks=2048, **layout)
     startup = GpuStartup(config, group, 0 if crowded else group.rank, crowded, SeededWeights(config))
-    engine = LocalEngine(startup.runner, startup.count_blocks(), **options)
+    startup.allocate_cache(startup.count_blocks())
+    engine = LocalEngine(startup.runner, **options)
     for cache in startup.runner.caches:
         cache.keys.fill_(torch.nan)
         cache.values.fill_(torch.nan)

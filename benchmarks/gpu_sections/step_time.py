@@ -24,7 +24,7 @@ _TARGET = "The target on an H100 is 7.0 ms a step with 4 streams."
 def _measure(engine: LocalEngine, streams: int, prompt: int, steps: int) -> tuple[float, float, float, int]:
     """Prompt tokens a second, milliseconds a decode step, the mean context then, and the host's stalls."""
     config, scheduler, draw = engine.runner.config, engine.scheduler, random.Random(streams)
-    params = SamplingParams(config.max_model_len - prompt, temperature=1.0)
+    params = SamplingParams(config.max_model_len - prompt, temperature=0.6, top_k=20, top_p=0.95)
     prompts = (tuple(draw.choices(range(config.spec.vocab_size), k=prompt)) for _ in range(streams))
     scheduler.add(EngineRequest("timed", tuple(Choice(tokens, params) for tokens in prompts)))
     started = time.perf_counter()
@@ -60,7 +60,8 @@ def _report(spec: ModelSpec, graphs: bool, bandwidth: float) -> bool:
         max_num_batched_tokens=scaled(spec, 2048)[0],
     )
     startup = GpuStartup(config, ALONE, weights=SeededWeights(config))
-    engine, stalled = LocalEngine(startup.runner, startup.count_blocks(), prefix_caching=False), False
+    startup.allocate_cache(startup.count_blocks())
+    engine, stalled = LocalEngine(startup.runner, prefix_caching=False), False
     room, token_bytes = (
         engine.scheduler.pool.num_blocks * config.block_size,
         block_bytes(config, spec.num_kv_heads) / config.block_size,

@@ -7,7 +7,7 @@ from typing import Any
 import ray
 
 from seriatim.cluster.checkpoint import open_checkpoint
-from seriatim.cluster.engine.placement import idle_settings, with_device
+from seriatim.cluster.engine.placement import idle_settings, machine_has_gpu, with_device
 from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.engine.scheduler import Scheduler
 from seriatim.cluster.engine.step_loop import Outcome, StepLoop
@@ -30,7 +30,7 @@ class EngineStatus:
 class Engine:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Serve awaits it.
         keep_replica_on_loopback()
-        settings = with_device(settings, ray.cluster_resources())
+        settings = with_device(settings, ray.cluster_resources(), machine_has_gpu())
         for name in idle_settings(settings):
             logger.warning("%s has no effect: the device is %s", flag_of(name), settings.device)
         config = (await asyncio.to_thread(open_checkpoint, settings)).config

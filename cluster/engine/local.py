@@ -10,19 +10,17 @@ from seriatim.workers.runner import Runner
 
 
 class LocalEngine:
-    """Plans are made `depth` ahead of their results, as they are over Ray."""
+    """Plans are made `depth` ahead of their results, as they are over Ray. The runner has its cache."""
 
     def __init__(
         self,
         runner: Runner,
-        num_blocks: int,
         depth: int = 2,
         max_passes: int = 1,
         prefix_caching: bool = True,
     ) -> None:
-        runner.allocate_cache(num_blocks)
         self.runner, self._depth, self._max_passes = runner, depth, max_passes
-        self.scheduler = Scheduler(runner.config, num_blocks, runner.fingerprint, prefix_caching)
+        self.scheduler = Scheduler(runner.config, runner.num_blocks, runner.fingerprint, prefix_caching)
         self._unsent: deque[Plan] = deque()
 
     def step(self) -> Progress | None:

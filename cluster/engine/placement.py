@@ -8,13 +8,20 @@ from seriatim.cluster.settings import Settings
 from seriatim.workers.errors import StartupError
 
 _GPU_SETTINGS = ("enforce_eager", "gpu_memory_utilization", "gpus_per_worker")
+_UNLISTED = (
+    "this machine has an NVIDIA GPU, but Ray does not list it. If its driver is at fault, nvidia-smi should "
+    "say why; --device cpu serves without the GPU"
+)
 
 
-def with_device(settings: Settings, resources: Mapping[str, float]) -> Settings:
-    """The same settings, with `auto` decided by the resources that Ray has."""
+def with_device(settings: Settings, resources: Mapping[str, float], has_gpu: bool) -> Settings:
+    """The same settings, with `auto` decided by Ray's resources and by whether this machine has a GPU."""
     if settings.device != "auto":
         return settings
-    return settings.model_copy(update={"device": "cuda" if resources.get("GPU") else "cpu"})
+    listed = resources.get("GPU")
+    if has_gpu and not listed:
+        raise StartupError(_UNLISTED)
+    return settings.model_copy(update={"device": "cuda" if listed else "cpu"})
 
 
 def idle_settings(settings: Settings) -> list[str]:
@@ -41,10 +48,7 @@ def check_fit(settings: Settings, resources: Mapping[str, float], has_gpu: bool)
     if (wanted := ranks * settings.cpus_per_worker) > cpus:
         raise StartupError(f"the workers would reserve {wanted:g} CPUs of {cpus:g}; lower --cpus-per-worker")
     if not gpus and has_gpu and settings.device != "cpu":
-        raise StartupError(
-            "this machine has an NVIDIA GPU, but its driver does not list it. nvidia-smi should say why; "
-            "--device cpu serves without the GPU"
-        )
+        raise StartupError(_UNLISTED)
     if not gpus and settings.device == "cuda":
         raise StartupError("--device is cuda, but Ray finds no GPU on this machine")
     if gpus and settings.device != "cpu" and ranks > gpus * int(1 / settings.gpus_per_worker):

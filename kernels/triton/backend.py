@@ -4,6 +4,7 @@ Rows may be strided. Scratch comes from torch's allocator, which is safe inside 
 """
 
 import math
+import os
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ _ROPE_TOKENS = 8
 VOCAB_TILE = 4096
 # Decode takes a batch in several rounds if the states of its splits would need more than this.
 SPLIT_SCRATCH_BYTES = 256 << 20
+# Triton's own switches, which hold Hopper and Blackwell to the matrix instruction that short tiles use.
+ONE_INSTRUCTION = ("DISABLE_MMA_V3", "DISABLE_MMA_V5")
 
 
 def _stride(matrix: Tensor) -> int:
@@ -68,7 +71,8 @@ class TritonKernels(Kernels):
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def identity(self) -> dict[str, str]:
-        return {"device": f"cuda-sm_{self.chip.capability}", "triton": triton.__version__}
+        switches = {name: os.environ[name] for name in ONE_INSTRUCTION if name in os.environ}
+        return {"device": f"cuda-sm_{self.chip.capability}", "triton": triton.__version__, **switches}
 
     def pack_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         packed = weight.to(self.device, memory_format=torch.contiguous_format, copy=True)
@@ -231,7 +235,8 @@ class TritonKernels(Kernels):
         grid, tiled = (rows, num_tiles), {"TILE": tile, "TILES": power_of_two(num_tiles), "num_warps": 8}
         peaks, best_scores = self._scratch(torch.float32, *grid), self._scratch(torch.float32, *grid)
         best_ids, counts = self._scratch(torch.int32, *grid), self._scratch(torch.int32, rows)
-        listed, cutoffs = self._scratch(torch.float32, rows, vocab_size), self._scratch(torch.float32, rows)
+        listed, spare = (self._scratch(torch.float32, rows, vocab_size) for _ in range(2))
+        cutoffs = self._scratch(torch.float32, rows)
         limit, limits = state.vocab_limit, (state.min_p, state.top_k, state.top_p)
 
         arguments: tuple[Any, ...] = (scores, seats, limit, peaks, counts, stride)
@@ -249,7 +254,7 @@ class TritonKernels(Kernels):
             stride,
         )
         self.launch(sampling.list_gaps, grid, *arguments, **tiled)
-        arguments = (seats, *limits, counts, listed, cutoffs, vocab_size)
+        arguments = (seats, *limits, counts, listed, spare, cutoffs, vocab_size)
         self.launch(sampling.find_cutoff, (rows,), *arguments, TILE=tile, num_warps=16)
         arguments = (scores, seats, positions, limit, state.temperature, state.seed, state.choice)
         self.launch(

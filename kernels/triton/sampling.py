@@ -108,15 +108,49 @@ def _weigh(listed: tl.tensor, count: int, bound: int, BY_MASS: tl.constexpr, TIL
 
 
 @triton.jit
-def _least_bound(
-    listed: tl.tensor, count: int, target: int, high: int, BY_MASS: tl.constexpr, TILE: tl.constexpr
+def _keep(
+    listed: tl.tensor, out: tl.tensor, count: int, low: int, high: int, TILE: tl.constexpr
 ) -> tl.tensor:
-    """Bisect for the smallest gap that weighs `target`. Gaps are not negative, so their bits order them."""
+    """Pack the gaps whose bits are from `low` to `high`, even in place. Gives (count, least, most)."""
+    kept, least, most = tl.zeros_like(count), high, low
+    for start in range(0, count, TILE):
+        places = start + tl.arange(0, TILE)
+        gaps = tl.load(listed + places, places < count, float("inf"))
+        bits = gaps.to(tl.int32, bitcast=True)
+        inside = (bits >= low) & (bits <= high)
+        tl.debug_barrier()
+        tl.store(out + kept + tl.cumsum(inside.to(tl.int32), 0) - 1, gaps, inside)
+        kept += tl.sum(inside.to(tl.int32), 0)
+        least = tl.minimum(least, tl.min(tl.where(inside, bits, high), 0))
+        most = tl.maximum(most, tl.max(tl.where(inside, bits, low), 0))
+    tl.debug_barrier()
+    return kept, least, most
+
+
+@triton.jit
+def _least_bound(
+    listed: tl.tensor,
+    spare: tl.tensor,
+    count: int,
+    target: int,
+    high: int,
+    BY_MASS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """Bisect for the smallest gap that weighs `target`. Gaps are not negative, so their bits order them.
+
+    Each round moves the gaps still in question to `spare`, so only the first few read a long list.
+    """
     low = tl.zeros_like(high)
     while low < high:
-        middle = low + (high - low) // 2
-        enough = _weigh(listed, count, middle, BY_MASS, TILE) >= target
+        mean = (low.to(tl.float32, bitcast=True) + high.to(tl.float32, bitcast=True)) * 0.5
+        middle = tl.maximum(low, tl.minimum(mean.to(tl.int32, bitcast=True), high - 1))
+        weight = _weigh(listed, count, middle, BY_MASS, TILE)
+        enough = weight >= target
+        target -= tl.where(enough, 0, weight)
         low, high = tl.where(enough, low, middle + 1), tl.where(enough, middle, high)
+        count, low, high = _keep(listed, spare, count, low, high, TILE)
+        listed = spare
     return high
 
 
@@ -128,6 +162,7 @@ def find_cutoff(
     top_p: tl.tensor,
     counts: tl.tensor,
     listed: tl.tensor,
+    spare: tl.tensor,
     cutoffs: tl.tensor,
     vocab_size: int,
     TILE: tl.constexpr,
@@ -136,12 +171,15 @@ def find_cutoff(
     seat, count = tl.load(seats + row), tl.load(counts + row)
     k, p = tl.load(top_k + seat), tl.load(top_p + seat)
     listed += row * vocab_size
+    spare += row * vocab_size
     bound = _window(tl.load(min_p + seat)).to(tl.int32, bitcast=True)
     if (k > 0) & (k < count):
-        bound = _least_bound(listed, count, k, bound, False, TILE)
+        bound = _least_bound(listed, spare, count, k, bound, False, TILE)
+        if p < 1:
+            count, _, _ = _keep(listed, listed, count, tl.zeros_like(bound), bound, TILE)
     if (p < 1) & (count > 0):
         share = p.to(tl.float64) * _weigh(listed, count, bound, True, TILE).to(tl.float64)
-        bound = _least_bound(listed, count, tl.ceil(share).to(tl.int64), bound, True, TILE)
+        bound = _least_bound(listed, spare, count, tl.ceil(share).to(tl.int64), bound, True, TILE)
     tl.store(cutoffs + row, bound.to(tl.float32, bitcast=True))
 
 

@@ -24,13 +24,14 @@ def local_engine(settings, device=None):
     config = open_checkpoint(settings).config
     if settings.device == "cuda":
         startup = GpuStartup(config, Group(0, 1, None, "127.0.0.1", 1))
-        runner, blocks = startup.runner, startup.count_blocks()
+        runner = startup.runner
+        startup.allocate_cache(startup.count_blocks())
     else:
         device = device or Host(CpuKernels(settings.threads_per_worker or 2))
         runner = Runner(config, device, SingleRank())
-        blocks = count_blocks(config, runner.num_kv_heads, Room(256 << 20))
+        runner.allocate_cache(count_blocks(config, runner.num_kv_heads, Room(256 << 20)))
     engine = LocalEngine(
-        runner, blocks, settings.plans_in_flight, settings.max_decode_steps, settings.enable_prefix_caching
+        runner, settings.plans_in_flight, settings.max_decode_steps, settings.enable_prefix_caching
     )
     for cache in runner.caches:
         cache.keys.fill_(float("nan"))

@@ -97,10 +97,12 @@ class SimulatedGpu(TorchDispatchMode):
         tensor = torch.empty(shape, dtype=dtype)
         storage = tensor.untyped_storage()
         if home is self._own:
-            if storage.nbytes() > min(self.fraction * self.total_bytes - self.held, self.free_bytes):
+            size = storage.nbytes()
+            size += -size % (2 << 20) if size >= 10 << 20 else 0  # As torch's allocator rounds.
+            if size > min(self.fraction * self.total_bytes - self.held, self.free_bytes):
                 raise torch.OutOfMemoryError("CUDA out of memory")
-            self._count(storage.nbytes())
-            weakref.finalize(storage, self._count, -storage.nbytes())
+            self._count(size)
+            weakref.finalize(storage, self._count, -size)
         home.add(storage)
         storage.fill_(0xFF)  # NaN, or -1.
         return tensor
@@ -203,6 +205,7 @@ def installed(cpu_kernels=False):
         torch.cuda,
         set_device=_start,
         device_count=lambda: 2,
+        current_device=lambda: 0,
         get_device_capability=lambda index: (properties.major, properties.minor),
         get_device_properties=lambda index: properties,
         get_device_name=lambda index: properties.name,

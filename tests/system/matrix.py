@@ -89,7 +89,7 @@ LAYOUTS = {
     "preemption with no cache": {**_TIGHT, "enable_prefix_caching": False, "max_num_batched_tokens": 16},
 }
 # On a simulated GPU: queued work, results that come a plan late, and padded batches replayed from graphs.
-GPU = {"device": "cuda", "gpu_memory_utilization": 0.002, "max_num_seqs": 12}
+GPU = {"device": "cuda", "gpu_memory_utilization": 0.006, "max_num_seqs": 12}
 GPU_LAYOUTS = {
     "graphs": GPU,
     "eager, synchronous": {**GPU, "enforce_eager": True, "async_scheduling": False},

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,10 +14,10 @@ from seriatim.workers.collectives import ThroughHost
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.devices.host import Host
 from seriatim.workers.errors import StartupError
-from seriatim.workers.nccl import Nccl, import_nccl
+from seriatim.workers.nccl import import_nccl, interface_of
 from seriatim.workers.watchdog import Watchdog
 from tests.support import simulated_gpu
-from tests.support.ranks import on_ranks
+from tests.support.ranks import in_processes, on_ranks
 
 
 @pytest.fixture(params=["gloo", "gloo from a simulated GPU", "simulated NCCL", "NCCL"])
@@ -29,12 +30,14 @@ def together(request):
             return Host(None), group.over_gloo()
         gpu = Gpu(torch.bfloat16, group.rank)
         if "NCCL" in kind:
-            return gpu, Nccl(group.rank, group.size, group.store, group.host)
+            return gpu, group.over_nccl()
         return gpu, ThroughHost(group.over_gloo(), gpu)
 
     def run(size, function, timeout_s=60):
         if kind == "NCCL" and (torch.cuda.device_count() < size or not importlib.util.find_spec("cupy")):
             pytest.skip(f"needs cupy and {size} GPUs")
+        if kind == "NCCL":  # A process captures one graph at a time, so threads will not do.
+            return in_processes(size, lambda group: function(*join(group)), 120)
         done = threading.Barrier(size, timeout=60)
 
         def rank(group):
@@ -115,6 +118,36 @@ def test_a_rank_that_never_comes_is_an_error_and_not_a_hang(together):
                 device.download(out)()
 
     together(2, gather, timeout_s=2)
+
+
+def test_ranks_in_processes_keep_the_contract():
+    """Real NCCL's tests run this way, which would otherwise go untested where there is no GPU."""
+
+    def gather(group):
+        out = torch.zeros(2, 1, dtype=torch.int32)
+        group.over_gloo().all_gather(torch.tensor([group.rank + 5], dtype=torch.int32), out)
+        return group.rank, out.tolist()
+
+    assert in_processes(2, gather) == [(0, [[5], [6]]), (1, [[5], [6]])]
+
+
+def test_a_rank_that_never_joins_nccl_is_an_error_and_not_a_hang():
+    def join(group):
+        if group.rank == 0:
+            with pytest.raises(StartupError, match=r"no answer in 1 s.*NCCL_SOCKET_IFNAME"):
+                group.over_nccl()
+
+    with simulated_gpu.installed():
+        on_ranks(2, join, timeout_s=1)
+
+
+def test_nccl_listens_where_ray_does(monkeypatch):
+    interfaces = {
+        "docker0": [SimpleNamespace(address="172.17.0.1")],
+        "eth1": [SimpleNamespace(address="10.0.0.7")],
+    }
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: interfaces)
+    assert [interface_of(host) for host in ("10.0.0.7", "127.0.0.2", "10.0.0.8")] == ["eth1", "lo", None]
 
 
 def test_the_watchdog_aborts_on_the_librarys_own_error_and_stays_failed():

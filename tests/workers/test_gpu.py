@@ -17,7 +17,6 @@ from seriatim.workers.collectives import SingleRank
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.errors import StartupError
 from seriatim.workers.forward import buckets
-from seriatim.workers.nccl import Nccl
 from seriatim.workers.params import SamplingParams
 from seriatim.workers.runner import Runner
 from tests.support import simulated_gpu
@@ -50,10 +49,11 @@ def test_the_triton_kernels_give_the_same_bytes_from_padded_graphs_on_two_ranks(
 
     def generate(group):
         gpu, alone = Gpu(torch.bfloat16, group.rank), group.size == 1
-        ranks = SingleRank() if alone else Nccl(group.rank, group.size, group.store, group.host)
+        ranks = SingleRank() if alone else group.over_nccl()
         settings = {"cuda_graphs": False, "block_size": 3} if alone else {"max_num_batched_tokens": 7}
         runner = Runner(dataclasses.replace(config, **settings), gpu, ranks)
-        logs = LocalEngine(runner, num_blocks=12, max_passes=2).generate(requests)
+        runner.allocate_cache(12)
+        logs = LocalEngine(runner, max_passes=2).generate(requests)
         replays = simulated_gpu.current().num_replays
         simulated_gpu.stop()
         return repr(logs), replays > 0
@@ -104,15 +104,16 @@ def test_graphs_cover_every_decode_batch_up_to_512_rows():
 @pytest.mark.parametrize(
     ("given", "taken_by_others", "limit"),
     [
-        ({"gpu_memory_utilization": 0.004}, 0, 0.004 * 8 * GIB),
-        ({"gpu_memory_utilization": 0.504, "gpus_per_worker": 0.25}, 0, 0.126 * 8 * GIB - GIB),
-        ({}, 8 * GIB - 540 * MIB, 28 * MIB),
+        ({"gpu_memory_utilization": 0.009}, 0, 0.009 * 8 * GIB),
+        ({"gpu_memory_utilization": 0.52, "gpus_per_worker": 0.25}, 0, 0.13 * 8 * GIB - GIB),
+        ({}, 8 * GIB - 560 * MIB, 48 * MIB),
     ],
     ids=["utilization", "a share, less its context", "what others leave, less a margin"],
 )
 def test_the_cache_takes_what_the_budget_leaves(start, monkeypatch, given, taken_by_others, limit):
     monkeypatch.setattr(simulated_gpu.SimulatedGpu, "taken_by_others", taken_by_others)
     num_blocks = start(**given).scheduler.pool.num_blocks
+    limit -= 28 * MIB  # For the allocator's rounding, which the first case would not survive without.
     assert limit - MIB < num_blocks * (2 * 2 * 3 * 12 * 16 * 2) < limit - 200_000  # The weights' bytes.
 
 
@@ -126,7 +127,7 @@ def test_the_cache_takes_what_the_budget_leaves(start, monkeypatch, given, taken
         ),
         (
             {
-                "gpu_memory_utilization": 0.001,
+                "gpu_memory_utilization": 0.0045,
                 "max_model_len": 40000,
                 "hf_overrides": {"max_position_embeddings": 40000},
             },
@@ -151,6 +152,12 @@ def test_a_device_whose_bits_move_with_the_batch_is_refused(start, monkeypatch):
 
     monkeypatch.setattr(CpuKernels, "linear", drifting)
     with pytest.raises(StartupError, match="different bits in a step of 2 tokens from 2 sequences"):
+        start(num_gpu_blocks_override=8)
+
+
+def test_a_device_that_gives_no_token_is_refused(start, monkeypatch):
+    monkeypatch.setattr(CpuKernels, "linear", lambda kernels, x, weight, out: out.fill_(torch.nan))
+    with pytest.raises(StartupError, match="logits are not finite"):
         start(num_gpu_blocks_override=8)
 
 

@@ -9,8 +9,10 @@ from seriatim.workers.cache_size import Room, gibibytes
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.errors import StartupError
 
-# Left free however high the utilization: allocations round up, and the driver grows a little on its own.
+# Left free however high the utilization: the driver grows a little on its own.
 _MARGIN_BYTES = 512 << 20
+# Torch's allocator rounds a large tensor up to this, and opens segments of ten times as much for others.
+_GRANULE_BYTES = 2 << 20
 # What CUDA is taken to hold outside torch on a shared GPU, where a neighbour would spoil the measurement.
 _SHARED_CONTEXT_BYTES = 1 << 30
 
@@ -20,6 +22,7 @@ class GpuBudget:
 
     def __init__(self, config: WorkerConfig) -> None:
         self._free_at_start, total = torch.cuda.mem_get_info()
+        self._rounding = (2 * config.spec.num_layers + 10) * _GRANULE_BYTES  # Of the cache's tensors.
         self._shared = config.gpus_per_worker < 1
         # As in vLLM, a cache whose size is given takes no notice of the utilization.
         automatic = config.num_blocks is None and config.kv_cache_bytes is None
@@ -56,6 +59,6 @@ class GpuBudget:
         free, held = torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved()
         needed = torch.cuda.max_memory_reserved() - trial_cache_bytes
         outside = _SHARED_CONTEXT_BYTES if self._shared else max(0, self._free_at_start - free - held)
-        room = min(self._bytes - needed - outside, free + held - needed - _MARGIN_BYTES)
+        room = min(self._bytes - needed - outside, free + held - needed - _MARGIN_BYTES) - self._rounding
         figures = f"{self._figures}. The model and its largest step take {gibibytes(needed + outside)}"
         return Room(max(0, room), figures, f"one of {self._raise}")

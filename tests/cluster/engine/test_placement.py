@@ -1,6 +1,6 @@
 import pytest
 
-from seriatim.cluster import Settings
+from seriatim.cluster import Settings, build_app
 from seriatim.cluster.engine.placement import (
     check_fit,
     idle_settings,
@@ -22,19 +22,28 @@ from seriatim.workers.errors import StartupError
     ],
 )
 def test_workers_take_gpus_when_ray_has_them(given, gpus, bundle):
-    assert worker_bundle(with_device(Settings(model="m", **given), {"CPU": 4, "GPU": gpus})) == bundle
+    assert worker_bundle(with_device(Settings(model="m", **given), {"GPU": gpus}, gpus > 0)) == bundle
+
+
+def test_auto_never_falls_to_the_cpu_beside_a_gpu(monkeypatch):
+    monkeypatch.setattr("ray.is_initialized", lambda: True)
+    monkeypatch.setattr("ray.cluster_resources", lambda: {"GPU": 1})
+    settings, _ = build_app({"model": "m"})._bound_deployment.init_args
+    assert settings.device == "cuda"  # So a replacement waits for a GPU, if the only one has gone.
+    with pytest.raises(StartupError, match="Ray does not list it"):
+        with_device(Settings(model="m"), {}, True)
 
 
 def test_settings_for_the_other_device_are_noticed():
     settings = Settings(model="m", enforce_eager=True, threads_per_worker=2)
-    assert idle_settings(with_device(settings, {})) == ["enforce_eager"]
-    assert idle_settings(with_device(settings, {"GPU": 1})) == ["threads_per_worker"]
+    assert idle_settings(with_device(settings, {}, False)) == ["enforce_eager"]
+    assert idle_settings(with_device(settings, {"GPU": 1}, True)) == ["threads_per_worker"]
 
 
 @pytest.mark.parametrize(
     ("given", "gpus", "has_gpu", "message", "cure"),
     [
-        ({}, 0, True, "driver does not list it", {"device": "cpu"}),
+        ({}, 0, True, "Ray does not list it", {"device": "cpu"}),
         ({"device": "cuda"}, 0, False, "finds no GPU", {"device": "auto"}),
         (
             {"tensor_parallel_size": 4},
