@@ -37,7 +37,8 @@ class FakeWorker:
         assert sum(row.num_tokens for row in plan.rows) <= self.config.max_num_batched_tokens
         for a in plan.admissions:
             assert a.seat < self.config.max_num_seqs
-            self.seats[a.seat] = Seated(a, a.params, list(a.tokens), a.num_computed, a.next_record, None), []
+            seated = Seated(a, a.params, list(a.tokens), a.num_computed, a.num_computed, a.next_record, None)
+            self.seats[a.seat] = seated, []
         for row in plan.rows:
             seated, table = self.seats[row.seat]
             assert (seated.admission.sequence, seated.admission.epoch) == (row.sequence, row.epoch)
