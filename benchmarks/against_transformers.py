@@ -5,9 +5,7 @@ python benchmarks/against_transformers.py [--workloads batch ...] [--rounds N] [
 
 import argparse
 import asyncio
-import re
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -21,22 +19,7 @@ from transformers import AutoModelForCausalLM
 from seriatim.cluster.bench.client import Target, run_load
 from seriatim.cluster.bench.report import summarise
 from seriatim.cluster.bench.workload import WORKLOADS, Workload
-
-
-@contextmanager
-def server(model: str, flags: list[str]) -> Iterator[tuple[str, psutil.Process]]:
-    command = [sys.executable, "-m", "seriatim.cluster.cli", "serve", model, "--port", "0", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            ready = next(
-                filter(None, (re.search(r"ready at (\S+)\. ", line) for line in process.stdout or ())), None
-            )
-            if ready is None:
-                sys.exit("the server did not start")
-            yield ready[1], psutil.Process(process.pid)
-        finally:
-            process.terminate()
-            process.communicate()
+from serving import server
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """An ingress replica's side of a request: one open call to an engine, and tokens from its output actor."""
 
 import asyncio
+import dataclasses
 from typing import Any
 
 from seriatim.cluster.api.view import Events
+from seriatim.cluster.engine.request import EngineRequest, GrammarWanted
 from seriatim.cluster.errors import RequestError, brief, unavailable
 from seriatim.cluster.output.receiver import Inbox, Receiver
 from seriatim.cluster.text.reply import Reply
@@ -26,7 +28,7 @@ class EngineClient:
             yield events
             return
         async with self._receiver.open(request.request_id, len(request.choices)) as inbox:
-            call = self._engine.generate.remote(request, inbox.actor)
+            call = _Call(self._engine, request, inbox.actor)
             watchers = [
                 asyncio.create_task(w) for w in (_watch(call, inbox), self._wait_for_engine(reply, inbox))
             ]
@@ -73,10 +75,27 @@ class EngineClient:
             await asyncio.sleep(_PATIENCE_S)
 
 
-async def _watch(call: Any, inbox: Inbox) -> None:
+class _Call:
+    """A grammar can take megabytes, so it is sent only to an engine that asks for it."""
+
+    def __init__(self, engine: Any, request: EngineRequest, output: Any) -> None:
+        self._engine, self._request, self._output = engine, request, output
+        self._response = engine.generate.remote(dataclasses.replace(request, grammar=None), output)
+
+    async def outcome(self) -> Any:
+        if isinstance(outcome := await self._response, GrammarWanted):
+            self._response = self._engine.generate.remote(self._request, self._output)
+            return await self._response
+        return outcome
+
+    def cancel(self) -> None:
+        self._response.cancel()
+
+
+async def _watch(call: _Call, inbox: Inbox) -> None:
     """Turn a failed call, or tokens that never come, into an explicit error."""
     try:
-        outcome = await call
+        outcome = await call.outcome()
     except Exception as error:
         outcome = unavailable(f"the engine was lost ({brief(error)})")
     if not isinstance(outcome, RequestError):

@@ -58,7 +58,7 @@ class Ingress:
         view, _ = await self._service.accept(kind, endpoint, request)
         if view.streamed:
             raise bad_field("stream", "is true, so call the method that ends in _stream")
-        return await view.whole(self._service.source.events(view.reply))
+        return await view.whole(self._service.events(view))
 
     async def _stream(
         self, kind: Any, endpoint: Callable[..., View], request: Any
@@ -68,7 +68,7 @@ class Ingress:
         elif isinstance(request, Mapping):
             request = {**request, "stream": True}
         view, _ = await self._service.accept(kind, endpoint, request)
-        async with aclosing(view.stream(self._service.source.events(view.reply))) as batches:
+        async with aclosing(view.stream(self._service.events(view))) as batches:
             async for batch in batches:
                 for chunk in batch:
                     yield chunk

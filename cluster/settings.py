@@ -44,6 +44,17 @@ Dtype = Annotated[
 ]
 
 
+class StructuredOutputsConfig(BaseModel):
+    """vLLM's keys. Only the whitespace is left to choose: the engine follows from the constraint."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    disable_any_whitespace: bool = False
+    backend: str = "auto"
+    disable_fallback: bool = False
+    disable_additional_properties: bool = False
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False)
 
@@ -78,6 +89,13 @@ class Settings(BaseModel):
     )
     allow_control_tokens_in_messages: bool = Field(
         False, description="Read a control token's spelling in a message as that token, and not as text."
+    )
+    structured_outputs_config: Annotated[StructuredOutputsConfig, BeforeValidator(_json_object)] = Field(
+        default_factory=StructuredOutputsConfig,
+        description="A JSON object. Its `disable_any_whitespace` puts all constrained JSON on one line.",
+    )
+    grammar_timeout_s: float = Field(
+        5, gt=0, le=3600, description="Seconds of processor time in which a schema or grammar must compile."
     )
     max_model_len: Count | None = Field(
         None,

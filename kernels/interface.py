@@ -101,6 +101,18 @@ class Logprobs:
     top_values: Tensor  # [rows, max top], float32
 
 
+def row_stride(matrix: Tensor) -> int:
+    if matrix.stride(1) != 1 and matrix.shape[1] > 1:
+        raise ValueError(f"kernels need each row contiguous, not strides {matrix.stride()}")
+    return matrix.stride(0)
+
+
+def check_masks(scores: Tensor, rows: Tensor, masks: Tensor, vocab_size: int) -> None:
+    if len(masks) != len(rows) or vocab_size > min(scores.shape[1], 32 * masks.shape[1]):
+        shapes = f"masks {tuple(masks.shape)} and scores {tuple(scores.shape)}"
+        raise ValueError(f"{shapes} do not cover {len(rows)} rows of {vocab_size} tokens")
+
+
 class Kernels(ABC):
     """Logits and the residual stream are always float32. Other activations are of `activation_dtype`."""
 
@@ -156,8 +168,11 @@ class Kernels(ABC):
         """Add biases, then apply penalties. `positions` are those of the tokens about to be picked."""
 
     @abstractmethod
-    def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor) -> None:
-        """In scores[rows[i]], set id t to -inf unless bit t % 32 of masks[i, t // 32] is set."""
+    def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor, vocab_size: int) -> None:
+        """In scores[rows[i]], set id t to -inf unless bit t % 32 of masks[i, t // 32] is set.
+
+        Ids from `vocab_size` up are padding: they have no bit, and become -inf. Both may have strided rows.
+        """
 
     @abstractmethod
     def sample(

@@ -35,6 +35,6 @@ def warm_up(kernels: Kernels, dtype: torch.dtype) -> None:
     fields |= {"vocab_limit": index + 1, "seed": zeros(torch.int64)}
     state, token = SamplingState(**fields), zeros(torch.int32)
     kernels.adjust_logits(logits, index, index, state, scores)
-    kernels.apply_mask(scores, index, table)
+    kernels.apply_mask(scores, index, table, _WIDTH)
     kernels.sample(scores, index, index, state, token)
     kernels.logprobs(logits, index, index, Logprobs(zeros(torch.float32), token, table, scores))

@@ -1,12 +1,14 @@
 """The Worker actor: a thin shell round a Runner."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import ray
 
 from seriatim.workers.config import WorkerConfig
+from seriatim.workers.grammar.compiled import CompiledGrammar
 from seriatim.workers.plan import Plan, PlanResult
 
 if TYPE_CHECKING:
@@ -48,6 +50,7 @@ class Worker:
 
     def load(self, group_name: str, places: list[Place], threads: int) -> Loaded:
         """`group_name` is unique to these ranks, and `places` says where each of them is."""
+        import seriatim.workers.grammar.engines  # noqa: F401  (Later, the import would stall every stream.)
         from seriatim.workers.rendezvous import RayStore
         from seriatim.workers.startup import CpuStartup, GpuStartup, Group
 
@@ -70,6 +73,15 @@ class Worker:
     def allocate_cache(self, num_blocks: int) -> None:
         with self._startup.runner.communicator.watched(self._timeout_s + _GRACE_S):
             self._startup.allocate_cache(num_blocks)
+
+    def add_grammar(self, compiled: CompiledGrammar) -> None:
+        self._startup.runner.grammars.add(compiled)
+
+    def has_grammar(self, key: str) -> bool:
+        return self._startup.runner.grammars.is_ready(key)
+
+    def drop_grammars(self, keys: Sequence[str]) -> None:
+        self._startup.runner.grammars.drop(keys)
 
     def execute(self, plan: Plan | None) -> PlanResult | None:
         """Every rank reaches the same result, so only rank 0 sends it."""

@@ -15,7 +15,24 @@ def mask_words(vocab_size: int) -> int:
     return -(-vocab_size // 32)
 
 
-def _clear(bits: npt.NDArray[np.uint8], tokens: Iterable[int]) -> None:
+def mask_of(tokens: Iterable[int], vocab_size: int) -> Mask:
+    allowed = np.zeros(32 * mask_words(vocab_size), np.bool_)
+    allowed[list(tokens)] = True
+    return np.packbits(allowed, bitorder="little").view(np.int32)
+
+
+def has_bit(mask: Mask, token: int) -> bool:
+    return bool(mask.item(token >> 5) >> (token & 31) & 1)
+
+
+def set_bits(mask: Mask, tokens: Iterable[int]) -> None:
+    bits = mask.data.cast("B")
+    for token in tokens:
+        bits[token >> 3] |= 1 << (token & 7)
+
+
+def clear_bits(mask: Mask, tokens: Iterable[int]) -> None:
+    bits = mask.data.cast("B")
     for token in tokens:
         bits[token >> 3] &= 0xFF ^ 1 << (token & 7)
 
@@ -23,17 +40,16 @@ def _clear(bits: npt.NDArray[np.uint8], tokens: Iterable[int]) -> None:
 @lru_cache(maxsize=16)  # A request's choices all ask for the same.
 def _tables(
     allowed_ids: tuple[int, ...] | None, bad_words: tuple[tuple[int, ...], ...], vocab_size: int
-) -> tuple[npt.NDArray[np.uint8], dict[int, list[tuple[list[int], int]]]]:
+) -> tuple[Mask, dict[int, list[tuple[list[int], int]]]]:
     """What is allowed anywhere, and each longer bad word's lead and last token, by the lead's own last."""
-    allowed = np.full(32 * mask_words(vocab_size), allowed_ids is None)
-    allowed[list(allowed_ids or ())] = True
+    allowed = ~mask_of((), vocab_size) if allowed_ids is None else mask_of(allowed_ids, vocab_size)
     endings: dict[int, list[tuple[list[int], int]]] = {}
     for *lead, last in bad_words:
         if lead:
             endings.setdefault(lead[-1], []).append((lead, last))
         else:
-            allowed[last] = False
-    return np.packbits(allowed, bitorder="little"), endings
+            clear_bits(allowed, [last])
+    return allowed, endings
 
 
 class TokenFilter:
@@ -45,15 +61,14 @@ class TokenFilter:
 
     @staticmethod
     def is_needed(params: SamplingParams) -> bool:
-        return params.allowed_token_ids is not None or bool(params.bad_words) or params.min_tokens > 0
+        listed = params.allowed_token_ids is not None or bool(params.bad_words)
+        return listed or params.min_tokens > 0 or params.grammar is not None
 
     def fill(self, tokens: Sequence[int], prompt_len: int, out: Mask) -> None:
         params, num_output = self._params, len(tokens) - prompt_len
-        bits = out.view(np.uint8)
-        bits[:] = self._allowed
-        if num_output < params.min_tokens:
-            _clear(bits, params.stop_token_ids | params.eos_token_ids)
-        endings = self._endings.get(tokens[-1], ())
-        _clear(
-            bits, (last for lead, last in endings if len(lead) <= num_output and tokens[-len(lead) :] == lead)
-        )
+        out[:] = self._allowed
+        if num_output < params.min_tokens and params.grammar is None:  # A grammar may have to end sooner.
+            clear_bits(out, params.end_token_ids)
+        if endings := self._endings.get(tokens[-1]):
+            fitting = ((lead, last) for lead, last in endings if len(lead) <= num_output)
+            clear_bits(out, (last for lead, last in fitting if tokens[-len(lead) :] == lead))

@@ -29,13 +29,23 @@ class SamplingParams:
     logprobs: int | None = None  # How many alternatives to list beside each token.
     prompt_logprobs: int | None = None
     vocab_limit: int | None = None  # Ids from here up are the model's padding, and are never sampled.
+    grammar: str | None = None  # The key of one that the workers hold.
 
     def first_record(self, prompt_len: int) -> int:
         """The position of the first token to report. Nothing predicts position 0."""
         return prompt_len if self.prompt_logprobs is None else 1
 
     def stops_at(self, token: int) -> bool:
-        return token in self.stop_token_ids or (token in self.eos_token_ids and not self.ignore_eos)
+        """Under a grammar, ignore_eos works through the mask."""
+        heeded = not self.ignore_eos or self.grammar is not None
+        return token in self.stop_token_ids or (token in self.eos_token_ids and heeded)
+
+    @property
+    def end_token_ids(self) -> frozenset[int]:
+        return self.stop_token_ids | self.eos_token_ids
+
+    def may_end(self, token: int, num_output: int) -> bool:
+        return num_output >= self.min_tokens and (token in self.stop_token_ids or not self.ignore_eos)
 
     def check_numbers(self, vocab_size: int, max_logprobs: int) -> None:
         """Raise ValueError unless every value is one the kernels can take. They check nothing themselves."""
@@ -77,7 +87,7 @@ class SamplingParams:
             "logit_bias": [token for token, _ in self.logit_bias],
             "allowed_token_ids": self.allowed_token_ids or (),
             "bad_words": [token for word in self.bad_words for token in word],
-            "stop_token_ids": self.stop_token_ids | self.eos_token_ids,
+            "stop_token_ids": self.end_token_ids,
         }
         for name, ids in id_lists.items():
             if not all(0 <= token < vocab_size for token in ids):

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 from seriatim.workers.params import SamplingParams
 
 FinishReason = Literal["stop", "length"]
-# Why a position has no token: the masks left none, or the logits were not finite.
-Failure = Literal["masked", "overflow"]
+# Why a position has no token: the masks left none, the logits were not finite, or the grammar cost too much.
+Failure = Literal["masked", "overflow", "grammar"]
 # Padding rows write here, so the block pool never hands it out.
 NULL_BLOCK = 0
 
@@ -72,6 +72,8 @@ class RowResult(NamedTuple):
     epoch: int
     num_computed: int
     records: tuple[TokenRecord, ...]
+    # Its grammar is holding up the others. Each rank has its own clock, so only the scheduler acts on that.
+    too_slow: bool = False
 
 
 @dataclass(frozen=True, slots=True)

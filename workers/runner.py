@@ -51,6 +51,7 @@ class Runner:
 
         self._model = Decoder(config, parameters, sharding, rank, kernels)
         self._seats = Seats(config, device)
+        self.grammars = self._seats.grammars
         self._forward = Forward(config, self._model, self._seats, device, communicator)
         self._sampler = Sampler(config, self._seats.sampling, device)
         self._logit_rows = IntBuffer(config.max_num_seqs, device)

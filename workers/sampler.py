@@ -71,13 +71,19 @@ class Sampler:
 
     def _mask(self, scores: Tensor, sequences: Sequence[Seated]) -> None:
         rows: list[int] = []
+        vocab_size = 0
         for row, seated in enumerate(sequences):
-            if seated.filter is not None:
-                seated.filter.fill(seated.tokens, seated.admission.prompt_len, self._host_masks[len(rows)])
-                rows.append(row)
+            if seated.filter is None:
+                continue
+            mask, prompt_len = self._host_masks[len(rows)], seated.admission.prompt_len
+            seated.filter.fill(seated.tokens, prompt_len, mask)
+            if seated.grammar is not None:
+                seated.grammar.narrow(seated.tokens, prompt_len, mask)
+            rows.append(row)
+            vocab_size = max(vocab_size, seated.params.vocab_limit or scores.shape[1])
         if rows:
             masks = self._device.upload(self._host_masks[: len(rows)], self._masks[: len(rows)])
-            self._kernels.apply_mask(scores, self._masked_rows.fill(rows), masks)
+            self._kernels.apply_mask(scores, self._masked_rows.fill(rows), masks, vocab_size)
 
     def _fetch(
         self, logits: Tensor, tokens: Tensor, sequences: Sequence[Seated], wanted: Sequence[int | None]
@@ -96,7 +102,9 @@ class Sampler:
         ):
             if seated.finished:
                 continue
-            if token == NO_TOKEN:
+            if token == NO_TOKEN and seated.grammar is not None and seated.grammar.has_failed:
+                seated.fail("grammar")
+            elif token == NO_TOKEN:
                 (logits,) = self._device.download(report.logits[row])()
                 seated.fail("masked" if np.isfinite(logits).all() else "overflow")
             elif top is None:

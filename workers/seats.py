@@ -9,6 +9,8 @@ from torch import Tensor
 from seriatim.kernels.interface import NO_TOKEN, SamplingState
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.devices.base import Device
+from seriatim.workers.grammar.matcher import GrammarFilter
+from seriatim.workers.grammar.store import GrammarStore
 from seriatim.workers.masks import TokenFilter
 from seriatim.workers.params import MAX_LOGIT_BIASES, SamplingParams
 from seriatim.workers.plan import NULL_BLOCK, Admission, Failure, FinishReason, Plan, RowResult, TokenRecord
@@ -34,6 +36,7 @@ class Seated:
     num_launched: int
     next_record: int
     filter: TokenFilter | None
+    grammar: GrammarFilter | None = None
     num_blocks: int = 0
     finished: bool = False
     records: list[TokenRecord] = field(default_factory=list)
@@ -58,7 +61,8 @@ class Seated:
 
     def take_result(self) -> RowResult:
         records, self.records = tuple(self.records), []
-        return RowResult(self.admission.sequence, self.admission.epoch, self.num_computed, records)
+        too_slow = self.grammar is not None and self.grammar.is_too_slow
+        return RowResult(self.admission.sequence, self.admission.epoch, self.num_computed, records, too_slow)
 
 
 class Seats:
@@ -72,6 +76,7 @@ class Seats:
             return torch.full((count, width), value, dtype=dtype, device=device.kernels.device)
 
         self._device, self._vocab_size = device, config.spec.vocab_size
+        self.grammars = GrammarStore()
         self._seated: dict[int, Seated] = {}
         # The host's copy of each seat's single values, so that one upload serves all of a plan's admissions.
         self._values = {name: np.zeros(count, dtype) for name, dtype in (_SETTINGS | _COUNTS).items()}
@@ -120,6 +125,7 @@ class Seats:
             num_launched=admission.num_computed,
             next_record=admission.next_record,
             filter=TokenFilter(params, self._vocab_size) if TokenFilter.is_needed(params) else None,
+            grammar=GrammarFilter(self.grammars.get(params.grammar), params) if params.grammar else None,
         )
         upload(np.array(admission.tokens, np.int32), state.history[seat, : len(admission.tokens)])
         values = self._values

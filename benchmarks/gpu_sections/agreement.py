@@ -92,7 +92,7 @@ def sampler(side: Side) -> Iterator[Tensor]:
     logits, picks = side.draw(rows, vocab, dtype=torch.float32, scale=3), inputs.ints(kernels, [-2] * rows)
     kernels.adjust_logits(logits, seats, positions, state, scores := torch.empty_like(logits))
     masks = inputs.ints(kernels, [0x5A5A5A5A] * mask_words(vocab)).view(1, -1)
-    kernels.apply_mask(scores, inputs.ints(kernels, [1]), masks)
+    kernels.apply_mask(scores, inputs.ints(kernels, [1]), masks, vocab - 7)
     kernels.sample(scores, seats, positions, state, picks)
     kernels.logprobs(
         logits, picks, inputs.ints(kernels, [20] * rows), out := inputs.logprobs(kernels, rows, 20)

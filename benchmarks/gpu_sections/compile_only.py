@@ -95,7 +95,7 @@ class _Model:
         self._decoder.forward(tokens, batch, self._caches, SingleRank())
         logits, top = self._decoder.logits(rows, SingleRank()), _ints(num_sequences, 20)
         kernels.adjust_logits(logits, rows, rows, state, logits)
-        kernels.apply_mask(logits, rows, _ints(num_sequences, mask_words(logits.shape[1])))
+        kernels.apply_mask(logits, rows, _ints(num_sequences, mask_words(logits.shape[1])), logits.shape[1])
         kernels.sample(logits, rows, rows, state, rows)
         kernels.logprobs(logits, rows, rows, Logprobs(rows.float(), rows, top, top.float()))
 

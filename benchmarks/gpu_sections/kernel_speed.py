@@ -149,7 +149,7 @@ def _adjusting(gpu: Gpu, spec: ModelSpec, rows: int) -> Iterator[Timing]:
     banned = logits > 0
     yield (
         f"mask, {rows} rows",
-        microseconds(gpu, lambda: kernels.apply_mask(scores, seats, masks)),
+        microseconds(gpu, lambda: kernels.apply_mask(scores, seats, masks, spec.vocab_size)),
         microseconds(gpu, lambda: scores.masked_fill_(banned, -torch.inf)),
     )
     table, out = (inputs.noise(kernels, count, spec.hidden_size) for count in (spec.vocab_size, rows))

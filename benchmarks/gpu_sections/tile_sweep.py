@@ -1,10 +1,12 @@
 """Every linear tile and some of its variants at every size, for tuning kernels/triton/tiles.py."""
 
 from dataclasses import replace
+from itertools import islice
 
 import torch
 
 from gpu_sections.kernel_speed import linear_problems
+from gpu_sections.shapes import MODELS
 from seriatim.kernels.triton import tiles
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.models.spec import ModelSpec
@@ -21,7 +23,9 @@ def run(spec: ModelSpec) -> bool:
     ]
     candidates = list(filter(None, dict.fromkeys(variants)))
     print("| layer | rows | cuBLAS, µs | chosen, µs | the fastest three |\n|---|---|---|---|---|")
-    for name, rows, columns, problem in linear_problems(gpu, spec):
+    for name, rows, columns, problem in islice(
+        linear_problems(gpu, spec), 1 if spec == MODELS["toy"] else None
+    ):
         tallest = max(16, tiles.power_of_two(rows))
         times = {
             tile: problem.ours(tile) for tile in candidates if min(tallest // 4, 64) <= tile.rows <= tallest

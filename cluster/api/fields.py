@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    model_validator,
+)
 
 from seriatim.workers.params import MAX_LOGIT_BIASES, MAX_SCALE
 
@@ -36,16 +45,11 @@ _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]
 TokenCount = Annotated[Int, Field(le=2**31)]
 Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
+JsonSchema = dict[str, Any] | StrictBool | str
+Choices = Annotated[Items[str], Field(min_length=1)]
 
 # Fields of OpenAI's or vLLM's that would change the output, with the values that ask for nothing.
 UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
-    "response_format": ({"type": "text"}, {}),
-    "structured_outputs": ({},),
-    "structural_tag": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
     "guided_whitespace_pattern": (),
     "use_beam_search": (False,),
     "length_penalty": (1,),
@@ -75,7 +79,9 @@ BOOKKEEPING = frozenset(
 class Fields(BaseModel):
     """A JSON object in a request. A null is the same as leaving the field out."""
 
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False, protected_namespaces=())
+    model_config = ConfigDict(
+        extra="allow", allow_inf_nan=False, serialize_by_alias=True, protected_namespaces=()
+    )
 
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     bookkeeping: ClassVar[frozenset[str]] = frozenset()
@@ -100,6 +106,35 @@ class StreamOptions(Fields):
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+
+class JsonSchemaFormat(Fields):
+    bookkeeping = frozenset({"name", "description", "strict"})  # Every schema is enforced strictly.
+
+    schema_: JsonSchema | None = Field(None, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"] = "text"
+    json_schema: JsonSchemaFormat | None = None
+    format: dict[str, Any] | None = None
+    structures: Items[dict[str, Any]] = []
+    triggers: Items[str] = []
+
+
+class StructuredOutputs(Fields):
+    unsupported = {"whitespace_pattern": ()}
+    bookkeeping = frozenset(
+        {"disable_fallback", "disable_additional_properties", "_backend", "_backend_was_auto"}
+    )
+
+    json_: JsonSchema | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+    json_object: bool = False
+    structural_tag: dict[str, Any] | str | None = None
+    disable_any_whitespace: bool = False
 
 
 class GenerationRequest(ModelRequest):
@@ -134,6 +169,13 @@ class GenerationRequest(ModelRequest):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: Phrase | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: JsonSchema | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
+    structural_tag: dict[str, Any] | str | None = None
 
 
 class PromptTokensDetails(BaseModel):

@@ -41,7 +41,7 @@ def build_routes(service: Service) -> FastAPI:
 
     async def generate(http: Request, kind: Any, endpoint: Callable[..., View]) -> Response:
         view, unknown = await service.accept(kind, endpoint, await _read_json(http))
-        events = service.source.events(view.reply)
+        events = service.events(view)
         if view.streamed:
             return _EventStream(view.stream(events), _naming(unknown))
         return _json(await view.whole(events), _naming(unknown))

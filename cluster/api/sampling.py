@@ -130,7 +130,7 @@ def _params(model: ServedModel, request: GenerationRequest) -> SamplingParams:
     )
     if params.allowed_token_ids:
         banned = {word[0] for word in params.bad_words if len(word) == 1}
-        banned |= params.stop_token_ids | params.eos_token_ids if params.min_tokens else set()
+        banned |= params.end_token_ids if params.min_tokens else set()
         if all(token in banned or token >= model.vocab_limit for token in params.allowed_token_ids):
             raise bad_field(
                 "allowed_token_ids", "each is padding, or is ruled out by bad_words or min_tokens"

@@ -3,12 +3,15 @@
 import hashlib
 import time
 from collections.abc import Iterable
+from importlib.metadata import version
 from typing import Any
 
 from seriatim.cluster.checkpoint import open_checkpoint
 from seriatim.cluster.errors import RequestError, bad_field
+from seriatim.cluster.grammar.compiler import GrammarCompiler
 from seriatim.cluster.settings import Settings
 from seriatim.cluster.text.tokenizer import Tokenizer
+from seriatim.workers.grammar.compiled import Alphabet
 
 
 class ServedModel:
@@ -25,6 +28,8 @@ class ServedModel:
         self.vocab_limit = min(self.vocab_size, len(self.vocabulary.pieces))
         named = checkpoint.eos_token_ids | {self.tokenizer.eos_token_id}
         self.eos_token_ids = frozenset(t for t in named if t is not None and 0 <= t < self.vocab_size)
+        alphabet = Alphabet.of(self.vocabulary.pieces[: self.vocab_limit], self.vocabulary.special_ids)
+        self.grammars = GrammarCompiler(alphabet, settings.grammar_timeout_s)
         self._created = int(time.time())
         self._identity = repr(
             (
@@ -32,6 +37,8 @@ class ServedModel:
                 self.defaults,
                 sorted(self.eos_token_ids),
                 settings.allow_control_tokens_in_messages,
+                settings.structured_outputs_config.disable_any_whitespace,
+                [version(name) for name in ("xgrammar", "llguidance")],
             )
         )
 

@@ -2,13 +2,18 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from seriatim.cluster.api.fields import ModelRequest
 from seriatim.cluster.api.parsing import parse
 from seriatim.cluster.api.served_model import ServedModel
-from seriatim.cluster.api.view import Events
+from seriatim.cluster.api.view import Events, View
+from seriatim.cluster.errors import RequestError
+from seriatim.cluster.grammar.constraint import Constraint
 from seriatim.cluster.log import logger
+from seriatim.cluster.text.pipeline import Token
 from seriatim.cluster.text.reply import Reply
 
 _Request = TypeVar("_Request", bound=ModelRequest)
@@ -42,3 +47,28 @@ class Service:
         if unknown:
             logger.warning("Ignored unknown fields in a request: %r", unknown)
         return result, unknown
+
+    def events(self, view: View) -> Events:
+        if view.constraint is None:
+            return self.source.events(view.reply)
+        return self._constrained_events(view.reply, view.constraint)
+
+    async def _constrained_events(self, reply: Reply, constraint: Constraint) -> Events:
+        """A choice's finish is passed on only once its answer is known to match."""
+        reply.request = replace(reply.request, grammar=await self.model.grammars.compile(constraint))
+        answers: list[list[Token]] = [[] for _ in reply.request.choices]
+        async with aclosing(self.source.events(reply)) as events:
+            async for deltas in events:
+                for index, delta in enumerate(deltas):
+                    answers[delta.choice] += delta.tokens
+                    if delta.finish_reason != "stop" or isinstance(delta.stop_reason, str):
+                        continue
+                    tokens = answers[delta.choice]
+                    text = b"".join(token.piece for token in tokens[:-1]).decode(errors="replace")
+                    try:
+                        await self.model.grammars.check(constraint, text, [t.record.token_id for t in tokens])
+                    except RequestError as error:
+                        logger.error("%s failed its check: %r", reply.request.request_id, error.message)
+                        yield deltas[:index]
+                        raise
+                yield deltas

@@ -6,8 +6,10 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, ClassVar
 
+from seriatim.cluster.api.constraints import read_constraint
 from seriatim.cluster.api.fields import GenerationRequest, StreamOptions
 from seriatim.cluster.api.logprobs import LogprobFormats
 from seriatim.cluster.api.sampling import text_options
@@ -29,12 +31,17 @@ class View(ABC):
     def __init__(self, model: ServedModel, request: GenerationRequest, choices: tuple[Choice, ...]) -> None:
         if request.stream_options is not None and not request.stream:
             raise bad_field("stream_options", "is only allowed when stream is true")
+        self.constraint = constraint = read_constraint(model, request)
+        if constraint is not None:
+            choices = tuple(replace(c, params=replace(c.params, grammar=constraint.key)) for c in choices)
         self._model, self._fields, self._choices = model, request, choices
         self._formats = LogprobFormats(model.vocabulary, request.return_tokens_as_token_ids)
         self.streamed, self._created = request.stream, int(time.time())
         self._num_tokens = [0] * len(choices)
         engine_request = EngineRequest(f"{self.id_prefix}-{uuid.uuid4().hex}", choices, request.cache_salt)
-        self.reply = Reply(engine_request, model.vocabulary, text_options(request))
+        self.reply = Reply(
+            engine_request, model.vocabulary, text_options(request), constraint.param if constraint else None
+        )
 
     @abstractmethod
     def _body(self, deltas: list[Delta], streamed: bool) -> Json:

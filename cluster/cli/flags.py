@@ -12,6 +12,7 @@ from seriatim.workers.errors import StartupError
 
 _SHORT = {"tensor_parallel_size": ["-tp"]}
 _FIXED_GRAPHS = "decode steps are captured at fixed batch sizes, for any length; see --enforce-eager"
+_OWN_ENGINE = "each constraint goes to an engine that enforces all of it"
 _NO_REQUEST_LOG = "requests are not logged"
 # vLLM's flags that cannot change what is served here: whether each takes a value, and why it is idle.
 IDLE_FLAGS = {
@@ -19,6 +20,8 @@ IDLE_FLAGS = {
     "--max-seq-len-to-capture": (True, _FIXED_GRAPHS),
     "--cpu-offload-gb": (True, "weights are never offloaded"),
     "--disable-custom-all-reduce": (False, "ranks never all-reduce"),
+    "--guided-decoding-backend": (True, _OWN_ENGINE),
+    "--structured-outputs-config.backend": (True, _OWN_ENGINE),
     "--swap-space": (True, "a preempted sequence is computed again, not swapped"),
     "--enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),
     "--no-enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),
@@ -77,7 +80,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
             options["action"] = argparse.BooleanOptionalAction
         elif name == "served_model_name":
             options["nargs"] = "+"
-        if not field.is_required() and field.default:
+        if isinstance(field.default, str | float | int) and field.default:
             options["help"] += f" Default: {field.default}."
         parser.add_argument(flag_of(name), *_SHORT.get(name, ()), **options)
 

@@ -23,6 +23,11 @@ class LocalEngine:
         self.scheduler = Scheduler(runner.config, runner.num_blocks, runner.fingerprint, prefix_caching)
         self._unsent: deque[Plan] = deque()
 
+    def add(self, request: EngineRequest) -> None:
+        if request.grammar is not None:
+            self.runner.grammars.add(request.grammar)
+        self.scheduler.add(request)
+
     def step(self) -> Progress | None:
         """Settle one plan, or return None when idle."""
         in_flight = self.scheduler.in_flight
@@ -37,7 +42,7 @@ class LocalEngine:
         """Run the requests to their ends, and return the records of each one's choices."""
         logs: dict[str, list[list[TokenRecord]]] = {}
         for request in requests:
-            self.scheduler.add(request)
+            self.add(request)
             logs[request.request_id] = [[] for _ in request.choices]
         while progress := self.step():
             for chunk in progress.chunks:

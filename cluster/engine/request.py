@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from seriatim.workers.grammar.compiled import CompiledGrammar
 from seriatim.workers.params import SamplingParams
 
 
@@ -21,12 +22,21 @@ class Choice:
         return self.num_prompt_records + self.params.max_tokens > 0
 
 
+class GrammarWanted:
+    """An engine's answer to a request that left out a grammar which it does not hold."""
+
+
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
     request_id: str
     choices: tuple[Choice, ...]
     cache_salt: str | None = None
     attempt: int = 0
+    grammar: CompiledGrammar | None = None  # It may be left out, for an engine that holds it already.
+
+    @property
+    def grammar_key(self) -> str | None:
+        return self.choices[0].params.grammar if self.choices else None
 
     def check(self, vocab_size: int, max_model_len: int, max_logprobs: int) -> None:
         """Raise ValueError unless every id, number and length is in range."""
@@ -43,4 +53,6 @@ class EngineRequest:
                 raise ValueError(f"a prompt and its max_tokens exceed the context of {max_model_len} tokens")
             if not 0 <= choice.noise < 2**31:
                 raise ValueError(f"the noise index {choice.noise} is out of range")
+            if choice.params.grammar != (self.grammar.key if self.grammar else self.grammar_key):
+                raise ValueError("the choices of a request must all follow its one grammar")
             choice.params.check_numbers(vocab_size, max_logprobs)

@@ -10,7 +10,8 @@ from typing import Any
 from ray.exceptions import RayError
 
 from seriatim.cluster.background import Background
-from seriatim.cluster.engine.request import EngineRequest
+from seriatim.cluster.engine.grammar_cache import GrammarCache
+from seriatim.cluster.engine.request import EngineRequest, GrammarWanted
 from seriatim.cluster.engine.scheduler import Progress, Scheduler
 from seriatim.cluster.engine.worker_group import WorkerGroup
 from seriatim.cluster.errors import RequestError, brief, output_actor_lost, unavailable
@@ -23,7 +24,7 @@ from seriatim.workers.plan import PlanResult
 _PLAN_SECONDS = {"cpu": 0.2, "cuda": 0.02}
 
 # Each choice's final number of records, or why there is none.
-Outcome = tuple[int, ...] | RequestError
+Outcome = tuple[int, ...] | RequestError | GrammarWanted
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class StepLoop:
         self._launched = asyncio.Event()
         self._passes = 1
         self._background = Background()
+        self._grammars = GrammarCache(workers, self._background)
         self._ping: asyncio.Task[None] | None = None
         self._failure: str | None = None
         self._refusal: str | None = None
@@ -48,6 +50,19 @@ class StepLoop:
 
     async def generate(self, request: EngineRequest, output: Any) -> Outcome:
         """Open for the request's life. Cancelling it frees the request."""
+        if (key := request.grammar_key) is None or self._refusal:
+            return await self._generate(request, output)
+        if request.grammar is not None:
+            self._grammars.add(request.grammar)
+        if key not in self._grammars:
+            return GrammarWanted()
+        try:
+            async with self._grammars.held(key):
+                return await self._generate(request, output)
+        except RayError as error:
+            return unavailable(f"the workers could not load the grammar ({brief(error)})")
+
+    async def _generate(self, request: EngineRequest, output: Any) -> Outcome:
         if self._refusal:
             return unavailable(self._refusal)
         try:

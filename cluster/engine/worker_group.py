@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any
 
 import ray
@@ -15,9 +15,11 @@ from seriatim.cluster.settings import Settings
 from seriatim.workers.actor import Loaded, Place, Worker
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.errors import StartupError
+from seriatim.workers.grammar.compiled import CompiledGrammar
 from seriatim.workers.plan import Plan, PlanResult
 
 _WAIT_NOTICE_S = 20
+_GRAMMAR_POLL_S = 0.01
 
 
 class WorkerGroup:
@@ -77,6 +79,21 @@ class WorkerGroup:
     def execute(self, plan: Plan | None) -> Coroutine[Any, Any, PlanResult | None]:
         """Call `Runner.execute` on every rank now. The time limit starts when the result is awaited."""
         return self._first_answer([worker.execute.remote(plan) for worker in self._workers])
+
+    async def load_grammar(self, compiled: CompiledGrammar) -> None:
+        """A worker loads it beside its steps, and its calls run in turn, so it has to be asked again."""
+        shared = ray.put(compiled)
+        await asyncio.gather(*(worker.add_grammar.remote(shared) for worker in self._workers))
+        while True:
+            if all(
+                await asyncio.gather(*(worker.has_grammar.remote(compiled.key) for worker in self._workers))
+            ):
+                return
+            await asyncio.sleep(_GRAMMAR_POLL_S)
+
+    def drop_grammars(self, keys: Sequence[str]) -> None:
+        for worker in self._workers:
+            worker.drop_grammars.remote(keys)
 
     async def ping(self) -> None:
         await self._first_answer([worker.place.remote() for worker in self._workers])

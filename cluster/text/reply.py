@@ -1,27 +1,40 @@
 """A request's chunks, already in order, turned into its events."""
 
 from seriatim.cluster.engine.request import EngineRequest
-from seriatim.cluster.errors import RequestError
+from seriatim.cluster.errors import RequestError, bad_field
 from seriatim.cluster.output.chunk import Chunk
 from seriatim.cluster.text.pipeline import Delta, TextOptions, TextPipeline
 from seriatim.cluster.text.vocabulary import Vocabulary
-from seriatim.workers.plan import TokenRecord
+from seriatim.workers.plan import Failure, TokenRecord
 
-_FAILURES = {
-    "masked": (
-        "allowed_token_ids, bad_words and min_tokens together leave no token to pick",
-        "bad_words",
-        400,
-    ),
-    "overflow": ("the model's logits are not finite; if it runs in float16, try --dtype bfloat16", None, 500),
-}
+
+def _explain(failure: Failure, constrained_by: str | None) -> RequestError:
+    if failure == "overflow":
+        problem = "the model's logits are not finite; if it runs in float16, try --dtype bfloat16"
+        return RequestError(problem, status=500)
+    if constrained_by is None:
+        problem = "allowed_token_ids, bad_words and min_tokens together leave no token to pick"
+        return RequestError(problem, "bad_words")
+    if failure == "grammar":
+        return bad_field(
+            constrained_by, "grew too costly to follow beside other requests", "invalid_constraint"
+        )
+    return bad_field(
+        constrained_by, "leaves no token to pick, after allowed_token_ids, bad_words and stop_token_ids"
+    )
 
 
 class Reply:
     """Each choice gives an opening event, then its text, and ends exactly once."""
 
-    def __init__(self, request: EngineRequest, vocabulary: Vocabulary, options: TextOptions) -> None:
-        self.request = request
+    def __init__(
+        self,
+        request: EngineRequest,
+        vocabulary: Vocabulary,
+        options: TextOptions,
+        constrained_by: str | None = None,
+    ) -> None:
+        self.request, self._constrained_by = request, constrained_by
         choices = request.choices
         self._pipelines = [
             TextPipeline(i, vocabulary, options, choice.params) for i, choice in enumerate(choices)
@@ -51,7 +64,7 @@ class Reply:
         events: list[Delta] = []
         for record in chunk.records:
             if record.failure is not None:
-                self.error = RequestError(*_FAILURES[record.failure])
+                self.error = _explain(record.failure, self._constrained_by)
                 break
             events += self._take(index, record)
             if events and events[-1].finish_reason is not None:

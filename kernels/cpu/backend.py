@@ -21,6 +21,8 @@ from seriatim.kernels.interface import (
     Logprobs,
     Rope,
     SamplingState,
+    check_masks,
+    row_stride,
 )
 
 _CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float32: torch.float32}
@@ -37,6 +39,12 @@ def _array(tensor: Tensor) -> Array:
 
 def _arrays(*tensors: Tensor) -> Sequence[Array]:
     return [_array(tensor) for tensor in tensors]
+
+
+def _strided(matrix: Tensor) -> tuple[Array, int]:
+    """All the memory that a matrix spans, and the distance between its rows."""
+    span = (len(matrix) - 1) * row_stride(matrix) + matrix.shape[1]
+    return matrix.as_strided((span,), (1,)).numpy(), matrix.stride(0)
 
 
 def _stored(tensor: Tensor) -> Array:
@@ -148,8 +156,9 @@ class CpuKernels(Kernels):
             *[self._scratch(logits.shape[1]).view(np.int32)],
         )
 
-    def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor) -> None:
-        sampling.apply_mask(*_arrays(scores, rows, masks))
+    def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor, vocab_size: int) -> None:
+        check_masks(scores, rows, masks, vocab_size)
+        sampling.apply_mask(*_strided(scores), scores.shape[1], _array(rows), *_strided(masks), vocab_size)
 
     def sample(
         self, scores: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor

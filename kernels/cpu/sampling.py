@@ -70,13 +70,19 @@ def adjust_logits(
 
 
 @kernel
-def apply_mask(scores: Array, rows: Array, masks: Array) -> None:
+def apply_mask(
+    scores: Array, score_stride: int, width: int, rows: Array, masks: Array, mask_stride: int, vocab_size: int
+) -> None:
+    """`scores` and `masks` are flat, with their rows so many elements apart."""
     for i in prange(len(rows)):
-        for word in range(-(-scores.shape[1] // 32)):
-            if masks[i, word] != -1:
-                for token in range(32 * word, min(32 * word + 32, scores.shape[1])):
-                    if not masks[i, word] >> (token & 31) & 1:
-                        scores[rows[i], token] = -np.inf
+        own, words = scores[rows[i] * score_stride :][:width], masks[int64(i) * mask_stride :]
+        for word in range(-(-vocab_size // 32)):
+            bits, part = words[word], own[32 * word : min(32 * word + 32, vocab_size)]
+            if bits != -1:
+                for bit in range(len(part)):
+                    part[bit] = part[bit] if bits >> bit & 1 else -np.inf
+        for token in range(vocab_size, width):
+            own[token] = -np.inf
 
 
 @routine

@@ -97,9 +97,9 @@ class ReferenceKernels(Kernels):
         for row in range(len(logits)):
             out[row] = sampling.adjust(logits[row], int(seats[row]), int(positions[row]), state)
 
-    def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor) -> None:
-        ids = torch.arange(scores.shape[1])
-        allowed = (masks[:, ids // 32] >> (ids % 32) & 1).bool()
+    def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor, vocab_size: int) -> None:
+        ids, allowed = torch.arange(vocab_size), torch.zeros(len(rows), scores.shape[1], dtype=torch.bool)
+        allowed[:, ids] = (masks[:, ids // 32] >> (ids % 32) & 1).bool()
         scores[rows] = torch.where(allowed, scores[rows], -math.inf)
 
     def sample(

@@ -20,6 +20,8 @@ from seriatim.kernels.interface import (
     Logprobs,
     Rope,
     SamplingState,
+    check_masks,
+    row_stride,
 )
 from seriatim.kernels.triton import attention, linear, logprobs, penalties, rowwise, sampling, tiles
 from seriatim.kernels.triton.tiles import Chip, LinearTile, power_of_two
@@ -32,12 +34,6 @@ VOCAB_TILE = 4096
 SPLIT_SCRATCH_BYTES = 256 << 20
 # Triton's own switches, which hold Hopper and Blackwell to the matrix instruction that short tiles use.
 ONE_INSTRUCTION = ("DISABLE_MMA_V3", "DISABLE_MMA_V5")
-
-
-def _stride(matrix: Tensor) -> int:
-    if matrix.stride(1) != 1 and matrix.shape[1] > 1:
-        raise ValueError(f"Triton kernels need each row contiguous, not strides {matrix.stride()}")
-    return matrix.stride(0)
 
 
 def _cdiv(total: int, part: int) -> int:
@@ -65,7 +61,7 @@ class TritonKernels(Kernels):
         rows = max(1, _ROW_TILE_ELEMENTS // columns)
         grid = (_cdiv(len(out), rows), _cdiv(out.shape[1], columns))
         warps = min(16, rows * columns // 512)
-        self.launch(kernel, grid, *arguments, _stride(out), ROWS=rows, COLUMNS=columns, num_warps=warps)
+        self.launch(kernel, grid, *arguments, row_stride(out), ROWS=rows, COLUMNS=columns, num_warps=warps)
 
     def _scratch(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -99,7 +95,7 @@ class TritonKernels(Kernels):
         self.launch(
             linear.linear,
             (_cdiv(rows, tile.rows) * _cdiv(columns, tile.columns),),
-            *(x, weight.packed, weight.bias, out, rows, columns, depth, _stride(x), _stride(out)),
+            *(x, weight.packed, weight.bias, out, rows, columns, depth, row_stride(x), row_stride(out)),
             ROWS=tile.rows,
             COLUMNS=tile.columns,
             UNROLL=tile.unroll,
@@ -111,13 +107,15 @@ class TritonKernels(Kernels):
     def add_rms_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor
     ) -> None:
-        strides = (_stride(residual), 0 if delta is None else _stride(delta))
+        strides = (row_stride(residual), 0 if delta is None else row_stride(delta))
         arguments = (residual, delta, weight, out, eps, *out.shape, *strides)
         self._launch_rowwise(rowwise.add_rms_norm, out, power_of_two(out.shape[1]), *arguments)
 
     def silu_and_mul(self, gate_up: Tensor, out: Tensor) -> None:
         columns = min(_ROW_TILE_ELEMENTS, power_of_two(out.shape[1]))
-        self._launch_rowwise(rowwise.silu_and_mul, out, columns, gate_up, out, *out.shape, _stride(gate_up))
+        self._launch_rowwise(
+            rowwise.silu_and_mul, out, columns, gate_up, out, *out.shape, row_stride(gate_up)
+        )
 
     def rope_and_cache(
         self, qkv: Tensor, norm: HeadNorm | None, rope: Rope, batch: Batch, cache: KVCache, queries: Tensor
@@ -129,7 +127,7 @@ class TritonKernels(Kernels):
             (_cdiv(len(qkv), _ROPE_TOKENS), cache.num_kv_heads),
             *(qkv, query_gains, key_gains, rope.cos, rope.sin),
             *(batch.seats, batch.positions, batch.block_tables, cache.keys, cache.values, queries),
-            *(eps, len(qkv), _stride(qkv), _stride(queries), _stride(batch.block_tables)),
+            *(eps, len(qkv), row_stride(qkv), row_stride(queries), row_stride(batch.block_tables)),
             KV_HEADS=cache.num_kv_heads,
             GROUP=group,
             HALF=cache.head_dim // 2,
@@ -165,7 +163,7 @@ class TritonKernels(Kernels):
             (num_tiles * cache.num_kv_heads,),
             *(queries, cache.keys, cache.values, batch.seats, batch.positions, batch.block_tables),
             *(batch.query_starts, out, scale, skipped, sequences),
-            *(_stride(queries), _stride(batch.block_tables), _stride(out)),
+            *(row_stride(queries), row_stride(batch.block_tables), row_stride(out)),
             **shape,
             ROWS=tile.rows,
             num_warps=tile.warps,
@@ -190,7 +188,7 @@ class TritonKernels(Kernels):
                     tiles.decode_lanes(self.chip, count * cache.num_kv_heads, splits),
                 ),
                 *(queries, cache.keys, cache.values, batch.seats, batch.positions, batch.block_tables),
-                *(sums, mixes, scale, first, splits, _stride(queries), _stride(batch.block_tables)),
+                *(sums, mixes, scale, first, splits, row_stride(queries), row_stride(batch.block_tables)),
                 **shape,
                 ROWS=tile.rows,
                 num_warps=tile.warps,
@@ -199,7 +197,7 @@ class TritonKernels(Kernels):
             self.launch(
                 attention.decode_merge,
                 (heads, count),
-                *(sums, mixes, batch.positions, out, scale, first, splits, _stride(out)),
+                *(sums, mixes, batch.positions, out, scale, first, splits, row_stride(out)),
                 HEAD_DIM=cache.head_dim,
                 DIMS=dims,
                 num_warps=1,
@@ -217,20 +215,21 @@ class TritonKernels(Kernels):
             *(state.repetition_penalty, state.frequency_penalty, state.presence_penalty),
             *(state.num_biases, state.bias_ids, state.bias_values),
             *(self._scratch(torch.int32, rows, vocab_size), out, vocab_size),
-            *(_stride(logits), _stride(state.history), _stride(state.bias_ids), _stride(out)),
+            *(row_stride(logits), row_stride(state.history), row_stride(state.bias_ids), row_stride(out)),
             TILE=tile,
             num_warps=8,
         )
 
-    def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor) -> None:
+    def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor, vocab_size: int) -> None:
+        check_masks(scores, rows, masks, vocab_size)
         tile, num_tiles = _vocab_tiles(scores.shape[1])
-        arguments = (scores, rows, masks, scores.shape[1], _stride(scores), _stride(masks))
+        arguments = (scores, rows, masks, vocab_size, scores.shape[1], row_stride(scores), row_stride(masks))
         self.launch(penalties.apply_mask, (len(rows), num_tiles), *arguments, TILE=tile, num_warps=8)
 
     def sample(
         self, scores: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
     ) -> None:
-        (rows, vocab_size), stride = scores.shape, _stride(scores)
+        (rows, vocab_size), stride = scores.shape, row_stride(scores)
         tile, num_tiles = _vocab_tiles(vocab_size)
         grid, tiled = (rows, num_tiles), {"TILE": tile, "TILES": power_of_two(num_tiles), "num_warps": 8}
         peaks, best_scores = self._scratch(torch.float32, *grid), self._scratch(torch.float32, *grid)
@@ -264,7 +263,7 @@ class TritonKernels(Kernels):
         self.launch(sampling.row_winner, (rows,), *arguments, TILES=tiled["TILES"], num_warps=1)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, num_top: Tensor, out: Logprobs) -> None:
-        (rows, vocab_size), stride = logits.shape, _stride(logits)
+        (rows, vocab_size), stride = logits.shape, row_stride(logits)
         tile, num_tiles = _vocab_tiles(vocab_size)
         kinds = (torch.float32, torch.float32, torch.int32, torch.int64)
         shared = (logits, tokens, num_top, *(self._scratch(kind, rows, num_tiles) for kind in kinds))
@@ -275,7 +274,7 @@ class TritonKernels(Kernels):
             logprobs.row_logprobs,
             (rows,),
             *(*shared, out.chosen, out.rank, out.top_ids, out.top_values),
-            *(vocab_size, num_tiles, stride, _stride(out.top_ids)),
+            *(vocab_size, num_tiles, stride, row_stride(out.top_ids)),
             TILE=tile,
             TILES=power_of_two(num_tiles),
             num_warps=8,

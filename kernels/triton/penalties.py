@@ -66,17 +66,20 @@ def adjust_logits(
         tl.store(out + ids, scores, marks > 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["vocab_size"])
 def apply_mask(
     scores: tl.tensor,
     rows: tl.tensor,
     masks: tl.tensor,
     vocab_size: int,
+    width: int,
     score_stride: int,
     mask_stride: int,
     TILE: tl.constexpr,
 ) -> None:
     index, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    words = tl.load(masks + index * mask_stride + ids // 32, ids < vocab_size, -1)
+    words = tl.load(masks + index * mask_stride + ids // 32, ids < vocab_size, 0)
     row = tl.load(rows + index).to(tl.int64)
-    tl.store(scores + row * score_stride + ids, float("-inf"), (words >> (ids % 32)) & 1 == 0)
+    tl.store(
+        scores + row * score_stride + ids, float("-inf"), ((words >> (ids % 32)) & 1 == 0) & (ids < width)
+    )

@@ -133,7 +133,7 @@ def _least_bound(
     spare: tl.tensor,
     count: int,
     target: int,
-    high: int,
+    high: tl.tensor,
     BY_MASS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:

@@ -76,15 +76,21 @@ def test_biases_and_penalties_have_their_documented_values(kernels, reference):
         assert out.tolist() == [[2.0, -8.0, 1.5, -9.25, 4.0, -2.0]]
 
 
-@pytest.mark.parametrize("vocab", [31, 64, 1001])
-def test_masks_agree_with_the_reference(kernels, reference, vocab):
-    ours = torch.randn(5, vocab)
+@pytest.mark.parametrize(
+    ("vocab", "width"), [(31, 31), (64, 64), (64, 99), (151665, 151665), (151665, 151936)]
+)
+def test_masks_agree_with_the_reference_on_strided_rows(kernels, reference, vocab, width):
+    ours, words = torch.randn(5, width + 9), -(-vocab // 32)
     expected, rows = ours.clone(), torch.tensor([3, 0]).int()
-    masks = torch.randint(-(2**31), 2**31, (2, -(-vocab // 32) + 1)).int()
-    kernels.apply_mask(ours, rows, masks)
-    reference.apply_mask(expected, rows, masks)
-    assert expected.isinf().any()
+    masks = torch.randint(-(2**31), 2**31, (2, words + 3)).int()[:, 1 : words + 1]
+    masks[1, -1] = -1
+    kernels.apply_mask(ours[:, 2 : width + 2], rows, masks, vocab)
+    reference.apply_mask(expected[:, 2 : width + 2], rows, masks, vocab)
+    assert expected[0, vocab + 1].isfinite()
+    assert expected[rows, vocab + 2 : width + 2].isinf().all()
     assert_same_bits(ours, expected)
+    with pytest.raises(ValueError, match="do not cover"):
+        kernels.apply_mask(ours, rows, masks[:, 1:], vocab)
 
 
 @pytest.mark.parametrize("vocab", [20, 1025, 49155])

@@ -46,9 +46,28 @@ _EITHER = [
     ("cache_salt", ""),
     ("best_of", 3),
     ("use_beam_search", True),
-    ("response_format", {"type": "json_object"}),
-    ("guided_json", {}),
-    ("structured_outputs", {"regex": "a"}),
+    ("response_format", {"type": "xml"}),
+    ("response_format", {"type": "json_schema"}),
+    ("response_format", {"type": "json_schema", "json_schema": {"type": "object"}}),
+    ("response_format", {"type": "json_object", "schema": {"type": "array"}}),
+    ("response_format", {"json_schema": {"schema": {}}}),
+    ("response_format", {"type": "structural_tag", "format": {"type": "poem"}}),
+    *(
+        ("guided_json", s)
+        for s in ("", "{", "[1]", 5, False, '{"const": NaN}', '{"const": "\\ud800"}', "[" * 9999)
+    ),
+    *(
+        ("guided_json", s)
+        for s in ({"enum": []}, {"$ref": "#"}, {"type": "text"}, {"title": "a" * (1 << 20)})
+    ),
+    ("guided_regex", "(a"),
+    ("guided_choice", []),
+    ("guided_grammar", "root ::= missing"),
+    ("guided_grammar", ""),
+    ("guided_whitespace_pattern", " *"),
+    ("structured_outputs", {"regex": "a", "choice": ["b"]}),
+    ("structured_outputs", {"json_schema": {}}),
+    ("structured_outputs", {"structural_tag": '{"structures": 5}'}),
     ("stream_options", {"include_usage": "often"}),
 ]
 _COMPLETIONS = [

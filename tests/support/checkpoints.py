@@ -1,5 +1,6 @@
 """Small seeded checkpoints, built with transformers' own classes and saved in the published format."""
 
+import itertools
 import json
 
 import torch
@@ -19,6 +20,7 @@ CORPUS = [
     "system assistant: count upwards, name a fruit, explain tides. la la la la ab cd ef gh ab cd ef gh",
 ] * 4
 TOKENIZER_SIZE = 360
+WIDE_TOKENIZER_SIZE = 151_665
 VOCAB_SIZE = 371  # Wider than the tokenizer, and no multiple of 16.
 
 _SHAPE = {
@@ -48,6 +50,11 @@ FAMILIES = {
     "qwen2": lambda: transformers.Qwen2Config(**{**_SHAPE, "num_key_value_heads": 2}),
     "qwen3": lambda: transformers.Qwen3Config(**{**_SHAPE, "num_key_value_heads": 1}, head_dim=48),
 }
+_THIN = {**_SHAPE, "hidden_size": 24, "num_hidden_layers": 1}
+_WIDE = {
+    "wide": lambda: transformers.LlamaConfig(**_THIN | {"vocab_size": WIDE_TOKENIZER_SIZE}),
+    "wide and padded": lambda: transformers.LlamaConfig(**_THIN | {"vocab_size": 151_936}),
+}
 
 
 def byte_level_tokenizer():
@@ -63,6 +70,18 @@ def byte_level_tokenizer():
     tokenizer.train_from_iterator(CORPUS, trainer)
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=TEMPLATE
+    )
+
+
+def wide_tokenizer():
+    """As many tokens as Qwen2.5's, which is no multiple of 32. The added ones are bits of JSON."""
+    small = json.loads(byte_level_tokenizer().backend_tokenizer.to_str())
+    vocab = small["model"]["vocab"]
+    for spelling in map("".join, itertools.product('abcdefghi01{}":,[]ĠĊ', repeat=4)):
+        if len(vocab) < WIDE_TOKENIZER_SIZE:
+            vocab.setdefault(spelling, len(vocab))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(json.dumps(small)), eos_token="<|im_end|>", chat_template=TEMPLATE
     )
 
 
@@ -91,7 +110,7 @@ def sentencepiece_tokenizer():
 def build(folder, family, tokenizer=byte_level_tokenizer, seed=0):
     """Weights are drawn at 1/sqrt(fan-in): the default initialisation is too faint to show a fault."""
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(FAMILIES[family]())
+    model = transformers.AutoModelForCausalLM.from_config((FAMILIES | _WIDE)[family]())
     for name, weight in model.named_parameters():
         if weight.dim() == 2:
             torch.nn.init.normal_(weight, std=weight.shape[1] ** -0.5)

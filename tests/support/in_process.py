@@ -18,6 +18,8 @@ from seriatim.workers.runner import Runner
 from seriatim.workers.startup import GpuStartup, Group
 from tests.support.client import Client
 
+_COMPILERS = {}  # Shared, since each takes seconds to start its sandbox.
+
 
 def local_engine(settings, device=None):
     """Its cache starts full of NaN, so reading a slot that was never written cannot go unseen."""
@@ -49,7 +51,7 @@ class ModelSource:
         request_id, scheduler, events = reply.request.request_id, self.engine.scheduler, reply.start()
         reply.fingerprint = self.engine.runner.fingerprint
         if reply.open_choices:
-            scheduler.add(reply.request)
+            self.engine.add(reply.request)
         try:
             while reply.open_choices:
                 await asyncio.sleep(0)
@@ -103,6 +105,10 @@ class InProcess(Client):
     def __init__(self, model, source=None, **settings):
         settings = Settings(model=str(model), served_model_name="tiny", **settings)
         self.model, self.source = ServedModel(settings), source or ModelSource(local_engine(settings))
+        self.model.grammars = _COMPILERS.setdefault(
+            (self.model.tokenizer.digest, self.model.vocab_limit, settings.grammar_timeout_s),
+            self.model.grammars,
+        )
         super().__init__(app=build_routes(Service(self.model, self.source)))
 
     def num_preemptions(self):

@@ -7,12 +7,21 @@ import json
 import random
 
 from tests.support.client import user
+from tests.support.grammars import closed
 
 _draw = random.Random(0)
 _LONG = [_draw.randrange(3, 360) for _ in range(270)]
 _STORY = "The tide comes in and the tide goes out, twice in each day. " * 3
 _CHAT = {"messages": user(_STORY), "logprobs": True, "top_logprobs": 3, "template_date": "2030-01-02"}
 _TEXT = {"prompt": _STORY, "logprobs": 3}
+_NUMBERS = closed(a={"type": "array", "items": {"enum": [1, 22, None]}, "minItems": 9, "maxItems": 9})
+_WORD = closed(w={"type": "string", "minLength": 5, "maxLength": 12})
+_CALL = {
+    "type": "tag",
+    "begin": "<|im_start|>",
+    "content": {"type": "json_schema", "json_schema": _WORD},
+    "end": ".",
+}
 _COMMON = {"seed": 7, "max_tokens": 24, "return_token_ids": True}
 
 REQUESTS = {
@@ -54,6 +63,13 @@ REQUESTS = {
             "chat_template_kwargs": {"enable_thinking": False},
             "max_completion_tokens": 12,
         },
+        "json object": {**_CHAT, "response_format": {"type": "json_object"}, "n": 2, "max_tokens": 40},
+        "schema": {**_CHAT, "guided_json": _NUMBERS, "n": 2, "max_tokens": 90},
+        "schema for llguidance": {**_TEXT, "guided_json": _WORD, "max_tokens": 60, "bad_words": ["e"]},
+        "regex": {**_TEXT, "structured_outputs": {"regex": "[a-f]{3,9}(, [0-9]+)?"}, "min_tokens": 6},
+        "choice": {**_CHAT, "guided_choice": ["maple", "map", "山"], "n": 4},
+        "grammar": {**_TEXT, "guided_grammar": 'root ::= "(" root* ")" | "la"', "ignore_eos": True},
+        "structural tag": {**_TEXT, "structural_tag": {"format": _CALL}, "max_tokens": 60},
         "salted": {**_TEXT, "cache_salt": "pepper"},
     }.items()
 }

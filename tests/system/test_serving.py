@@ -45,7 +45,7 @@ def test_the_parts_run_under_their_own_names(app):
         assert descendants(f"ray::{title}"), title
 
 
-@pytest.mark.parametrize("name", ["choices", "scored prompt"])
+@pytest.mark.parametrize("name", ["choices", "scored prompt", "schema", "regex"])
 def test_a_handle_gives_what_http_gives(app, name):
     body, handle = REQUESTS[name], serve.get_app_handle(app.name)
     method, kind = ("chat", ChatRequest) if "messages" in body else ("completions", CompletionRequest)

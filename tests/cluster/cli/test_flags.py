@@ -96,10 +96,6 @@ def test_a_misspelt_config_key_is_named():
 def test_the_reference_lists_every_setting_as_it_is_declared():
     reference = (ROOT / "docs" / "settings.md").read_text()
     for name, field in Settings.model_fields.items():
-        default = (
-            ""
-            if field.is_required() or (field.default in (None, (), {}) and field.default is not False)
-            else field.default
-        )
+        default = field.default if isinstance(field.default, str | float | int) else ""
         assert f"| `{name}` | {str(default).lower()} | {field.description} |" in reference
     assert [flag for flag in [*flags.IDLE_FLAGS, *flags.IDLE_VALUES] if f"`{flag}" not in reference] == []

@@ -77,13 +77,13 @@ def test_biases_and_penalties_agree_with_the_reference(kernels, reference):
     assert_same_bits(ours, expected)
 
 
-@pytest.mark.parametrize("vocab", [31, 64, 1001])
-def test_masks_agree_with_the_reference(kernels, reference, vocab):
-    expected, rows = torch.randn(5, vocab), torch.tensor([3, 0]).int()
+@pytest.mark.parametrize(("vocab", "width"), [(31, 31), (64, 99), (1001, 1001), (1001, 1300)])
+def test_masks_agree_with_the_reference(kernels, reference, vocab, width):
+    expected, rows = torch.randn(5, width), torch.tensor([3, 0]).int()
     masks = strided(torch.randint(-(2**31), 2**31, (2, -(-vocab // 32))).int())
-    with Guarded(5, vocab) as ours:
-        kernels.apply_mask(ours.copy_(expected), rows, masks)
-    reference.apply_mask(expected, rows, masks)
+    with Guarded(5, width) as ours:
+        kernels.apply_mask(ours.copy_(expected), rows, masks, vocab)
+    reference.apply_mask(expected, rows, masks, vocab)
     assert expected.isinf().any()
     assert_same_bits(ours, expected)
 

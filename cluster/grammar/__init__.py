@@ -1,0 +1,1 @@
+"""From a request's constraint to a compiled grammar, and the check of a finished answer."""

@@ -1,0 +1,108 @@
+"""An ingress's compiled grammars. The work is done in the sandbox, and no stream waits for it."""
+
+import asyncio
+import dataclasses
+import os
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import Connection
+
+from seriatim.cluster.errors import RequestError, bad_field
+from seriatim.cluster.grammar.constraint import Constraint, Refusal
+from seriatim.cluster.grammar.sandbox import Sandbox, SandboxLost
+from seriatim.workers.grammar.compiled import Alphabet, CompiledGrammar
+
+MAX_CACHE_BYTES = 256 << 20
+_ENTRY_BYTES = 16 << 10  # Counted for each, so that refusals and small grammars are bounded too.
+_LANES = max(2, min(4, (os.cpu_count() or 1) // 4))
+
+Outcome = CompiledGrammar | str  # Or why it is refused.
+
+
+@dataclasses.dataclass
+class _Job:
+    future: Future[Outcome]
+    num_waiting: int = 0
+
+
+class GrammarCompiler:
+    def __init__(self, alphabet: Alphabet, seconds: float, max_bytes: int = MAX_CACHE_BYTES) -> None:
+        self._alphabet, self._sandbox, self._max_bytes = alphabet, Sandbox(alphabet, seconds), max_bytes
+        # Apart, so that a slow schema keeps no finished answer waiting.
+        self._compilers = ThreadPoolExecutor(_LANES, "compile")
+        self._checkers = ThreadPoolExecutor(_LANES, "check")
+        self._idle: list[Connection] = []
+        self._jobs: dict[str, _Job] = {}
+        self._cache: OrderedDict[str, Outcome] = OrderedDict()  # Least recently used first.
+        self._size = 0
+
+    async def compile(self, constraint: Constraint) -> CompiledGrammar:
+        if (outcome := self._cache.get(constraint.key)) is None:
+            try:
+                outcome = await self._wait_for(constraint)
+            except SandboxLost as lost:
+                raise RequestError(f"the grammar was not compiled: {lost}", constraint.param, 503) from None
+        self._remember(constraint.key, outcome)
+        if isinstance(outcome, str):
+            raise bad_field(constraint.param, outcome, "invalid_constraint")
+        return outcome
+
+    async def check(self, constraint: Constraint, text: str, tokens: Sequence[int]) -> None:
+        """Raise unless a finished answer matches. `tokens` has its end token too."""
+        try:
+            fault = await asyncio.wrap_future(self._checkers.submit(self._check, constraint, text, tokens))
+            problem = fault and f"does not match {constraint.param}: {fault}"
+        except (Refusal, SandboxLost) as error:
+            problem = f"could not be checked against {constraint.param}: {error}"
+        if problem:
+            raise RequestError(f"the answer {problem}", constraint.param, 500, "invalid_output")
+
+    async def _wait_for(self, constraint: Constraint) -> Outcome:
+        """Requests share one job, which is dropped if they all leave before it starts."""
+        if constraint.key not in self._jobs:
+            self._jobs[constraint.key] = _Job(self._compilers.submit(self._compile, constraint))
+        job = self._jobs[constraint.key]
+        job.num_waiting += 1
+        try:
+            return await asyncio.shield(asyncio.wrap_future(job.future))
+        finally:
+            job.num_waiting -= 1
+            if not job.num_waiting:
+                self._jobs.pop(constraint.key).future.cancel()
+
+    def _remember(self, key: str, outcome: Outcome) -> None:
+        if key not in self._cache:
+            self._cache[key] = outcome
+            self._size += _size_of(outcome)
+        self._cache.move_to_end(key)
+        while self._size > self._max_bytes:
+            self._size -= _size_of(self._cache.popitem(last=False)[1])
+
+    def _compile(self, constraint: Constraint) -> Outcome:
+        with self._sandbox.open() as process:  # A new one, so that nothing is left over from another schema.
+            try:
+                compiled: CompiledGrammar = self._sandbox.run(process, "compile_constraint", constraint)
+            except Refusal as refusal:
+                return str(refusal)
+        return dataclasses.replace(compiled, alphabet=self._alphabet)  # One copy for all.
+
+    def _check(self, constraint: Constraint, text: str, tokens: Sequence[int]) -> str | None:
+        while True:
+            try:
+                process, used = self._idle.pop(), True
+            except IndexError:
+                process, used = self._sandbox.open(), False
+            try:
+                fault: str | None = self._sandbox.run(process, "find_fault", constraint, text, tokens)
+            except (Refusal, SandboxLost):
+                process.close()
+                if used:  # It may have died while idle, or filled its memory with others' grammars.
+                    continue
+                raise
+            self._idle.append(process)
+            return fault
+
+
+def _size_of(outcome: Outcome) -> int:
+    return _ENTRY_BYTES + (0 if isinstance(outcome, str) else len(outcome.packed))

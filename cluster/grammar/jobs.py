@@ -1,0 +1,153 @@
+"""The two jobs whose cost a request decides: compiling a constraint, and checking an answer against it.
+
+They run only in the sandbox, where a hang or a crash harms nothing else.
+"""
+
+import json
+import random
+import re
+import time
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+import regex
+import xgrammar
+
+from seriatim.cluster.grammar import json_grammar
+from seriatim.cluster.grammar.constraint import Constraint, Refusal
+from seriatim.cluster.grammar.schema import Schema
+from seriatim.cluster.grammar.simplify import Simplified
+from seriatim.cluster.grammar.structural_tag import StructuralTag
+from seriatim.workers.grammar.compiled import CompiledGrammar
+from seriatim.workers.grammar.engines import Tables
+from seriatim.workers.grammar.matcher import ALLOWANCE_S, TOKEN_ALLOWANCE_S, Grammar, GrammarFailure
+from seriatim.workers.masks import mask_words
+
+MAX_COMPILED_BYTES = 128 << 20
+_LLGUIDANCE_BYTES = 2 << 20  # What a matcher is taken to hold, beside a multiple of its text.
+_TRIAL_TOKENS = 64
+# Otherwise it allows only one spelling of text that is certain, which bad_words could then rule out.
+_NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
+_EBNF_RULE = re.compile(r"^\s*[\w.-]+\s*::=", re.MULTILINE)
+
+Built = tuple[Literal["xgrammar", "llguidance"], str]
+
+
+def compile_constraint(tables: Tables, constraint: Constraint) -> CompiledGrammar:
+    compiled = _compile(tables, constraint)
+    _try_out(tables, tables.load(compiled))
+    return compiled
+
+
+def _compile(tables: Tables, constraint: Constraint) -> CompiledGrammar:
+    named: set[int] = set()
+    source, fixed = constraint.source, constraint.fixed_whitespace
+    if constraint.kind == "json":
+        engine, built = _json(tables, Simplified(Schema(json.loads(source))), fixed)
+    elif constraint.kind == "regex":  # xgrammar misreads `.`, anchors and escapes, and is slow on counts.
+        engine, built = _llguidance(f"start: {json_grammar.lark_regex(source)}")
+    elif constraint.kind == "choice":
+        literals = ("".join(f"\\U{ord(char):08x}" for char in choice) for choice in json.loads(source))
+        engine, built = _xgrammar(tables, "root ::= " + " | ".join(f'"{literal}"' for literal in literals))
+    elif constraint.kind == "grammar":
+        engine, built = _xgrammar(tables, source) if _EBNF_RULE.search(source) else _llguidance(source)
+    else:
+        tag = StructuralTag(source, fixed)
+        named, (engine, built) = tag.token_ids, _tagged(tables, tag)
+    if len(built) > MAX_COMPILED_BYTES:
+        raise Refusal(f"compiles to {len(built)} bytes, and the limit is {MAX_COMPILED_BYTES}")
+    spelling = source.encode() if constraint.kind in ("grammar", "structural_tag") else b""
+    controls = tuple(t for t in tables.control_ids if t in named or (tables.pieces[t] or b"\xff") in spelling)
+    size = len(built) if engine == "xgrammar" else _LLGUIDANCE_BYTES + 100 * len(built)
+    return CompiledGrammar(
+        constraint.key, engine, zlib.compress(built.encode(), 1), size, controls, tables.alphabet
+    )
+
+
+def _json(tables: Tables, simple: Simplified, fixed_whitespace: bool) -> Built:
+    if json_grammar.is_plain(simple) and json_grammar.is_small(simple):
+        with suppress(Refusal, RuntimeError):  # llguidance may manage, or else finds the keyword to blame.
+            return _xgrammar(tables, json_grammar.as_ebnf(simple, fixed_whitespace))
+    return _llguidance(f"start: {json_grammar.as_lark(simple, fixed_whitespace)}")
+
+
+def _tagged(tables: Tables, tag: StructuralTag) -> Built:
+    if not json_grammar.is_plain(*tag.schemas):
+        return _llguidance(tag.as_lark())
+    if not json_grammar.is_small(*tag.schemas):
+        with suppress(Refusal):
+            return _llguidance(tag.as_lark())
+    return _xgrammar(tables, tag.for_xgrammar(), is_tag=True)
+
+
+def _xgrammar(tables: Tables, source: str, is_tag: bool = False) -> Built:
+    compiler = xgrammar.GrammarCompiler(tables.for_xgrammar, max_threads=1, cache_enabled=False)
+    try:
+        compiled = compiler.compile_structural_tag(source) if is_tag else compiler.compile_grammar(source)
+        return "xgrammar", compiled.serialize_json()
+    except RuntimeError as error:
+        if "bad_alloc" in str(error):
+            raise MemoryError from None
+        raise Refusal(" ".join(re.sub(r"^\[[\d:]+\] \S+: ", "", str(error)).split())[:500]) from None
+
+
+def _llguidance(lark: str) -> Built:
+    if problem := json_grammar.llguidance_problem(lark + _NO_FORCING):
+        raise Refusal(problem)
+    return "llguidance", lark + _NO_FORCING
+
+
+def _try_out(tables: Tables, grammar: Grammar) -> None:
+    """Write a little at random, so that a grammar which would crash or stall a worker does so here."""
+    matcher, draw, mask = grammar(), random.Random(0), np.empty(mask_words(tables.end), np.int32)
+    seconds = 0.0
+    for count in range(_TRIAL_TOKENS):
+        mask.fill(-1)
+        started = time.thread_time()
+        try:
+            matcher.narrow(mask)
+            seconds += time.thread_time() - started
+            if seconds > ALLOWANCE_S + TOKEN_ALLOWANCE_S * count:
+                raise Refusal("is too slow to follow, and would hold up other requests")
+            if not len(allowed := np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))):
+                break
+            matcher.advance(int(allowed[draw.randrange(len(allowed))]))
+        except GrammarFailure as failure:
+            raise Refusal(f"cannot be followed: {' '.join(str(failure).split())[:300]}") from None
+    if not count and not matcher.is_complete():
+        raise Refusal("matches no text that this model can write")
+
+
+def find_fault(tables: Tables, constraint: Constraint, text: str, tokens: Sequence[int]) -> str | None:
+    """Why a finished answer is wrong, if it is. `tokens` has its end token too."""
+    if constraint.kind == "json":
+        return _schema(constraint.source).fault(text)
+    if constraint.kind == "choice":
+        return None if text in json.loads(constraint.source) else "it is none of the choices"
+    if constraint.kind == "regex":
+        with suppress(regex.error, TimeoutError):  # Notations differ a little, and then the engine judges.
+            if regex.fullmatch(constraint.source, text, regex.ASCII, timeout=1):
+                return None
+    matcher = _grammar(tables, constraint)()
+    try:
+        for token in tokens[:-1]:
+            matcher.advance(token)
+        if not matcher.is_complete():
+            matcher.advance(tokens[-1])
+    except GrammarFailure:
+        return "it leaves the grammar"
+    return None if matcher.is_complete() else "it stops short"
+
+
+@lru_cache(maxsize=64)
+def _schema(source: str) -> Schema:
+    return Schema(json.loads(source))
+
+
+@lru_cache(maxsize=4)
+def _grammar(tables: Tables, constraint: Constraint) -> Grammar:
+    return tables.load(_compile(tables, constraint))

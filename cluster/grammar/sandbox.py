@@ -1,0 +1,80 @@
+"""Running jobs in processes that have limits of time and memory, and can die alone."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from seriatim.cluster.grammar.constraint import Refusal
+from seriatim.workers.grammar.compiled import Alphabet
+
+MEMORY_BYTES = 2 << 30
+# The time limit counts processor time, so load does not decide it. A starved job ends at this multiple.
+PATIENCE = 12
+_SERVER = "seriatim.cluster.grammar.sandbox_server"
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+class SandboxLost(Exception):
+    """A job did not finish, through no fault of its own."""
+
+
+@dataclass(frozen=True)
+class Died:
+    exit_code: int
+
+
+class Sandbox:
+    """Its server starts with the first job, loads the engines once, and forks a process for each `open`."""
+
+    def __init__(self, alphabet: Alphabet, seconds: float) -> None:
+        self._alphabet, self._seconds, self._lock = alphabet, seconds, threading.Lock()
+        self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def open(self) -> Connection:
+        ours, theirs = socket.socketpair()
+        with self._lock, theirs, ours:
+            try:
+                if self._server is None or self._server[0].poll() is not None:
+                    self._server = self._start()
+                socket.send_fds(self._server[1], [b"."], [theirs.fileno()])
+            except OSError as error:
+                raise SandboxLost(f"its process could not be started ({error})") from None
+            return Connection(ours.detach())
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        ours, theirs = socket.socketpair()
+        weakref.finalize(self, ours.close)  # The server ends when this closes, however we end.
+        with theirs:
+            command = [sys.executable, "-P", "-m", _SERVER]
+            paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+            server = subprocess.Popen(command, stdin=theirs.fileno(), env=os.environ | _ONE_THREAD | paths)
+        with Connection(os.dup(ours.fileno())) as setup:
+            setup.send((self._alphabet, self._seconds))
+        return server, ours
+
+    def run(self, process: Connection, job: str, *arguments: Any) -> Any:
+        """Call a function of `jobs`. Once this has raised, the process is of no more use."""
+        try:
+            process.send((job, arguments))
+            result = process.recv()
+        except (OSError, EOFError):
+            raise SandboxLost("its process was lost") from None
+        if isinstance(result, Died):
+            raise self._explain(-result.exit_code)
+        if isinstance(result, Refusal):
+            raise result
+        return result
+
+    def _explain(self, number: int) -> Exception:
+        if number == signal.SIGPROF:
+            return Refusal(f"takes over {self._seconds:g} s of processor time (see --grammar-timeout-s)")
+        if number in (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE):
+            return Refusal(f"crashed the grammar engine, or needs over {MEMORY_BYTES >> 20} MiB")
+        return SandboxLost("the machine is too busy" if number == signal.SIGALRM else "its process was ended")

@@ -1,0 +1,131 @@
+"""Regexes, choices, grammars and structural tags."""
+
+import re
+
+import pytest
+
+from seriatim.cluster.grammar import jobs
+from seriatim.cluster.grammar.constraint import Refusal
+from tests.support.grammars import Compiled, byte_tables, closed
+
+PLAIN, COUNTED = closed(a={"enum": ["é1"]}), closed(a={"type": "string", "maxLength": 2})
+GOOD, BAD = '{"a": "é1"}', '{"a": "é12"}'
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [".{3}", r"[^a]\s\S\w\W\d", "^a|b$", "(?i)ab", "a/b\\/c", "(?P<n>[é-ü]山)+?", "a\nb", "", r"\Aa\Z"],
+)
+def test_a_regex_means_what_it_means_in_python(pattern):
+    texts = Compiled(pattern, "regex").samples(40)
+    assert texts
+    assert [text for text in texts if not re.fullmatch(pattern, text, re.ASCII)] == []
+
+
+def test_choices_are_text_and_never_syntax():
+    choices = ["", "a|b", '"', "\\", "éa", "\x00", "\n", "🦉", "[a-z]*"]
+    assert set(Compiled(choices, "choice").samples(200)) == set(choices)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        '# Sums.\nroot ::= n ("+" n)*\nn ::= [0-9]+',
+        '?start: N ("+" N)*\nN: /[0-9]+/',
+        'start: N ("+" N)* // a ::= b\nN: /\\d+/',
+    ],
+)
+def test_a_grammar_is_ebnf_or_lark(source):
+    grammar = Compiled(source, "grammar")
+    assert [grammar.accepts(text) for text in ("1+22", "1+", "a")] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "message"),
+    [
+        ("regex", "(?=a)a", "look-around"),
+        ("regex", "a^b", "not supported"),
+        ("grammar", "root ::= missing", "missing"),
+        ("grammar", "root ::= root", "matches no text"),
+        ("grammar", "start: missing", "missing"),
+        ("structural_tag", {"format": {"type": "tag"}}, "begin: Field required"),
+        (
+            "structural_tag",
+            {"format": {"type": "json_schema", "json_schema": {}, "style": "qwen_xml"}},
+            "'style'",
+        ),
+        (
+            "structural_tag",
+            {"structures": [{"begin": "<", "schema": {"not": {}}, "end": ">"}], "triggers": ["<"]},
+            "'not' at #/structures/0/schema ",
+        ),
+        (
+            "structural_tag",
+            {
+                "format": {
+                    "type": "sequence",
+                    "elements": [{"type": "any_text"}, {"type": "json_schema", "json_schema": COUNTED}],
+                }
+            },
+            "'any_text' at #/format/elements/0 needs xgrammar, and the schema at #/format/elements/1",
+        ),
+    ],
+)
+def test_a_bad_one_is_refused_with_its_cause(kind, source, message):
+    with pytest.raises(Refusal, match=message):
+        Compiled(source, kind)
+
+
+def formats(schema):
+    """Each with texts that it takes and texts that it does not, where @ is an answer to the schema."""
+    body = {"type": "json_schema", "json_schema": schema}
+    f, g = ({"type": "tag", "begin": f"<f={name}>", "content": body, "end": ["</f>", "."]} for name in "fg")
+    thought = {"type": "tag", "begin": "(", "content": {"type": "any_text"}, "end": ")"}
+    triggered = {"type": "triggered_tags", "triggers": ["<f="], "tags": [f, g]}
+    listed = {"type": "tags_with_separator", "tags": [f, g], "separator": ","}
+    word = {
+        "type": "or",
+        "elements": [{"type": "const_string", "value": '"é'}, {"type": "regex", "pattern": "[0-9]"}],
+    }
+    return [
+        (triggered, ["", "a < b", "x<f=f>@</f>y<f=g>@.z"], ["<f=h>", "x<f=f>@", "<f="]),
+        ({**triggered, "at_least_one": True}, ["<f=f>@.x<f=g>@."], ["", "x<f=f>@."]),
+        ({**triggered, "stop_after_first": True}, ["x", "x<f=f>@."], ["<f=f>@.x"]),
+        (listed, ["", "<f=f>@.,<f=g>@."], ["x", "<f=f>@.,"]),
+        ({**listed, "at_least_one": True, "stop_after_first": True}, ["<f=g>@."], ["", "<f=f>@.,<f=g>@."]),
+        (
+            {"type": "sequence", "elements": [{"type": "optional", "content": thought}, body]},
+            ["(a\n)@", "@"],
+            ["(a))@"],
+        ),
+        ({"type": "sequence", "elements": [{"type": "plus", "content": word}, body]}, ['1"é@'], ["@"]),
+        ({"type": "repeat", "min": 2, "max": 3, "content": f}, ["<f=f>@." * 3], ["<f=f>@.", "<f=f>@." * 4]),
+    ]
+
+
+@pytest.mark.parametrize(("schema", "engine"), [(PLAIN, "xgrammar"), (COUNTED, "llguidance")])
+def test_a_structural_tag_means_the_same_in_both_engines(schema, engine):
+    for described, taken, refused in formats(schema):
+        grammar = Compiled({"type": "structural_tag", "format": described}, "structural_tag")
+        assert grammar.engine == engine
+        assert [text for text in taken if not grammar.accepts(text.replace("@", GOOD))] == []
+        wrong = [*refused, *(text.replace("@", BAD) for text in taken if "@" in text)]
+        assert [text for text in wrong if grammar.accepts(text.replace("@", GOOD))] == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "source"),
+    [
+        ("regex", "a+b"),
+        ("regex", r"[a&&[a-z]]+b"),
+        ("choice", ["aab"]),
+        ("grammar", 'root ::= "a"+ "b"'),
+        ("structural_tag", {"format": {"type": "const_string", "value": "aab"}}),
+    ],
+)
+def test_the_final_check(kind, source):
+    constraint = Compiled(source, kind).constraint
+    faults = [
+        jobs.find_fault(byte_tables(), constraint, text, [*text.encode(), 0]) for text in ("aab", "aa", "b")
+    ]
+    assert [fault is None for fault in faults] == [True, False, False]

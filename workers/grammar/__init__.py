@@ -1,0 +1,1 @@
+"""Following a compiled grammar, one token at a time."""
