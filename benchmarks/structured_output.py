@@ -152,7 +152,7 @@ async def throughput(session: aiohttp.ClientSession, rounds: int) -> None:
     print("\n| 32 clients | constrained, tokens/s | plain, tokens/s | ratio (range) |\n|---|---|---|---|")
     asked = [chat("Describe two pets in JSON.", 64, seed=seed) for seed in range(32)]
     for name, fields in TIMED.items():
-        await ask(session, asked[0] | fields)
+        await timed([body | fields for body in asked])
         ours, plain = [], []
         for _ in range(rounds):
             speed, lengths = await timed([body | fields for body in asked])
@@ -203,7 +203,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--speed", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--problems", type=Path, help="JSON with `questions`, and a `schema` that has `thoughts`."
     )

@@ -28,6 +28,7 @@ class Ingress:
         keep_replica_on_loopback()
         receiver = Receiver()
         model = await asyncio.to_thread(ServedModel, settings)
+        await asyncio.to_thread(model.grammars.start)
         status = await engine.status.remote()  # No route is served until the model can answer.
         self._service = Service(model, EngineClient(engine, receiver, status.fingerprint))
 

@@ -6,11 +6,11 @@ import os
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from multiprocessing.connection import Connection
+from contextlib import closing
 
 from seriatim.cluster.errors import RequestError, bad_field
 from seriatim.cluster.grammar.constraint import Constraint, Refusal
-from seriatim.cluster.grammar.sandbox import Sandbox, SandboxLost
+from seriatim.cluster.grammar.sandbox import Process, Sandbox, SandboxLost
 from seriatim.workers.grammar.compiled import Alphabet, CompiledGrammar
 
 MAX_CACHE_BYTES = 256 << 20
@@ -32,10 +32,14 @@ class GrammarCompiler:
         # Apart, so that a slow schema keeps no finished answer waiting.
         self._compilers = ThreadPoolExecutor(_LANES, "compile")
         self._checkers = ThreadPoolExecutor(_LANES, "check")
-        self._idle: list[Connection] = []
+        self._idle: list[Process] = []
         self._jobs: dict[str, _Job] = {}
         self._cache: OrderedDict[str, Outcome] = OrderedDict()  # Least recently used first.
         self._size = 0
+
+    def start(self) -> None:
+        """Start the sandbox now. Left to the first constraint, that would slow the streams of the moment."""
+        self._idle.append(self._sandbox.open())
 
     async def compile(self, constraint: Constraint) -> CompiledGrammar:
         if (outcome := self._cache.get(constraint.key)) is None:
@@ -80,9 +84,9 @@ class GrammarCompiler:
             self._size -= _size_of(self._cache.popitem(last=False)[1])
 
     def _compile(self, constraint: Constraint) -> Outcome:
-        with self._sandbox.open() as process:  # A new one, so that nothing is left over from another schema.
+        with closing(self._sandbox.open()) as process:  # A new one, with nothing left from another schema.
             try:
-                compiled: CompiledGrammar = self._sandbox.run(process, "compile_constraint", constraint)
+                compiled: CompiledGrammar = process.run("compile_constraint", constraint)
             except Refusal as refusal:
                 return str(refusal)
         return dataclasses.replace(compiled, alphabet=self._alphabet)  # One copy for all.
@@ -94,13 +98,16 @@ class GrammarCompiler:
             except IndexError:
                 process, used = self._sandbox.open(), False
             try:
-                fault: str | None = self._sandbox.run(process, "find_fault", constraint, text, tokens)
+                fault: str | None = process.run("find_fault", constraint, text, tokens)
             except (Refusal, SandboxLost):
                 process.close()
                 if used:  # It may have died while idle, or filled its memory with others' grammars.
                     continue
                 raise
-            self._idle.append(process)
+            if process.is_demoted:
+                process.close()
+            else:
+                self._idle.append(process)
             return fault
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
@@ -16,7 +17,9 @@ from seriatim.workers.grammar.compiled import Alphabet
 
 MEMORY_BYTES = 2 << 30
 # The time limit counts processor time, so load does not decide it. A starved job ends at this multiple.
-PATIENCE = 12
+PATIENCE = 24
+# A job that runs longer gets only idle cores. Even at a low priority it would halve a CPU model's speed.
+_BRIEF_S = 0.3
 _SERVER = "seriatim.cluster.grammar.sandbox_server"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -30,42 +33,27 @@ class Died:
     exit_code: int
 
 
-class Sandbox:
-    """Its server starts with the first job, loads the engines once, and forks a process for each `open`."""
+class Process:
+    def __init__(self, connection: Connection, seconds: float) -> None:
+        self._connection, self._seconds, self.close = connection, seconds, connection.close
+        self._pid: int | None = None
+        self.is_demoted = False
 
-    def __init__(self, alphabet: Alphabet, seconds: float) -> None:
-        self._alphabet, self._seconds, self._lock = alphabet, seconds, threading.Lock()
-        self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
-
-    def open(self) -> Connection:
-        ours, theirs = socket.socketpair()
-        with self._lock, theirs, ours:
-            try:
-                if self._server is None or self._server[0].poll() is not None:
-                    self._server = self._start()
-                socket.send_fds(self._server[1], [b"."], [theirs.fileno()])
-            except OSError as error:
-                raise SandboxLost(f"its process could not be started ({error})") from None
-            return Connection(ours.detach())
-
-    def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        ours, theirs = socket.socketpair()
-        weakref.finalize(self, ours.close)  # The server ends when this closes, however we end.
-        with theirs:
-            command = [sys.executable, "-P", "-m", _SERVER]
-            paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-            server = subprocess.Popen(command, stdin=theirs.fileno(), env=os.environ | _ONE_THREAD | paths)
-        with Connection(os.dup(ours.fileno())) as setup:
-            setup.send((self._alphabet, self._seconds))
-        return server, ours
-
-    def run(self, process: Connection, job: str, *arguments: Any) -> Any:
+    def run(self, job: str, *arguments: Any) -> Any:
         """Call a function of `jobs`. Once this has raised, the process is of no more use."""
         try:
-            process.send((job, arguments))
-            result = process.recv()
+            self._pid = pid = self._pid or self._receive()
+            self._connection.send((job, arguments))
+            if not self._connection.poll(_BRIEF_S):
+                self.is_demoted = True
+                with suppress(OSError):
+                    os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
+            return self._receive()
         except (OSError, EOFError):
             raise SandboxLost("its process was lost") from None
+
+    def _receive(self) -> Any:
+        result = self._connection.recv()
         if isinstance(result, Died):
             raise self._explain(-result.exit_code)
         if isinstance(result, Refusal):
@@ -78,3 +66,33 @@ class Sandbox:
         if number in (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE):
             return Refusal(f"crashed the grammar engine, or needs over {MEMORY_BYTES >> 20} MiB")
         return SandboxLost("the machine is too busy" if number == signal.SIGALRM else "its process was ended")
+
+
+class Sandbox:
+    """Its server loads the engines once, which takes seconds, and forks a process for each `open`."""
+
+    def __init__(self, alphabet: Alphabet, seconds: float) -> None:
+        self._alphabet, self._seconds, self._lock = alphabet, seconds, threading.Lock()
+        self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def open(self) -> Process:
+        ours, theirs = socket.socketpair()
+        with self._lock, theirs, ours:
+            try:
+                if self._server is None or self._server[0].poll() is not None:
+                    self._server = self._start()
+                socket.send_fds(self._server[1], [b"."], [theirs.fileno()])
+            except OSError as error:
+                raise SandboxLost(f"its process could not be started ({error})") from None
+            return Process(Connection(ours.detach()), self._seconds)
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        ours, theirs = socket.socketpair()
+        weakref.finalize(self, ours.close)  # The server ends when this closes, however we end.
+        with theirs:
+            command = [sys.executable, "-P", "-m", _SERVER]
+            paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+            server = subprocess.Popen(command, stdin=theirs.fileno(), env=os.environ | _ONE_THREAD | paths)
+        with Connection(os.dup(ours.fileno())) as setup:
+            setup.send((self._alphabet, self._seconds))
+        return server, ours

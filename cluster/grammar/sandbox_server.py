@@ -17,8 +17,6 @@ import psutil
 from seriatim.cluster.grammar.constraint import Refusal
 from seriatim.cluster.grammar.sandbox import MEMORY_BYTES, PATIENCE, Died
 
-_NICENESS = 10  # The model's threads come first.
-
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends it to the whole group.
@@ -38,6 +36,7 @@ def main() -> None:
             other.close()
         _confine()
         with suppress(EOFError, OSError):
+            own.send(os.getpid())
             while True:
                 job, arguments = own.recv()
                 own.send(_run(getattr(jobs, job), (tables, *arguments), seconds))
@@ -67,7 +66,6 @@ def _bury(child: BaseProcess, connection: Connection) -> None:
 
 
 def _confine() -> None:
-    os.nice(_NICENESS)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # The engines would log users' grammars.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # A lower limit stands already.

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 from unittest import mock
 
@@ -11,7 +12,7 @@ import pytest
 from seriatim.cluster.errors import RequestError
 from seriatim.cluster.grammar.compiler import GrammarCompiler
 from seriatim.cluster.grammar.constraint import Constraint
-from seriatim.cluster.grammar.sandbox import MEMORY_BYTES
+from seriatim.cluster.grammar.sandbox import MEMORY_BYTES, Process
 from tests.support.grammars import byte_tables, closed
 from tests.support.on_ray import is_gone, wait_until
 
@@ -34,12 +35,16 @@ def compiler():
 
 @pytest.fixture
 def runs(compiler):
-    with mock.patch.object(compiler._sandbox, "run", wraps=compiler._sandbox.run) as run:
+    with mock.patch.object(Process, "run", autospec=True, side_effect=Process.run) as run:
         yield run
 
 
 def server_of(compiler):
     return psutil.Process(compiler._sandbox._server[0].pid)
+
+
+def is_demoted(process):
+    return os.sched_getscheduler(process.pid) == os.SCHED_IDLE
 
 
 def together(*calls):
@@ -90,12 +95,11 @@ def test_a_job_that_nobody_waits_for_is_never_started(compiler, runs):
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGSEGV, 400), (signal.SIGKILL, 503)])
 def test_a_process_that_dies_fails_its_own_request_alone(compiler, number, status):
     def newcomers():
-        return [child for child in server.children() if child not in earlier and child.nice() > server.nice()]
+        return [child for child in server.children() if child not in earlier and is_demoted(child)]
 
     async def harm():
         (child,) = await asyncio.to_thread(wait_until, newcomers, "it is compiling")
-        wait_until(lambda: child.rlimit(psutil.RLIMIT_AS)[0] > 0, "it has its limit")
-        assert child.rlimit(psutil.RLIMIT_AS)[0] < server.memory_info().vms + 1.1 * MEMORY_BYTES
+        assert 0 < child.rlimit(psutil.RLIMIT_AS)[0] < server.memory_info().vms + 1.1 * MEMORY_BYTES
         child.send_signal(number)
 
     server = server_of(compiler)
