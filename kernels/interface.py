@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# Raise this with any change that can move a bit of any result. It is part of the fingerprint.
+# Raise this with any change that can move a bit of any result or mask. It is part of the fingerprint.
 NUMERICS_VERSION = 1
 
 # Gumbel noise lies within (-2.9, 16.7), so a token this far below the best scaled logit cannot win.
