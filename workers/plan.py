@@ -72,8 +72,6 @@ class RowResult(NamedTuple):
     epoch: int
     num_computed: int
     records: tuple[TokenRecord, ...]
-    # Its grammar is holding up the others. Each rank has its own clock, so only the scheduler acts on that.
-    too_slow: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,7 +53,7 @@ class Runner:
         self._seats = Seats(config, device)
         self.grammars = self._seats.grammars
         self._forward = Forward(config, self._model, self._seats, device, communicator)
-        self._sampler = Sampler(config, self._seats.sampling, device)
+        self._sampler = Sampler(config, self._seats.sampling, device, communicator)
         self._logit_rows = IntBuffer(config.max_num_seqs, device)
         self.num_blocks = 0
         self._open: _OpenPlan | None = None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from seriatim.kernels.interface import NO_TOKEN, Logprobs, SamplingState
+from seriatim.workers.collectives import Communicator
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.devices.base import Device, Download
 from seriatim.workers.masks import mask_words
@@ -29,7 +30,10 @@ class _Report:
 class Sampler:
     """`score` and `sample` only launch work. Their records reach the sequences at the next `settle`."""
 
-    def __init__(self, config: WorkerConfig, state: SamplingState, device: Device) -> None:
+    def __init__(
+        self, config: WorkerConfig, state: SamplingState, device: Device, ranks: Communicator
+    ) -> None:
+        self._ranks = ranks
         self._state, self._device, self._kernels = state, device, device.kernels
         rows, vocab_size = config.max_num_seqs, config.spec.vocab_size
 
@@ -40,6 +44,7 @@ class Sampler:
             IntBuffer(rows, device) for _ in range(5)
         )
         self._scores, self._picks = buffer(torch.float32, vocab_size), buffer(torch.int32)
+        self._all_picks = buffer(torch.int32, ranks.size).view(-1)
         self._masks = buffer(torch.int32, mask_words(vocab_size))
         self._host_masks = np.empty(self._masks.shape, np.int32)
         top = max(1, min(config.max_logprobs, vocab_size))
@@ -56,6 +61,11 @@ class Sampler:
         self._kernels.adjust_logits(logits, seats, positions, self._state, scores)
         self._mask(scores, sequences)
         self._kernels.sample(scores, seats, positions, self._state, picks)
+        if self._ranks.size > 1 and any(seated.grammar for seated in sequences):
+            # The picks are equal, unless a rank gave up on a slow grammar. Its NO_TOKEN is then the least.
+            gathered = self._all_picks[: self._ranks.size * len(picks)].view(self._ranks.size, -1)
+            self._ranks.all_gather(picks, gathered)
+            torch.amin(gathered, 0, out=picks)
         self._state.history[seats, positions] = picks
         self._fetch(logits, picks, sequences, [seated.params.logprobs for seated in sequences])
 

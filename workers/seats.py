@@ -61,8 +61,7 @@ class Seated:
 
     def take_result(self) -> RowResult:
         records, self.records = tuple(self.records), []
-        too_slow = self.grammar is not None and self.grammar.is_too_slow
-        return RowResult(self.admission.sequence, self.admission.epoch, self.num_computed, records, too_slow)
+        return RowResult(self.admission.sequence, self.admission.epoch, self.num_computed, records)
 
 
 class Seats:
@@ -125,7 +124,7 @@ class Seats:
             num_launched=admission.num_computed,
             next_record=admission.next_record,
             filter=TokenFilter(params, self._vocab_size) if TokenFilter.is_needed(params) else None,
-            grammar=GrammarFilter(self.grammars.get(params.grammar), params) if params.grammar else None,
+            grammar=self.grammars.new_filter(params),
         )
         upload(np.array(admission.tokens, np.int32), state.history[seat, : len(admission.tokens)])
         values = self._values

@@ -55,7 +55,8 @@ class Service:
 
     async def _constrained_events(self, reply: Reply, constraint: Constraint) -> Events:
         """A choice's finish is passed on only once its answer is known to match."""
-        reply.request = replace(reply.request, grammar=await self.model.grammars.compile(constraint))
+        grammar = await self.model.grammars.compile(constraint)
+        reply.request = replace(reply.request, grammar=grammar)
         answers: list[list[Token]] = [[] for _ in reply.request.choices]
         async with aclosing(self.source.events(reply)) as events:
             async for deltas in events:
@@ -65,8 +66,9 @@ class Service:
                         continue
                     tokens = answers[delta.choice]
                     text = b"".join(token.piece for token in tokens[:-1]).decode(errors="replace")
+                    ids = [token.record.token_id for token in tokens]
                     try:
-                        await self.model.grammars.check(constraint, text, [t.record.token_id for t in tokens])
+                        await self.model.grammars.check(constraint, grammar, text, ids)
                     except RequestError as error:
                         logger.error("%s failed its check: %r", reply.request.request_id, error.message)
                         yield deltas[:index]

@@ -40,7 +40,10 @@ class View(ABC):
         self._num_tokens = [0] * len(choices)
         engine_request = EngineRequest(f"{self.id_prefix}-{uuid.uuid4().hex}", choices, request.cache_salt)
         self.reply = Reply(
-            engine_request, model.vocabulary, text_options(request), constraint.param if constraint else None
+            engine_request,
+            model.vocabulary,
+            text_options(request, bool(constraint)),
+            constraint.param if constraint else None,
         )
 
     @abstractmethod

@@ -16,7 +16,7 @@ from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.engine.sequence import Sequence
 from seriatim.cluster.output.chunk import Chunk
 from seriatim.workers.config import WorkerConfig
-from seriatim.workers.plan import Admission, Plan, PlanResult, Row, RowResult, TokenRecord
+from seriatim.workers.plan import Admission, Plan, PlanResult, Row, RowResult
 
 
 @dataclass
@@ -162,8 +162,6 @@ class Scheduler:
         request, records, start = sequence.request, outcome.records, sequence.num_records
         num_scored = len(sequence.tokens) - sequence.next_record
         sequence.tokens += (record.token_id for record in records[num_scored:])
-        if outcome.too_slow and records and not records[-1].is_last:
-            records += (TokenRecord(-1, failure="grammar"),)
         sequence.num_records += len(records)
         sequence.num_computed = outcome.num_computed
         self._publish(sequence)

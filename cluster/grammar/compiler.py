@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import os
+import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +17,9 @@ from seriatim.workers.grammar.compiled import Alphabet, CompiledGrammar
 MAX_CACHE_BYTES = 256 << 20
 _ENTRY_BYTES = 16 << 10  # Counted for each, so that refusals and small grammars are bounded too.
 _LANES = max(2, min(4, (os.cpu_count() or 1) // 4))
+# A compile that takes longer than this leaves its lane, and goes on in the background.
+_BRIEF_S, _MOST_COMPILES = 0.3, 8
+_KNOWN = Alphabet(b"")  # The sandbox has the real one.
 
 Outcome = CompiledGrammar | str  # Or why it is refused.
 
@@ -30,8 +34,9 @@ class GrammarCompiler:
     def __init__(self, alphabet: Alphabet, seconds: float, max_bytes: int = MAX_CACHE_BYTES) -> None:
         self._alphabet, self._sandbox, self._max_bytes = alphabet, Sandbox(alphabet, seconds), max_bytes
         # Apart, so that a slow schema keeps no finished answer waiting.
-        self._compilers = ThreadPoolExecutor(_LANES, "compile")
+        self._compilers = ThreadPoolExecutor(_MOST_COMPILES, "compile")
         self._checkers = ThreadPoolExecutor(_LANES, "check")
+        self._lanes = threading.Semaphore(_LANES)
         self._idle: list[Process] = []
         self._jobs: dict[str, _Job] = {}
         self._cache: OrderedDict[str, Outcome] = OrderedDict()  # Least recently used first.
@@ -42,6 +47,7 @@ class GrammarCompiler:
         self._idle.append(self._sandbox.open())
 
     async def compile(self, constraint: Constraint) -> CompiledGrammar:
+        self._collect()
         if (outcome := self._cache.get(constraint.key)) is None:
             try:
                 outcome = await self._wait_for(constraint)
@@ -52,10 +58,17 @@ class GrammarCompiler:
             raise bad_field(constraint.param, outcome, "invalid_constraint")
         return outcome
 
-    async def check(self, constraint: Constraint, text: str, tokens: Sequence[int]) -> None:
+    async def check(
+        self, constraint: Constraint, compiled: CompiledGrammar, text: str, tokens: Sequence[int]
+    ) -> None:
         """Raise unless a finished answer matches. `tokens` has its end token too."""
+        needed = (
+            None if constraint.kind in ("json", "choice") else dataclasses.replace(compiled, alphabet=_KNOWN)
+        )
         try:
-            fault = await asyncio.wrap_future(self._checkers.submit(self._check, constraint, text, tokens))
+            fault = await asyncio.wrap_future(
+                self._checkers.submit(self._check, constraint, needed, text, tokens)
+            )
             problem = fault and f"does not match {constraint.param}: {fault}"
         except (Refusal, SandboxLost) as error:
             problem = f"could not be checked against {constraint.param}: {error}"
@@ -73,7 +86,16 @@ class GrammarCompiler:
         finally:
             job.num_waiting -= 1
             if not job.num_waiting:
-                self._jobs.pop(constraint.key).future.cancel()
+                job.future.cancel()
+                self._collect()
+
+    def _collect(self) -> None:
+        """A job whose requests left it running is kept too, so that a client's next try gets further."""
+        for key, job in list(self._jobs.items()):
+            if job.future.done() and not job.num_waiting:
+                del self._jobs[key]
+                if not job.future.cancelled() and job.future.exception() is None:
+                    self._remember(key, job.future.result())
 
     def _remember(self, key: str, outcome: Outcome) -> None:
         if key not in self._cache:
@@ -86,28 +108,29 @@ class GrammarCompiler:
     def _compile(self, constraint: Constraint) -> Outcome:
         with closing(self._sandbox.open()) as process:  # A new one, with nothing left from another schema.
             try:
-                compiled: CompiledGrammar = process.run("compile_constraint", constraint)
+                with self._lanes:
+                    process.start("compile_constraint", constraint)
+                    process.demote_after(_BRIEF_S)
+                compiled: CompiledGrammar = process.result()
             except Refusal as refusal:
                 return str(refusal)
         return dataclasses.replace(compiled, alphabet=self._alphabet)  # One copy for all.
 
-    def _check(self, constraint: Constraint, text: str, tokens: Sequence[int]) -> str | None:
+    def _check(self, *arguments: object) -> str | None:
         while True:
             try:
                 process, used = self._idle.pop(), True
             except IndexError:
                 process, used = self._sandbox.open(), False
             try:
-                fault: str | None = process.run("find_fault", constraint, text, tokens)
-            except (Refusal, SandboxLost):
+                process.start("find_fault", *arguments)
+                fault: str | None = process.result()
+            except (Refusal, SandboxLost) as error:
                 process.close()
-                if used:  # It may have died while idle, or filled its memory with others' grammars.
-                    continue
+                if used and (isinstance(error, SandboxLost) or "MiB" in str(error)):
+                    continue  # It died while idle, or its memory was full of others' grammars.
                 raise
-            if process.is_demoted:
-                process.close()
-            else:
-                self._idle.append(process)
+            self._idle.append(process)
             return fault
 
 

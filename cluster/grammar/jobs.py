@@ -17,7 +17,7 @@ import numpy as np
 import regex
 import xgrammar
 
-from seriatim.cluster.grammar import json_grammar
+from seriatim.cluster.grammar import json_grammar, notation
 from seriatim.cluster.grammar.constraint import Constraint, Refusal
 from seriatim.cluster.grammar.schema import Schema
 from seriatim.cluster.grammar.simplify import Simplified
@@ -38,34 +38,46 @@ Built = tuple[Literal["xgrammar", "llguidance"], str]
 
 
 def compile_constraint(tables: Tables, constraint: Constraint) -> CompiledGrammar:
-    compiled = _compile(tables, constraint)
-    _try_out(tables, tables.load(compiled))
-    return compiled
-
-
-def _compile(tables: Tables, constraint: Constraint) -> CompiledGrammar:
     named: set[int] = set()
     source, fixed = constraint.source, constraint.fixed_whitespace
     if constraint.kind == "json":
         engine, built = _json(tables, Simplified(Schema(json.loads(source))), fixed)
     elif constraint.kind == "regex":  # xgrammar misreads `.`, anchors and escapes, and is slow on counts.
-        engine, built = _llguidance(f"start: {json_grammar.lark_regex(source)}")
+        engine, built = _llguidance(f"start: {notation.in_lark(source)}")
     elif constraint.kind == "choice":
-        literals = ("".join(f"\\U{ord(char):08x}" for char in choice) for choice in json.loads(source))
-        engine, built = _xgrammar(tables, "root ::= " + " | ".join(f'"{literal}"' for literal in literals))
+        engine, built = _choice(tables, json.loads(source))
+    elif constraint.kind == "grammar" and _EBNF_RULE.search(source):
+        engine, built = _xgrammar(tables, source)
     elif constraint.kind == "grammar":
-        engine, built = _xgrammar(tables, source) if _EBNF_RULE.search(source) else _llguidance(source)
+        engine, built = _llguidance(notation.lark_with_start(source), is_users=True)
     else:
         tag = StructuralTag(source, fixed)
         named, (engine, built) = tag.token_ids, _tagged(tables, tag)
     if len(built) > MAX_COMPILED_BYTES:
         raise Refusal(f"compiles to {len(built)} bytes, and the limit is {MAX_COMPILED_BYTES}")
-    spelling = source.encode() if constraint.kind in ("grammar", "structural_tag") else b""
-    controls = tuple(t for t in tables.control_ids if t in named or (tables.pieces[t] or b"\xff") in spelling)
-    size = len(built) if engine == "xgrammar" else _LLGUIDANCE_BYTES + 100 * len(built)
-    return CompiledGrammar(
-        constraint.key, engine, zlib.compress(built.encode(), 1), size, controls, tables.alphabet
+    free_form = constraint.kind in ("grammar", "structural_tag")
+    spelling = source.encode() if free_form else b""
+    compiled = CompiledGrammar(
+        constraint.key,
+        engine,
+        packed=zlib.compress(built.encode(), 1),
+        loaded_bytes=len(built) if engine == "xgrammar" else _LLGUIDANCE_BYTES + 100 * len(built),
+        control_ids=tuple(
+            t for t in tables.control_ids if t in named or (tables.pieces[t] or b"\xff") in spelling
+        ),
+        can_stall=engine == "xgrammar" and free_form,
+        alphabet=tables.alphabet,
     )
+    _try_out(tables, tables.load(compiled))
+    return compiled
+
+
+def _choice(tables: Tables, choices: list[str]) -> Built:
+    if len(choices) > json_grammar.MOST_SMALL_VALUES:
+        literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+        return _llguidance(f"start: CHOICE\nCHOICE: {literals}")
+    escaped = ("".join(f"\\U{ord(char):08x}" for char in choice) for choice in choices)
+    return _xgrammar(tables, "root ::= " + " | ".join(f'"{each}"' for each in escaped))
 
 
 def _json(tables: Tables, simple: Simplified, fixed_whitespace: bool) -> Built:
@@ -95,15 +107,15 @@ def _xgrammar(tables: Tables, source: str, is_tag: bool = False) -> Built:
         raise Refusal(" ".join(re.sub(r"^\[[\d:]+\] \S+: ", "", str(error)).split())[:500]) from None
 
 
-def _llguidance(lark: str) -> Built:
+def _llguidance(lark: str, is_users: bool = False) -> Built:
     if problem := json_grammar.llguidance_problem(lark + _NO_FORCING):
-        raise Refusal(problem)
+        raise Refusal(problem if is_users else re.sub(r"^at \d+\(\d+\): ", "", problem))
     return "llguidance", lark + _NO_FORCING
 
 
 def _try_out(tables: Tables, grammar: Grammar) -> None:
     """Write a little at random, so that a grammar which would crash or stall a worker does so here."""
-    matcher, draw, mask = grammar(), random.Random(0), np.empty(mask_words(tables.end), np.int32)
+    matcher, draw, mask = grammar.start(), random.Random(0), np.empty(mask_words(tables.end), np.int32)
     seconds = 0.0
     for count in range(_TRIAL_TOKENS):
         mask.fill(-1)
@@ -117,13 +129,17 @@ def _try_out(tables: Tables, grammar: Grammar) -> None:
                 break
             matcher.advance(int(allowed[draw.randrange(len(allowed))]))
         except GrammarFailure as failure:
-            raise Refusal(f"cannot be followed: {' '.join(str(failure).split())[:300]}") from None
+            if "unknown special token" in str(failure):
+                raise Refusal("names a special token; write it in quotes, as text") from None
+            raise Refusal(f"cannot be followed: {str(failure).splitlines()[0][:300]}") from None
     if not count and not matcher.is_complete():
         raise Refusal("matches no text that this model can write")
 
 
-def find_fault(tables: Tables, constraint: Constraint, text: str, tokens: Sequence[int]) -> str | None:
-    """Why a finished answer is wrong, if it is. `tokens` has its end token too."""
+def find_fault(
+    tables: Tables, constraint: Constraint, compiled: CompiledGrammar | None, text: str, tokens: Sequence[int]
+) -> str | None:
+    """Why a finished answer is wrong, if it is. `tokens` has its end token too. JSON needs no grammar."""
     if constraint.kind == "json":
         return _schema(constraint.source).fault(text)
     if constraint.kind == "choice":
@@ -132,7 +148,7 @@ def find_fault(tables: Tables, constraint: Constraint, text: str, tokens: Sequen
         with suppress(regex.error, TimeoutError):  # Notations differ a little, and then the engine judges.
             if regex.fullmatch(constraint.source, text, regex.ASCII, timeout=1):
                 return None
-    matcher = _grammar(tables, constraint)()
+    matcher = _loaded(tables, compiled).start()
     try:
         for token in tokens[:-1]:
             matcher.advance(token)
@@ -148,6 +164,6 @@ def _schema(source: str) -> Schema:
     return Schema(json.loads(source))
 
 
-@lru_cache(maxsize=4)
-def _grammar(tables: Tables, constraint: Constraint) -> Grammar:
-    return tables.load(_compile(tables, constraint))
+@lru_cache(maxsize=8)
+def _loaded(tables: Tables, compiled: CompiledGrammar) -> Grammar:
+    return tables.load(compiled)

@@ -21,10 +21,12 @@ _GAPS = [
     *("\n" + "\t" * count for count in range(1, 7)),
 ]
 _MOST_SMALL_NODES = 100
+MOST_SMALL_VALUES = 200
 _SEPARATORS = (", ", ": ")
 _INTEGER_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _PLAIN_KEYWORDS = {"type", "enum", "anyOf", "items", "minItems", "maxItems"}
 _PLAIN_KEYWORDS |= {"properties", "required", "additionalProperties"}
+_SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 _HEX = "[0-9A-Fa-f]"
 # Half a surrogate pair is JSON by the letter, and most parsers refuse it.
 _ESCAPE = (
@@ -40,7 +42,8 @@ def is_plain(*schemas: Simplified) -> bool:
 
 def is_small(*schemas: Simplified) -> bool:
     """xgrammar's time to compile grows with the schema times the vocabulary, and llguidance's does not."""
-    return sum(len(simple.nodes) for simple in schemas) <= _MOST_SMALL_NODES
+    nodes = [node for simple in schemas for node in simple.nodes]
+    return len(nodes) <= _MOST_SMALL_NODES and sum(len(n.get("enum", ())) for n in nodes) <= MOST_SMALL_VALUES
 
 
 def _is_exact(value: Any) -> bool:
@@ -83,24 +86,28 @@ def as_lark(simple: Simplified, fixed_whitespace: bool) -> str:
     if not (problem := _problem(_lark(simple, fixed_whitespace))):
         return _lark(simple, fixed_whitespace)
 
+    sites = sorted(simple.sites, key=lambda site: site.keyword != "required")  # It only shows others' faults.
+
     def fails_with(count: int) -> bool:
-        removed = [(site, site.holder.pop(site.keyword, site)) for site in simple.sites[count:]]
+        removed = [(site, site.holder.pop(site.keyword, site)) for site in sites[count:]]
         try:
             return bool(_problem(_lark(simple, fixed_whitespace)))
         finally:
             for site, value in removed:
                 site.holder.update({} if value is site else {site.keyword: value})
 
-    if not (count := bisect_left(range(len(simple.sites)), True, key=fails_with)) and fails_with(0):
+    if not (count := bisect_left(range(len(sites)), True, key=fails_with)) and fails_with(0):
         raise Refusal(f"the schema cannot be enforced: {problem}")
-    site = simple.sites[count - 1]
+    site = sites[count - 1]
     raise refuse(site.name, site.path, f"cannot be enforced: {problem}")
 
 
 def _lark(simple: Simplified, fixed_whitespace: bool) -> str:
     fixed = {"whitespace_flexible": False, "item_separator": _SEPARATORS[0], "key_separator": _SEPARATORS[1]}
     options = fixed if fixed_whitespace else {"whitespace_pattern": "|".join(filter(None, _GAPS))}
-    return "%json " + json.dumps(simple.document | {"x-guidance": options}, ensure_ascii=False)
+    # With \u, a key could be written a second time in another spelling, and take a value of any type.
+    escapes = {} if "\\u00" in json.dumps(simple.document, ensure_ascii=False) else _SHORT_ESCAPES
+    return "%json " + json.dumps(simple.document | {"x-guidance": options | escapes}, ensure_ascii=False)
 
 
 def _problem(rule: str) -> str:
@@ -112,8 +119,3 @@ def llguidance_problem(lark: str) -> str:
     failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(lark, limits=LLGUIDANCE_LIMITS)
     problem = re.split(r"\n +\d+ \| ", messages[0])[0] if failed else ""
     return " ".join(re.sub(r"^at \d+\(\d+\): (?=failed to compile JSON)", "", problem).split())[:500]
-
-
-def lark_regex(pattern: str) -> str:
-    pattern = re.sub(r"\\.", lambda found: r"\z" if found[0] == r"\Z" else found[0], pattern)  # Python's end.
-    return f"/{llguidance.regex_to_lark(pattern, 'dws')}/" if pattern else '""'

@@ -1,5 +1,6 @@
 """`oneOf` as a plain choice, which is right only if what one branch writes is valid in no other."""
 
+import math
 from itertools import permutations
 from typing import Any
 
@@ -10,6 +11,11 @@ Simple = dict[str, Any]  # A schema that `simplify` made.
 
 _DEPTH = 12  # Of the search for a difference.
 _ALL_TYPES = frozenset({"object", "array", "string", "number", "boolean", "null"})
+_RANGES = {
+    "number": ("minimum", "maximum"),
+    "string": ("minLength", "maxLength"),
+    "array": ("minItems", "maxItems"),
+}
 _TYPE_OF = {dict: "object", list: "array", str: "string", int: "number", float: "number", bool: "boolean"}
 
 
@@ -71,7 +77,7 @@ class _Proof:
             shared &= {
                 _TYPE_OF.get(type(value), "null") for value in theirs.get("enum", [theirs.get("const")])
             }
-        if not shared or (shared == {"object"} and self._objects_differ(ours, other, depth - 1)):
+        if all(self._differ(kind, ours, other, depth - 1) for kind in shared):
             return True
 
         def apart(body: Any) -> bool:
@@ -83,12 +89,28 @@ class _Proof:
             or any(all(map(apart, theirs[keyword])) for keyword in ("anyOf", "oneOf") if keyword in theirs)
         )
 
-    def _objects_differ(self, ours: Simple, other: Part, depth: int) -> bool:
+    def _differ(self, kind: str, ours: Simple, other: Part, depth: int) -> bool:
         theirs = self.body(other)
-        return any(
-            self.excludes(_of(ours, name), self._schema.child(other, _of(theirs, name)), _ALL_TYPES, depth)
-            for name in (*ours.get("required", ()), *theirs.get("required", ()))
-        )
+        if kind in _RANGES:
+            (low, high), (other_low, other_high) = _range(kind, ours), _range(kind, theirs)
+            if high < other_low or other_high < low:
+                return True
+        pairs = []
+        if kind == "object":
+            names = (*ours.get("required", ()), *theirs.get("required", ()))
+            pairs = [(_of(ours, name), _of(theirs, name)) for name in names]
+        elif kind == "array" and "prefixItems" not in ours | theirs and ours.get("minItems"):
+            pairs = [(ours.get("items", {}), theirs.get("items", {}))]
+        return any(self.excludes(a, self._schema.child(other, b), _ALL_TYPES, depth) for a, b in pairs)
+
+
+def _range(kind: str, body: dict[str, Any]) -> tuple[float, float]:
+    low, high = (body.get(name, end) for name, end in zip(_RANGES[kind], (-math.inf, math.inf), strict=True))
+    if kind == "number" and type(body.get("exclusiveMinimum")) in (int, float):
+        low = max(low, math.nextafter(body["exclusiveMinimum"], math.inf))
+    if kind == "number" and type(body.get("exclusiveMaximum")) in (int, float):
+        high = min(high, math.nextafter(body["exclusiveMaximum"], -math.inf))
+    return low, high
 
 
 def _of(body: dict[str, Any], name: str) -> Any:

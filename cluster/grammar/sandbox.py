@@ -15,11 +15,9 @@ from typing import Any
 from seriatim.cluster.grammar.constraint import Refusal
 from seriatim.workers.grammar.compiled import Alphabet
 
-MEMORY_BYTES = 2 << 30
+MEMORY_BYTES = 1 << 30
 # The time limit counts processor time, so load does not decide it. A starved job ends at this multiple.
 PATIENCE = 24
-# A job that runs longer gets only idle cores. Even at a low priority it would halve a CPU model's speed.
-_BRIEF_S = 0.3
 _SERVER = "seriatim.cluster.grammar.sandbox_server"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -36,24 +34,26 @@ class Died:
 class Process:
     def __init__(self, connection: Connection, seconds: float) -> None:
         self._connection, self._seconds, self.close = connection, seconds, connection.close
-        self._pid: int | None = None
-        self.is_demoted = False
+        self._pid = 0
 
-    def run(self, job: str, *arguments: Any) -> Any:
-        """Call a function of `jobs`. Once this has raised, the process is of no more use."""
-        try:
-            self._pid = pid = self._pid or self._receive()
+    def start(self, job: str, *arguments: Any) -> None:
+        """Call a function of `jobs`."""
+        self._pid = self._pid or self.result()
+        with suppress(OSError):  # `result` will say why.
             self._connection.send((job, arguments))
-            if not self._connection.poll(_BRIEF_S):
-                self.is_demoted = True
-                with suppress(OSError):
-                    os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
-            return self._receive()
+
+    def demote_after(self, seconds: float) -> None:
+        """Give a long job only idle cores. At a mere low priority, it would halve a CPU model's speed."""
+        if not self._connection.poll(seconds):
+            with suppress(OSError):
+                os.sched_setscheduler(self._pid, os.SCHED_IDLE, os.sched_param(0))
+
+    def result(self) -> Any:
+        """Once this has raised, the process is of no more use."""
+        try:
+            result = self._connection.recv()
         except (OSError, EOFError):
             raise SandboxLost("its process was lost") from None
-
-    def _receive(self) -> Any:
-        result = self._connection.recv()
         if isinstance(result, Died):
             raise self._explain(-result.exit_code)
         if isinstance(result, Refusal):

@@ -32,6 +32,8 @@ def main() -> None:
     children: dict[Any, tuple[BaseProcess, Connection]] = {}
 
     def serve(own: Connection) -> None:
+        control.close()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for _, other in children.values():
             other.close()
         _confine()

@@ -15,6 +15,7 @@ from referencing.jsonschema import specification_with
 from seriatim.cluster.grammar.constraint import Refusal, refuse, step
 
 MAX_PARTS = 20_000  # Objects and arrays.
+_NOTES = ("title", "description", "examples", "$comment", "format")
 # With no `$schema`, a schema is read by the first of these that it is valid in.
 _DRAFTS: tuple[Any, ...] = (
     jsonschema.Draft202012Validator,
@@ -117,7 +118,22 @@ def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterat
 
 def _first_fault(draft: Any, document: Any) -> Any:
     checker = validators.validator_for(draft.META_SCHEMA)(draft.META_SCHEMA, registry=Registry())
-    return next(checker.iter_errors(document), None)
+    return next(filter(None, map(_cause, checker.iter_errors(document))), None)
+
+
+def _cause(error: Any) -> Any:
+    """The deepest fault behind an error, or None if it is harmless, like a description that is null."""
+    last = error.absolute_path[-1] if error.absolute_path else None
+    if last in _NOTES and error.validator == "type" and error.validator_value in ("string", "array"):
+        return None
+    if last == "required" and error.validator in ("minItems", "uniqueItems"):
+        return None
+    by_branch: dict[int, Any] = {}
+    for inner in error.context:
+        by_branch[inner.schema_path[0]] = by_branch.get(inner.schema_path[0]) or _cause(inner)
+    if not all(by_branch.values()):
+        return None
+    return max(by_branch.values(), key=lambda cause: len(cause.absolute_path), default=error)
 
 
 def _invalid(error: Any, path: str) -> Refusal:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import regex
 
-from seriatim.cluster.grammar.constraint import refuse
+from seriatim.cluster.grammar.constraint import Refusal, refuse
+from seriatim.cluster.grammar.notation import in_rust, without_lookaheads
 from seriatim.cluster.grammar.one_of import Simple, keep_apart
 from seriatim.cluster.grammar.schema import Part, Schema
 
@@ -49,12 +50,13 @@ _DATE = (
     f"((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|{_LEAP_YEAR}-02-29)"
 )
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
-# Any other format is a note to the reader. llguidance's own dates have a 29 February in every year.
+# Any other format is only a note to the reader. llguidance's own dates have a 29 February in every year.
 _FORMATS: dict[str, Simple] = {
     "date": {"pattern": f"^{_DATE}$"},
     "time": {"pattern": f"^{_TIME}$"},
     "date-time": {"pattern": f"^{_DATE}T{_TIME}$"},
-    **{name: {"format": name} for name in ("duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")},
+    "uuid": {"pattern": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"},
+    **{name: {"format": name} for name in ("duration", "email", "hostname", "ipv4", "ipv6", "uri")},
 }
 
 
@@ -94,18 +96,21 @@ class Simplified:
         """`joined` says that other schemas apply to the same value, so nothing may be narrowed."""
         node = {} if node is None else node
         self.nodes.append(node)
-        if isinstance(part.body, bool):
-            node.update({} if part.body else {"enum": []})
+        if isinstance(part.body, bool) or part.body.get("not") in (True, {}):
+            node.update({} if part.body is True else {"enum": []})
             return node
         self._check_for_loop(part, ())
         given = self._in_force(part.body)
         if "enum" in given or "const" in given:
-            self._put(node, "enum", self._values(part, given), part, "const" if "const" in given else "enum")
+            values, name = self._values(part, given), "const" if "const" in given else "enum"
+            if _is_rounded(values):
+                raise refuse(name, self._schema.path(part), "has an integer past 2^53; give it as a string")
+            self._put(node, "enum", values, part, name)
             return node
 
         joins = [keyword for keyword in _JOINS if keyword in given]
-        joined |= bool(joins) and (len(given) > 1 or len(given.get("allOf", ())) > 1)
         types = given.get("type") or ([] if joined else _implied_types(given))
+        joined |= bool(joins) and (len(given.keys() - {"type"}) > 1 or len(given.get("allOf", ())) > 1)
         if types := [types] if isinstance(types, str) else types:
             node["type"] = types[0] if len(types) == 1 else types
             idle = _TYPED.difference(*(_BY_TYPE.get(kind, ()) for kind in types))
@@ -127,8 +132,8 @@ class Simplified:
             given.pop(keyword, None)
         if "then" not in body and "else" not in body:
             given.pop("if", None)
-        if not isinstance(given.get("format"), str) or given["format"] not in _FORMATS:
-            given.pop("format", None)
+        if "pattern" in given or not isinstance(given.get("format"), str) or given["format"] not in _FORMATS:
+            given.pop("format", None)  # A pattern is the stricter word, and the two may not agree.
         return given
 
     def _check_for_loop(self, part: Part, above: tuple[int, ...]) -> None:
@@ -163,20 +168,31 @@ class Simplified:
             given.setdefault("additionalProperties", given.pop("unevaluatedProperties"))
         if not joined and not given.keys() & {"properties", "patternProperties"}:
             self._list_names(part, given)
-        properties, required = dict(given.get("properties", {})), given.get("required", [])
+        properties, required = dict(given.get("properties", {})), [*dict.fromkeys(given.get("required", ()))]
         rest, patterns = given.get("additionalProperties", True), given.get("patternProperties", {})
-        listed = "properties" in given and not given.keys() & {"additionalProperties", "patternProperties"}
-        if listed and not joined and given.get("minProperties", 0) <= len(properties):
-            properties, rest = properties | {name: True for name in required if name not in properties}, False
-
-        if properties:
-            node["properties"] = {name: self._inner(part, body, joined) for name, body in properties.items()}
-        if required:
-            self._put(node, "required", required, part)
         for pattern in patterns:
             self._check_pattern(re, pattern, part, "patternProperties")
+        least = given.get("minProperties", 0)
+        if (
+            (patterns or len(properties) >= max(least, 1))
+            and not joined
+            and "additionalProperties" not in given
+        ):
+            rest = False
+            properties |= {name: True for name in required if name not in properties}
+        if least > max(1, len(required)) and (patterns or rest is not False):
+            problem = "cannot be enforced above 1 where keys are free, since one could be written twice"
+            raise refuse("minProperties", self._schema.path(part), problem)
+
+        if properties:
+            node["properties"] = {
+                name: self._inner(part, body, joined or any(re.search(each, name) for each in patterns))
+                for name, body in properties.items()
+            }
+        if required:
+            self._put(node, "required", required, part)
         if patterns:
-            inner = {pattern: self._inner(part, body, True) for pattern, body in patterns.items()}
+            inner = {in_rust(pattern): self._inner(part, body, True) for pattern, body in patterns.items()}
             self._put(node, "patternProperties", inner, part)
         if rest is not True:
             node["additionalProperties"] = False if rest is False else self._inner(part, rest, joined)
@@ -192,8 +208,8 @@ class Simplified:
         rules.pop("type", None)
         if "enum" in rules or "const" in rules:
             given["properties"] = {n: values for n in self._values(names, rules) if isinstance(n, str)}
-        elif rules.keys() == {"pattern"} or (rules.keys() == {"format"} and "pattern" in _format(rules)):
-            given["patternProperties"] = {rules.get("pattern") or _format(rules).get("pattern", ""): values}
+        elif pattern := _as_pattern(rules):
+            given["patternProperties"] = {pattern: values}
         elif rules:
             return
         if rules:
@@ -229,18 +245,21 @@ class Simplified:
                 given["exclusiveMinimum"] = _NEAR_ZERO
             if given.get("exclusiveMaximum") == 0:
                 given["exclusiveMaximum"] = -_NEAR_ZERO
-        for keyword in (*_BOUNDS, "pattern"):
+        for keyword in _BOUNDS:
             if keyword in given:
                 self._put(node, keyword, given[keyword], part)
         if "pattern" in given:
             self._check_pattern(regex, given["pattern"], part, "pattern")
+            patterns = [{"pattern": in_rust(each)} for each in without_lookaheads(given["pattern"])]
+            self._put(node, "allOf", patterns, part, "pattern")
         if "format" in given and "string" in node.get("type", "string"):
             self._put(node, "allOf", [_format(given)], part, "format")
 
     def _check_pattern(self, library: Any, pattern: str, part: Part, keyword: str) -> None:
         try:
             library.compile(pattern)
-        except (library.error, OverflowError) as error:
+            in_rust(pattern)
+        except (library.error, OverflowError, Refusal) as error:
             raise refuse(keyword, self._schema.path(part), f"is not a valid regex: {error}") from None
 
     def _join(self, node: Simple, part: Part, given: dict[str, Any], joined: bool) -> None:
@@ -272,6 +291,23 @@ def _format(given: dict[str, Any]) -> Simple:
     return _FORMATS[given["format"]]
 
 
+def _as_pattern(rules: dict[str, Any]) -> str | None:
+    if rules and rules.keys() <= {"minLength", "maxLength"}:
+        return f"^.{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
+    rules = _format(rules) if rules.keys() == {"format"} else rules
+    return rules["pattern"] if rules.keys() == {"pattern"} else None
+
+
 def _implied_types(given: dict[str, Any]) -> list[str]:
-    kinds = [kind for kind, keywords in _BY_TYPE.items() if kind != "integer" and given.keys() & keywords]
+    joined = [body for name in _JOINS[1:] for body in given.get(name, ()) if isinstance(body, dict)]
+    if "$ref" in given or any(body.keys() & {"type", "enum", "const", "$ref"} for body in joined):
+        return []
+    used = set(given).union(*(body for body in given.get("allOf", ()) if isinstance(body, dict)))
+    kinds = [kind for kind, keywords in _BY_TYPE.items() if kind != "integer" and used.intersection(keywords)]
     return kinds or (["string"] if "format" in given else [])
+
+
+def _is_rounded(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_is_rounded, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > 2**53

@@ -11,7 +11,8 @@ import xgrammar
 from pydantic import ValidationError
 
 from seriatim.cluster.grammar.constraint import Refusal, refuse, step
-from seriatim.cluster.grammar.json_grammar import as_ebnf, as_lark, is_plain, lark_regex
+from seriatim.cluster.grammar.json_grammar import as_ebnf, as_lark, is_plain
+from seriatim.cluster.grammar.notation import in_lark, in_xgrammar
 from seriatim.cluster.grammar.schema import Schema
 from seriatim.cluster.grammar.simplify import Simplified
 
@@ -66,6 +67,8 @@ class StructuralTag:
                     "type": "grammar",
                     "grammar": as_ebnf(self._schemas[id(value)], self._fixed_whitespace),
                 }
+            if isinstance(value, dict) and value["type"] == "regex":
+                return {"type": "regex", "pattern": in_xgrammar(value["pattern"])}
             if isinstance(value, dict):
                 return {key: rewrite(item) for key, item in value.items()}
             return list(map(rewrite, value)) if isinstance(value, list) else value
@@ -81,12 +84,12 @@ class StructuralTag:
         return f"r{len(self._rules) - 1}"
 
     def _lark(self, part: Format, last: bool = False) -> str:
-        """Free text would swallow whatever follows it, so it has to be `last` or end at a tag's end."""
+        """Free text or a regex would swallow what follows it, so it has to be `last` or fill a tag."""
         kind = part["type"]
         if kind == "const_string":
             return _literal(part["value"])
-        if kind == "regex":
-            return lark_regex(part["pattern"])
+        if kind == "regex" and last:
+            return in_lark(part["pattern"])
         if kind == "json_schema":
             return self._rule(as_lark(self._schemas[id(part)], self._fixed_whitespace))
         if kind in ("sequence", "or"):
@@ -125,6 +128,9 @@ class StructuralTag:
         begin, end = _literal(tag["begin"][len(trigger) :]), f"({' | '.join(map(_literal, ends))})"
         if tag["content"]["type"] == "any_text" and _is_free(tag["content"]) and all(ends):
             return f"({begin} {self._rule(f'TEXT {end}', '[lazy]')})"
+        if tag["content"]["type"] == "regex" and all(ends):
+            inside = in_lark(tag["content"]["pattern"])
+            return f"({begin} {self._rule(f'{inside} {end}', '[lazy]')})"
         return f"({begin} {self._lark(tag['content'])} {end})"
 
     def _triggered(self, part: Format) -> str:

@@ -16,6 +16,7 @@ class TextOptions:
     stop: tuple[str, ...] = ()
     include_stop: bool = False
     skip_special_tokens: bool = True
+    constrained: bool = False  # Control tokens before the end are then there because a grammar names them.
 
 
 class Token(NamedTuple):
@@ -89,7 +90,12 @@ class TextPipeline:
     def _piece(self, record: TokenRecord) -> bytes:
         if record.finish == "stop" and not self._options.include_stop:
             return b""
-        if self._options.skip_special_tokens and record.token_id in self._vocabulary.special_ids:
+        named = self._options.constrained and record.finish != "stop"
+        if (
+            self._options.skip_special_tokens
+            and not named
+            and record.token_id in self._vocabulary.special_ids
+        ):
             return b""
         return self._vocabulary.piece(record.token_id)
 

@@ -17,10 +17,12 @@ def _explain(failure: Failure, constrained_by: str | None) -> RequestError:
         return RequestError(problem, "bad_words")
     if failure == "grammar":
         return bad_field(
-            constrained_by, "grew too costly to follow beside other requests", "invalid_constraint"
+            constrained_by,
+            "grew too costly to follow: it is too ambiguous or repeats too much",
+            "invalid_constraint",
         )
     return bad_field(
-        constrained_by, "leaves no token to pick, after allowed_token_ids, bad_words and stop_token_ids"
+        constrained_by, "comes to a dead end, alone or with allowed_token_ids, bad_words or stop_token_ids"
     )
 
 

@@ -55,8 +55,8 @@ class Compiled:
     def __init__(self, source, kind="json", fixed_whitespace=False):
         as_text = source if kind in ("regex", "grammar") else json.dumps(source, ensure_ascii=False)
         self.constraint = Constraint(kind, as_text, fixed_whitespace)
-        compiled = jobs.compile_constraint(byte_tables(), self.constraint)
-        self.engine, self._grammar = compiled.engine, byte_tables().load(compiled)
+        self.compiled = compiled = jobs.compile_constraint(byte_tables(), self.constraint)
+        self.engine, self._grammar = compiled.engine, byte_tables().load(compiled).start
 
     def accepts(self, text):
         matcher = self._grammar()

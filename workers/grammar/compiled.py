@@ -30,4 +30,5 @@ class CompiledGrammar:
     packed: bytes  # Compressed: xgrammar's tables, or the Lark text that llguidance has accepted.
     loaded_bytes: int  # About what it takes in a worker.
     control_ids: tuple[int, ...]  # Those that it names. Every other control token is ruled out.
+    can_stall: bool  # Nothing bounds the time of one mask.
     alphabet: Alphabet

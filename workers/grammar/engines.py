@@ -16,7 +16,7 @@ from seriatim.workers.grammar.compiled import Alphabet, CompiledGrammar
 from seriatim.workers.grammar.matcher import Grammar, GrammarFailure, Matcher
 from seriatim.workers.masks import Mask, mask_of, mask_words
 
-# These count work and not time, so every rank gives up at the same token.
+# They bound the work of each mask. xgrammar has no such limits.
 LLGUIDANCE_LIMITS = llguidance.LLParserLimits(
     initial_lexer_fuel=5_000_000, step_lexer_fuel=1_000_000, max_items_in_row=10_000, verbose_errors=False
 )
@@ -50,12 +50,12 @@ class Tables:
 
     def load(self, compiled: CompiledGrammar) -> Grammar:
         source = zlib.decompress(compiled.packed).decode()
-        usable = self._text | mask_of(compiled.control_ids, self.end)
+        shared = (self._text | mask_of(compiled.control_ids, self.end), self.end, compiled.control_ids)
         if compiled.engine == "xgrammar":
             tables = xgrammar.CompiledGrammar.deserialize_json(source, self.for_xgrammar)
-            return lambda: _Xgrammar(xgrammar.GrammarMatcher(tables), usable, self.end, compiled.control_ids)
+            return Grammar(lambda: _Xgrammar(xgrammar.GrammarMatcher(tables), *shared), compiled.can_stall)
         fresh = llguidance.LLMatcher(self.for_llguidance, source, log_level=0, limits=LLGUIDANCE_LIMITS)
-        return lambda: _Llguidance(fresh.deep_copy(), usable, self.end, compiled.control_ids)
+        return Grammar(lambda: _Llguidance(fresh.deep_copy(), *shared), compiled.can_stall)
 
 
 @lru_cache(maxsize=1)

@@ -3,7 +3,10 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
+from seriatim.workers.grammar.side_thread import SideThread
 from seriatim.workers.masks import Mask, clear_bits, has_bit, set_bits
 from seriatim.workers.params import SamplingParams
 
@@ -33,36 +36,50 @@ class Matcher(ABC):
         """Clear every token that cannot come next as text."""
 
 
-Grammar = Callable[[], Matcher]  # Each call gives a matcher at the start.
+@dataclass(frozen=True, eq=False)
+class Grammar:
+    start: Callable[[], Matcher]
+    can_stall: bool  # Nothing bounds the time of one mask.
 
 
 class GrammarFilter:
     """It catches up with the tokens that it is shown, so a sequence that was preempted needs nothing more."""
 
-    def __init__(self, grammar: Grammar, params: SamplingParams) -> None:
-        self._grammar, self._params = grammar, params
+    def __init__(self, grammar: Grammar, params: SamplingParams, side_thread: SideThread) -> None:
+        self._grammar, self._params, self._side_thread = grammar, params, side_thread
         self._matcher: Matcher | None = None
         self._num_taken = 0
         self._seconds = 0.0
         self.has_failed = False
 
-    @property
-    def is_too_slow(self) -> bool:
-        return self._seconds > ALLOWANCE_S + TOKEN_ALLOWANCE_S * self._num_taken
-
     def narrow(self, tokens: Sequence[int], prompt_len: int, mask: Mask) -> None:
-        started = time.thread_time()
+        """A grammar that costs too much leaves no token. Each rank judges that by its own clock."""
+        allowance = ALLOWANCE_S + TOKEN_ALLOWANCE_S * (len(tokens) - prompt_len)
+        fresh = tokens[prompt_len + self._num_taken :]
         try:
-            self._narrow(tokens, prompt_len, mask)
+            if self._grammar.can_stall:
+                own = mask.copy()  # A call that is left behind goes on writing.
+                work = partial(self._timed, fresh, own)
+                in_time = self._side_thread.run(self._grammar, work, allowance - self._seconds)
+                mask[:] = own
+            else:
+                self._timed(fresh, mask)
+                in_time = True
         except GrammarFailure:
+            in_time = False
+        if not in_time or self._seconds > allowance:
             self.has_failed, mask[:] = True, 0
+
+    def _timed(self, fresh: Sequence[int], mask: Mask) -> None:
+        started = time.thread_time()
+        self._narrow(fresh, mask)
         self._seconds += time.thread_time() - started
 
-    def _narrow(self, tokens: Sequence[int], prompt_len: int, mask: Mask) -> None:
-        self._matcher = matcher = self._matcher or self._grammar()
-        for token in tokens[prompt_len + self._num_taken :]:
+    def _narrow(self, fresh: Sequence[int], mask: Mask) -> None:
+        self._matcher = matcher = self._matcher or self._grammar.start()
+        for token in fresh:
             matcher.advance(token)
-        self._num_taken = len(tokens) - prompt_len
+        self._num_taken += len(fresh)
 
         ends = [token for token in self._params.end_token_ids if has_bit(mask, token)]
         matcher.narrow(mask)

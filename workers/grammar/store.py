@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from seriatim.workers.grammar.compiled import CompiledGrammar
-from seriatim.workers.grammar.matcher import Grammar
+from seriatim.workers.grammar.matcher import Grammar, GrammarFilter
+from seriatim.workers.grammar.side_thread import SideThread
+from seriatim.workers.params import SamplingParams
 
 
 def _load(compiled: CompiledGrammar) -> Grammar:
@@ -18,6 +20,7 @@ class GrammarStore:
 
     def __init__(self) -> None:
         self._loader = ThreadPoolExecutor(1, "grammar")
+        self._side_thread = SideThread()
         self._grammars: dict[str, Future[Grammar]] = {}
 
     def add(self, compiled: CompiledGrammar) -> None:
@@ -31,7 +34,9 @@ class GrammarStore:
 
     def is_ready(self, key: str) -> bool:
         """Raises whatever loading it raised."""
-        return self._grammars[key].done() and self.get(key) is not None
+        return self._grammars[key].done() and self._grammars[key].result() is not None
 
-    def get(self, key: str) -> Grammar:
-        return self._grammars[key].result()
+    def new_filter(self, params: SamplingParams) -> GrammarFilter | None:
+        if params.grammar is None:
+            return None
+        return GrammarFilter(self._grammars[params.grammar].result(), params, self._side_thread)

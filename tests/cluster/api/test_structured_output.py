@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import wait
 
 import pytest
 
@@ -143,7 +144,9 @@ def test_a_stop_token_waits_until_the_answer_is_complete(api):
 def test_a_grammar_may_name_control_tokens_and_end_with_one(api):
     source = 'root ::= "<|im_start|>" [^x]{20} "x" "<|im_end|>"'
     body = {**GO, "guided_grammar": source, "logit_bias": {0: 100, 1: 99, EOS: 100}, "return_token_ids": True}
-    ids = api.ask(body)["choices"][0]["token_ids"]
+    (choice,) = api.ask(body)["choices"]
+    ids = choice["token_ids"]
+    assert re.fullmatch(r"<\|im_start\|>[^x]{20}x", choice["message"]["content"])
     assert (ids[0], ids[-2:], 0 in ids) == (1, [*api.encode("x"), EOS], False)
 
 
@@ -159,6 +162,19 @@ def test_a_grammar_that_holds_up_the_others_is_ended_alone(api, monkeypatch):
     response = api.post({**GO, "guided_regex": "a{99}"})
     assert (response.status_code, text_of(api.ask(plain))) == (400, expected)
     assert "guided_regex: grew too costly" in response.text
+
+
+def test_a_grammar_that_stalls_after_its_trial_fails_its_own_request(api, monkeypatch):
+    monkeypatch.setattr(matcher, "ALLOWANCE_S", 0.02)
+    monkeypatch.setattr(matcher, "TOKEN_ALLOWANCE_S", 0)
+    source = f'root ::= "{"1" * 70}" (w{{0,9}} "0"?){{0,9}} "!"\nw ::= [^0-9]{{1,3}}'
+    assert (
+        "guided_grammar: grew too costly"
+        in api.post({**GO, "guided_grammar": source, "ignore_eos": True}).text
+    )
+    # Python cannot exit cleanly while a thread is inside xgrammar.
+    left_behind = api.source.engine.runner.grammars._side_thread._left_behind
+    assert not wait(left_behind.values(), 300).not_done
 
 
 def test_a_grammar_that_its_engine_gives_up_on_fails_its_own_request(api, monkeypatch):

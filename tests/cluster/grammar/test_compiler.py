@@ -35,7 +35,7 @@ def compiler():
 
 @pytest.fixture
 def runs(compiler):
-    with mock.patch.object(Process, "run", autospec=True, side_effect=Process.run) as run:
+    with mock.patch.object(Process, "start", autospec=True, side_effect=Process.start) as run:
         yield run
 
 
@@ -67,29 +67,37 @@ def test_a_constraint_is_compiled_once_until_it_is_evicted(compiler, runs):
 
 def test_a_slow_schema_is_refused_once_and_holds_up_no_other(compiler, runs):
     async def race():
-        slow = asyncio.create_task(compiler.compile(endless("!")))
+        slow = asyncio.gather(*(compiler.compile(endless(name)) for name in "!?"))
         await asyncio.sleep(0)
         await compiler.compile(schema({"const": "quick"}))
-        await compiler.check(schema({}), "1", [])
+        await compiler.check(schema({}), None, "1", [])
         assert not slow.done()
         await slow
 
-    for work in (race(), compiler.compile(endless("!"))):
+    for work in (race(), compiler.compile(endless("!")), compiler.compile(endless("?"))):
         with pytest.raises(RequestError, match="guided_json: takes over 1 s of processor time") as refusal:
             asyncio.run(work)
-        assert (refusal.value.status, runs.call_count) == (400, 3)
+        assert (refusal.value.status, runs.call_count) == (400, 4)
 
 
-def test_a_job_that_nobody_waits_for_is_never_started(compiler, runs):
+def test_when_its_requests_leave_a_job_is_dropped_or_if_begun_is_kept(compiler, runs):
     async def leave():
-        waiting = [asyncio.create_task(compiler.compile(endless(str(number)))) for number in range(20)]
+        waiting = [
+            asyncio.create_task(compiler.compile(schema({"const": -1 - number}))) for number in range(99)
+        ]
         await asyncio.sleep(0)
         for task in reversed(waiting):
             task.cancel()
-        await compiler.compile(schema({"const": "after"}))
+        await asyncio.wait(waiting)
+        await compiler.compile(schema({"const": -1}))
 
-    asyncio.run(leave())
-    assert runs.call_count <= 5
+    with mock.patch.object(compiler, "_max_bytes", 1 << 30):
+        asyncio.run(leave())
+        wait_until(
+            lambda: all(job.future.done() for job in compiler._jobs.values()), "those begun have ended"
+        )
+    compiled = [call.args[2].source for call in runs.call_args_list]
+    assert len(set(compiled)) == len(compiled) < 50
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGSEGV, 400), (signal.SIGKILL, 503)])
@@ -112,13 +120,13 @@ def test_a_process_that_dies_fails_its_own_request_alone(compiler, number, statu
 def test_an_answer_that_cannot_be_checked_is_an_error(compiler):
     costly = schema({"patternProperties": {"^(a+)+$": {}}})
     with pytest.raises(RequestError, match="could not be checked against guided_json: takes over 1 s"):
-        asyncio.run(compiler.check(costly, json.dumps({"a" * 60 + "!": 1}), []))
+        asyncio.run(compiler.check(costly, None, json.dumps({"a" * 60 + "!": 1}), []))
 
 
 def test_the_sandbox_ends_with_its_owner_and_is_started_again(compiler):
-    asyncio.run(compiler.check(schema({}), "1", []))
+    asyncio.run(compiler.check(schema({}), None, "1", []))
     family = [server_of(compiler), *server_of(compiler).children()]
     compiler._sandbox._server[1].close()
     wait_until(lambda: all(map(is_gone, family)), "its processes are gone")
     with pytest.raises(RequestError, match="does not match guided_json: it is not JSON"):
-        asyncio.run(compiler.check(schema({}), "{", []))
+        asyncio.run(compiler.check(schema({}), None, "{", []))

@@ -45,7 +45,7 @@ ENFORCED = {
         "xgrammar",
         '"ab"',
     ),
-    "exact numbers": ({"enum": [2**60, 0.1, {"a": [1]}]}, "llguidance", "0.1"),
+    "exact numbers": ({"enum": [2**53, 0.1, {"a": [1]}]}, "llguidance", "0.1"),
     "optional": ({"properties": {"a": FLAG, "b": {"type": ["string", "null"]}}}, "xgrammar", '{"b":null}'),
     "a map": ({"type": "object", "additionalProperties": INTEGER}, "xgrammar", '{"x":1}'),
     "properties and more": ({**closed(a=FLAG), "additionalProperties": INTEGER}, "llguidance", None),
@@ -85,6 +85,39 @@ ENFORCED = {
         "xgrammar",
         "true",
     ),
+    "many values": ({"enum": [f"label {number}" for number in range(5000)]}, "llguidance", '"label 4999"'),
+    "no properties listed": ({"type": "object", "properties": {}}, "xgrammar", '{"a":1}'),
+    "keys by pattern": (
+        {"patternProperties": {r"^\w+$": INTEGER}, "required": ["-"]},
+        "llguidance",
+        '{"-":[],"a":1}',
+    ),
+    "names by length": ({"propertyNames": {"minLength": 2}, "minProperties": 1}, "llguidance", '{"ab":1}'),
+    "a type implied by allOf": ({"allOf": [{"required": ["a"]}, {"required": ["b"]}]}, "llguidance", None),
+    "zod's optional": ({"anyOf": [{"not": {}}, FLAG]}, "llguidance", "true"),
+    "zod's email": ({"format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a-c.]+@d$"}, "llguidance", '"a.b@d"'),
+    "a decimal": ({"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, "llguidance", '"-.5"'),
+    "a pattern beside a format": ({"format": "time", "pattern": r"^{\d\d}[a[]$"}, "llguidance", '"{12}["'),
+    "harmless faults": (
+        {"$schema": DRAFT4, "items": {"description": None, "required": [], "properties": {"a": FLAG}}},
+        "xgrammar",
+        "[{}]",
+    ),
+    "oneOf by range": ({**INTEGER, "oneOf": [{"exclusiveMaximum": 3}, {"minimum": 3}]}, "llguidance", "3"),
+    "oneOf by item": (
+        {"oneOf": [{"type": "array", "items": i, "minItems": 1} for i in (FLAG, TEXT)]},
+        "xgrammar",
+        None,
+    ),
+    "oneOf of references": (
+        {
+            "type": "object",
+            "oneOf": [{"$ref": f"#/$defs/{name}"} for name in "ab"],
+            "$defs": {name: {"properties": {name: FLAG}, "required": [name]} for name in "ab"},
+        },
+        "llguidance",
+        '{"a":true}',
+    ),
     "oneOf by type": ({"oneOf": [TEXT, INTEGER]}, "xgrammar", "5"),
     "oneOf by property": ({"oneOf": [closed(a=FLAG), closed(b=FLAG)]}, "xgrammar", '{"b":true}'),
     "oneOf by what is required": (
@@ -118,7 +151,7 @@ def test_what_the_grammar_writes_is_valid(name):
         ({"anyOf": [FLAG, {"contains": FLAG}]}, "'contains' at #/anyOf/1 "),
         ({"dependentRequired": {"a": ["b"]}}, "'dependentRequired' at # "),
         ({"dependencies": {"a": ["b"]}}, "'dependencies' at # "),
-        ({"propertyNames": {"maxLength": 2}}, "'propertyNames' at # "),
+        ({"propertyNames": {"maxLength": 2, "pattern": "a"}}, "'propertyNames' at # "),
         (
             closed(a={"pattern": "a"}, b={"pattern": "(?=a)"}, c={"maxLength": 1}),
             "'pattern' at #/properties/b ",
@@ -127,7 +160,10 @@ def test_what_the_grammar_writes_is_valid(name):
         ({**INTEGER, "minimum": 5, "maximum": 4}, "'maximum' at # "),
         ({"type": "array", "minItems": 5, "maxItems": 4}, "'maxItems' at # "),
         ({"enum": []}, "'enum' at # "),
-        (closed(a={"enum": []}), "required property 'a' is unsatisfiable"),
+        (closed(a={"enum": []}), "'enum' at #/properties/a "),
+        (closed(a={"const": [1234567890123456789]}), "'const' at #/properties/a has an integer past 2^53"),
+        ({"minProperties": 2}, "'minProperties' at # "),
+        ({"items": {"type": "str"}}, "'type' at #/items is not valid: 'str' is not one of"),
         (closed(a={"minLength": -1}), "'minLength' at #/properties/a is not valid"),
         ({"$ref": "#/x", "x": {"required": 5}}, "'required' at #/x is not valid"),
         ({"$ref": "#"}, "'$ref' at # leads back"),
@@ -179,6 +215,15 @@ def test_whitespace_is_bounded_and_can_be_fixed(value):
         assert not free.accepts(endless)
 
 
+def test_a_key_cannot_be_written_again_in_another_spelling():
+    grammar = Compiled({**closed(a=INTEGER), "additionalProperties": True})
+    assert [grammar.accepts(f'{{"a":1,"{key}":"x"}}') for key in ("b", "a", "\\u0061")] == [
+        True,
+        False,
+        False,
+    ]
+
+
 def test_half_a_surrogate_pair_is_never_written():
     assert not any(map(Compiled(TEXT).accepts, ['"\\ud83e"', '"\\udd89"', '"\\ud83e\\u0041"']))
 
@@ -226,7 +271,7 @@ def _schemas(inner):
         "unevaluatedProperties": inner,
         "items": inner,
         "prefixItems": branches,
-        "minItems": st.integers(0, 2),
+        **dict.fromkeys(("minItems", "maxItems", "minProperties"), st.integers(0, 2)),
         "$ref": st.just("#/$defs/leaf"),
         **dict.fromkeys(("allOf", "anyOf", "oneOf"), branches),
     }
@@ -244,6 +289,7 @@ LEAVES = st.sampled_from(
         {"enum": [1, "a"]},
         {"maxLength": 1},
         {"minimum": 3},
+        {"maximum": 3},
         closed(a=FLAG),
     ]
 )
@@ -297,5 +343,5 @@ def test_real_schemas_are_enforced_and_few_are_refused():
     ],
 )
 def test_the_final_check(schema, text, fault):
-    found = jobs.find_fault(byte_tables(), Constraint("json", json.dumps(schema)), text, [])
+    found = jobs.find_fault(byte_tables(), Constraint("json", json.dumps(schema)), None, text, [])
     assert found is None if fault is None else fault in found

@@ -14,8 +14,22 @@ GOOD, BAD = '{"a": "é1"}', '{"a": "é12"}'
 
 @pytest.mark.parametrize(
     "pattern",
-    [".{3}", r"[^a]\s\S\w\W\d", "^a|b$", "(?i)ab", "a/b\\/c", "(?P<n>[é-ü]山)+?", "a\nb", "", r"\Aa\Z"],
+    [
+        ".{3}",
+        r"[^a]\s\S\w\W\d",
+        "^a|b$",
+        "(?i)ab",
+        "a/b\\/c",
+        "(?P<n>[é-ü]山)+?",
+        "a\nb",
+        "",
+        r"\Aa\Z",
+        r'{"a": \d{,2}}',
+        r"[a[b]]\<",
+        "[a&&b]",
+    ],
 )
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_regex_means_what_it_means_in_python(pattern):
     texts = Compiled(pattern, "regex").samples(40)
     assert texts
@@ -25,11 +39,14 @@ def test_a_regex_means_what_it_means_in_python(pattern):
 def test_choices_are_text_and_never_syntax():
     choices = ["", "a|b", '"', "\\", "éa", "\x00", "\n", "🦉", "[a-z]*"]
     assert set(Compiled(choices, "choice").samples(200)) == set(choices)
+    many = Compiled([*choices, *map(str, range(5000))], "choice")
+    assert (many.engine, all(map(many.accepts, choices)), many.accepts("5000")) == ("llguidance", True, False)
 
 
 @pytest.mark.parametrize(
     "source",
     [
+        "sum: N ('+' N)* // It's a sum.\nN: /[0-9']+/",
         '# Sums.\nroot ::= n ("+" n)*\nn ::= [0-9]+',
         '?start: N ("+" N)*\nN: /[0-9]+/',
         'start: N ("+" N)* // a ::= b\nN: /\\d+/',
@@ -44,6 +61,9 @@ def test_a_grammar_is_ebnf_or_lark(source):
     ("kind", "source", "message"),
     [
         ("regex", "(?=a)a", "look-around"),
+        ("regex", "a{1,2}+", "possessive"),
+        ("grammar", "start: <|end|>", "write it in quotes"),
+        ("structural_tag", {"format": {"type": "regex", "pattern": "a^b"}}, "not supported there"),
         ("regex", "a^b", "not supported"),
         ("grammar", "root ::= missing", "missing"),
         ("grammar", "root ::= root", "matches no text"),
@@ -56,7 +76,7 @@ def test_a_grammar_is_ebnf_or_lark(source):
         ),
         (
             "structural_tag",
-            {"structures": [{"begin": "<", "schema": {"not": {}}, "end": ">"}], "triggers": ["<"]},
+            {"structures": [{"begin": "<", "schema": {"not": PLAIN}, "end": ">"}], "triggers": ["<"]},
             "'not' at #/structures/0/schema ",
         ),
         (
@@ -81,11 +101,12 @@ def formats(schema):
     body = {"type": "json_schema", "json_schema": schema}
     f, g = ({"type": "tag", "begin": f"<f={name}>", "content": body, "end": ["</f>", "."]} for name in "fg")
     thought = {"type": "tag", "begin": "(", "content": {"type": "any_text"}, "end": ")"}
+    line = {"type": "regex", "pattern": ".+"}
     triggered = {"type": "triggered_tags", "triggers": ["<f="], "tags": [f, g]}
     listed = {"type": "tags_with_separator", "tags": [f, g], "separator": ","}
     word = {
         "type": "or",
-        "elements": [{"type": "const_string", "value": '"é'}, {"type": "regex", "pattern": "[0-9]"}],
+        "elements": [{"type": "const_string", "value": '"é'}, {"type": "const_string", "value": "1"}],
     }
     return [
         (triggered, ["", "a < b", "x<f=f>@</f>y<f=g>@.z"], ["<f=h>", "x<f=f>@", "<f="]),
@@ -99,6 +120,11 @@ def formats(schema):
             ["(a))@"],
         ),
         ({"type": "sequence", "elements": [{"type": "plus", "content": word}, body]}, ['1"é@'], ["@"]),
+        (
+            {"type": "sequence", "elements": [{**thought, "content": line}, body, line]},
+            ["(a)@b"],
+            ["(\n)@b", "(a)@"],
+        ),
         ({"type": "repeat", "min": 2, "max": 3, "content": f}, ["<f=f>@." * 3], ["<f=f>@.", "<f=f>@." * 4]),
     ]
 
@@ -117,15 +143,16 @@ def test_a_structural_tag_means_the_same_in_both_engines(schema, engine):
     ("kind", "source"),
     [
         ("regex", "a+b"),
-        ("regex", r"[a&&[a-z]]+b"),
+        ("regex", r"a+\x{62}"),
         ("choice", ["aab"]),
         ("grammar", 'root ::= "a"+ "b"'),
         ("structural_tag", {"format": {"type": "const_string", "value": "aab"}}),
     ],
 )
 def test_the_final_check(kind, source):
-    constraint = Compiled(source, kind).constraint
+    grammar = Compiled(source, kind)
     faults = [
-        jobs.find_fault(byte_tables(), constraint, text, [*text.encode(), 0]) for text in ("aab", "aa", "b")
+        jobs.find_fault(byte_tables(), grammar.constraint, grammar.compiled, text, [*text.encode(), 0])
+        for text in ("aab", "aa", "b")
     ]
     assert [fault is None for fault in faults] == [True, False, False]

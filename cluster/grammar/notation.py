@@ -1,0 +1,74 @@
+"""Regexes and Lark as users write them, respelt for the engines."""
+
+import re
+
+import llguidance
+
+from seriatim.cluster.grammar.constraint import Refusal
+
+_ESCAPE = r"\\[pPxu]\{[^}]*\}|\\."
+_CLASS = rf"\[\^?\]?(?:\[:\w+:\]|{_ESCAPE}|[^\]\\])*\]"
+_REPEAT = r"(?:[*+?]|\{(?:\d+,?\d*|,\d+)\})\+?"
+_PIECE = re.compile(f"{_ESCAPE}|{_CLASS}|{_REPEAT}|.", re.DOTALL)
+_IN_CLASS = re.compile(rf"\[:\w+:\]|{_ESCAPE}|.", re.DOTALL)
+_RESPELT = {r"\Z": r"\z", r"\<": "<", r"\>": ">", "{": r"\{", "}": r"\}"}
+_RESPELT_IN_CLASS = {r"\<": "<", r"\>": ">", r"\b": r"\x08", "[": r"\[", "&": r"\&", "~": r"\~"}
+# No engine looks ahead. These are the lookaheads of zod's email and pydantic's Decimal, as plain patterns.
+_LOOKAHEADS = {r"(?!\.)": "^[^.]", r"(?!.*\.\.)": r"^\.?([^.]+\.?)*$", r"(?!^[-+.]*$)": "[^-+.]"}
+
+
+def in_rust(pattern: str) -> str:
+    return "".join(map(_piece_in_rust, _PIECE.findall(pattern)))
+
+
+def _piece_in_rust(piece: str) -> str:
+    if piece[0] == "[":
+        return "[" + "".join(_RESPELT_IN_CLASS.get(each, each) for each in _IN_CLASS.findall(piece[1:]))
+    if len(piece) > 1 and piece[0] in "*+?{":
+        if piece[-1] == "+":  # Rust would read it as a second repetition.
+            raise Refusal(f"the possessive repetition {piece} is not supported")
+        return piece.replace("{,", "{0,")
+    return _RESPELT.get(piece, piece)
+
+
+def in_lark(pattern: str) -> str:
+    return f"/{llguidance.regex_to_lark(in_rust(pattern), 'dws')}/" if pattern else '""'
+
+
+def in_xgrammar(pattern: str) -> str:
+    """It would skip an anchor, take an unknown escape for a letter, and let `.` match a newline."""
+    pieces = _PIECE.findall(pattern)
+    for index, piece in enumerate(pieces):
+        stray = (piece == "^" and index > 0) or (piece == "$" and index < len(pieces) - 1)
+        if stray or any(re.fullmatch(r"\\[^\WdDwWsSnrtfvxu]", each) for each in _IN_CLASS.findall(piece)):
+            raise Refusal(f"{piece} is not supported there, in the regex of a structural tag")
+    respelt = {".": r"[^\n]", r"\s": r"[ \t\n\r\f\v]", "{": r"\{", "}": r"\}"}
+    return "".join(respelt.get(piece, piece) for piece in pieces)
+
+
+def without_lookaheads(pattern: str) -> list[str]:
+    """Patterns that together match what this one does."""
+    others = []
+    while ahead := next((each for each in _LOOKAHEADS if pattern.startswith("^" + each)), None):
+        others.append(_LOOKAHEADS[ahead])
+        pattern = "^" + pattern[1 + len(ahead) :]
+    return [pattern, *others]
+
+
+def lark_with_start(source: str) -> str:
+    """vLLM also takes literals in single quotes, and starts from the first rule if none is `start`."""
+
+    def requote(found: re.Match[str]) -> str:
+        if found[1] is None:
+            return found[0]
+        return (
+            '"'
+            + re.sub(r'\\.|"', lambda each: {'"': r"\"", r"\'": "'"}.get(each[0], each[0]), found[1])
+            + '"'
+        )
+
+    source = re.sub(
+        r"""(?://|#).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|'((?:\\.|[^'\\\n])*)'""", requote, source
+    )
+    rules = re.findall(r"(?m)^[ \t]*[?!]?([a-z_][\w-]*)(?:\[.*\])?[ \t]*:", source)
+    return source if "start" in rules or not rules else f"{source}\nstart: {rules[0]}"

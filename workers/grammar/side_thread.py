@@ -1,0 +1,53 @@
+"""Calling native code that cannot be interrupted, and leaving it behind if it takes too long."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from queue import SimpleQueue
+
+_POLL_S = 0.05
+_MOST_LEFT_BEHIND = 8
+
+_Call = tuple[Callable[[], None], Future[None]]
+
+
+class SideThread:
+    def __init__(self) -> None:
+        self._current: tuple[threading.Thread, SimpleQueue[_Call | None]] | None = None
+        self._left_behind: dict[object, Future[None]] = {}
+
+    def run(self, owner: object, work: Callable[[], None], seconds: float) -> bool:
+        """Whether it ended within so much processor time. An owner gets one overrun at a time."""
+        self._left_behind = {each: call for each, call in self._left_behind.items() if not call.done()}
+        if owner in self._left_behind or len(self._left_behind) >= _MOST_LEFT_BEHIND:
+            return False
+        self._current = thread, calls = self._current or _start()
+        clock, call = time.pthread_getcpuclockid(thread.ident or 0), Future[None]()
+        deadline = time.clock_gettime(clock) + seconds
+        calls.put((work, call))
+        while not wait([call], _POLL_S).done:
+            if time.clock_gettime(clock) > deadline:
+                with suppress(OSError):
+                    os.sched_setscheduler(thread.native_id or 0, os.SCHED_IDLE, os.sched_param(0))
+                calls.put(None)
+                self._current, self._left_behind[owner] = None, call
+                return False
+        call.result()
+        return True
+
+
+def _start() -> tuple[threading.Thread, SimpleQueue[_Call | None]]:
+    def serve() -> None:
+        for work, call in iter(calls.get, None):
+            try:
+                call.set_result(work())
+            except Exception as error:
+                call.set_exception(error)
+
+    calls: SimpleQueue[_Call | None] = SimpleQueue()
+    thread = threading.Thread(target=serve, name="masks", daemon=True)
+    thread.start()
+    return thread, calls
