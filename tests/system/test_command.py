@@ -108,6 +108,7 @@ def test_stopping_while_it_loads_leaves_nothing(tiny, tmp_path):
         stop(server, server.process.terminate)
 
 
+@pytest.mark.long
 def test_stopping_every_process_at_once_as_systemd_does(tiny, tmp_path):
     def terminate_all():
         for process in server.family():
@@ -207,6 +208,7 @@ def test_a_wheel_serves_from_outside_the_checkout(tiny, tmp_path):
     assert server.process.returncode == 0, server.output
 
 
+@pytest.mark.long
 def test_the_manuals_python_example_runs(smollm2, tmp_path):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "running.md").read_text(), re.DOTALL)
     result = subprocess.run(

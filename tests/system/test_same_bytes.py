@@ -78,8 +78,11 @@ def test_every_family_and_dtype(checkpoint, family, dtype):
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [*(("llama", layout) for layout in matrix.RAY_LAYOUTS)]
-    + [(family, "3 ranks, small chunks") for family in ("qwen2", "qwen3")],  # More ranks than KV heads.
+    [
+        *(("llama", layout) for layout in matrix.RAY_LAYOUTS),
+        ("qwen2", "3 ranks, small chunks"),  # More ranks than KV heads.
+        pytest.param("qwen3", "3 ranks, small chunks", marks=pytest.mark.long),
+    ],
 )
 def test_every_layout_on_real_actors(cluster, checkpoint, family, layout):
     model, settings = checkpoint(family), matrix.RAY_LAYOUTS[layout]
