@@ -107,6 +107,13 @@ def row_stride(matrix: Tensor) -> int:
     return matrix.stride(0)
 
 
+def check_linear(x: Tensor, weight: Linear, out: Tensor) -> None:
+    columns, depth = weight.out_features, weight.in_features
+    if x.shape[1] != depth or out.shape != (len(x), columns):
+        shapes = f"{tuple(x.shape)} to {tuple(out.shape)}"
+        raise ValueError(f"a weight of shape {(columns, depth)} cannot take {shapes}")
+
+
 def check_masks(scores: Tensor, rows: Tensor, masks: Tensor, vocab_size: int) -> None:
     if len(masks) != len(rows) or vocab_size > min(scores.shape[1], 32 * masks.shape[1]):
         shapes = f"masks {tuple(masks.shape)} and scores {tuple(scores.shape)}"

@@ -32,9 +32,9 @@ class Budget:
         return Budget(default or max_tokens)
 
 
-def text_options(request: GenerationRequest, constrained: bool) -> TextOptions:
+def text_options(request: GenerationRequest, constrained_by: str | None) -> TextOptions:
     stop = (request.stop,) if isinstance(request.stop, str) else tuple(request.stop)
-    return TextOptions(stop, request.include_stop_str_in_output, request.skip_special_tokens, constrained)
+    return TextOptions(stop, request.include_stop_str_in_output, request.skip_special_tokens, constrained_by)
 
 
 def check_choice_count(request: GenerationRequest, num_prompts: int) -> None:

@@ -39,12 +39,8 @@ class View(ABC):
         self.streamed, self._created = request.stream, int(time.time())
         self._num_tokens = [0] * len(choices)
         engine_request = EngineRequest(f"{self.id_prefix}-{uuid.uuid4().hex}", choices, request.cache_salt)
-        self.reply = Reply(
-            engine_request,
-            model.vocabulary,
-            text_options(request, bool(constraint)),
-            constraint.param if constraint else None,
-        )
+        options = text_options(request, constraint.param if constraint else None)
+        self.reply = Reply(engine_request, model.vocabulary, options)
 
     @abstractmethod
     def _body(self, deltas: list[Delta], streamed: bool) -> Json:

@@ -11,7 +11,7 @@ from contextlib import closing
 
 from seriatim.cluster.errors import RequestError, bad_field
 from seriatim.cluster.grammar.constraint import Constraint, Refusal
-from seriatim.cluster.grammar.sandbox import Process, Sandbox, SandboxLost
+from seriatim.cluster.grammar.sandbox import Exhausted, Process, Sandbox, SandboxLost
 from seriatim.workers.grammar.compiled import Alphabet, CompiledGrammar
 
 MAX_CACHE_BYTES = 256 << 20
@@ -127,7 +127,7 @@ class GrammarCompiler:
                 fault: str | None = process.result()
             except (Refusal, SandboxLost) as error:
                 process.close()
-                if used and (isinstance(error, SandboxLost) or "MiB" in str(error)):
+                if used and isinstance(error, SandboxLost | Exhausted):
                     continue  # It died while idle, or its memory was full of others' grammars.
                 raise
             self._idle.append(process)

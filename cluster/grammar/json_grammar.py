@@ -83,8 +83,9 @@ def as_ebnf(simple: Simplified, fixed_whitespace: bool) -> str:
 
 def as_lark(simple: Simplified, fixed_whitespace: bool) -> str:
     """The body of a Lark rule. If llguidance refuses the schema, this finds the keyword to blame."""
-    if not (problem := _problem(_lark(simple, fixed_whitespace))):
-        return _lark(simple, fixed_whitespace)
+    rule = _lark(simple, fixed_whitespace)
+    if not (problem := _problem(rule)):
+        return rule
 
     sites = sorted(simple.sites, key=lambda site: site.keyword != "required")  # It only shows others' faults.
 

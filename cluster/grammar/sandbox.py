@@ -26,6 +26,10 @@ class SandboxLost(Exception):
     """A job did not finish, through no fault of its own."""
 
 
+class Exhausted(Refusal):
+    """The process ran out of memory, or crashed as if it had."""
+
+
 @dataclass(frozen=True)
 class Died:
     exit_code: int
@@ -64,7 +68,7 @@ class Process:
         if number == signal.SIGPROF:
             return Refusal(f"takes over {self._seconds:g} s of processor time (see --grammar-timeout-s)")
         if number in (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE):
-            return Refusal(f"crashed the grammar engine, or needs over {MEMORY_BYTES >> 20} MiB")
+            return Exhausted(f"crashed the grammar engine, or needs over {MEMORY_BYTES >> 20} MiB")
         return SandboxLost("the machine is too busy" if number == signal.SIGALRM else "its process was ended")
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from seriatim.cluster.grammar.constraint import Refusal
-from seriatim.cluster.grammar.sandbox import MEMORY_BYTES, PATIENCE, Died
+from seriatim.cluster.grammar.sandbox import MEMORY_BYTES, PATIENCE, Died, Exhausted
 
 
 def main() -> None:
@@ -88,7 +88,7 @@ def _run(job: Any, arguments: tuple[Any, ...], seconds: float) -> Any:
     except Refusal as refusal:
         return refusal
     except MemoryError:
-        return Refusal(f"needs over {MEMORY_BYTES >> 20} MiB")
+        return Exhausted(f"needs over {MEMORY_BYTES >> 20} MiB")
     except RecursionError:
         return Refusal("is nested too deeply")
     except Exception as error:

@@ -16,7 +16,8 @@ class TextOptions:
     stop: tuple[str, ...] = ()
     include_stop: bool = False
     skip_special_tokens: bool = True
-    constrained: bool = False  # Control tokens before the end are then there because a grammar names them.
+    # The field that gave a constraint. A control token before the end is then one that its grammar names.
+    constrained_by: str | None = None
 
 
 class Token(NamedTuple):
@@ -90,7 +91,7 @@ class TextPipeline:
     def _piece(self, record: TokenRecord) -> bytes:
         if record.finish == "stop" and not self._options.include_stop:
             return b""
-        named = self._options.constrained and record.finish != "stop"
+        named = self._options.constrained_by is not None and record.finish != "stop"
         if (
             self._options.skip_special_tokens
             and not named

@@ -29,14 +29,8 @@ def _explain(failure: Failure, constrained_by: str | None) -> RequestError:
 class Reply:
     """Each choice gives an opening event, then its text, and ends exactly once."""
 
-    def __init__(
-        self,
-        request: EngineRequest,
-        vocabulary: Vocabulary,
-        options: TextOptions,
-        constrained_by: str | None = None,
-    ) -> None:
-        self.request, self._constrained_by = request, constrained_by
+    def __init__(self, request: EngineRequest, vocabulary: Vocabulary, options: TextOptions) -> None:
+        self.request, self._constrained_by = request, options.constrained_by
         choices = request.choices
         self._pipelines = [
             TextPipeline(i, vocabulary, options, choice.params) for i, choice in enumerate(choices)

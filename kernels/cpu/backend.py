@@ -21,6 +21,7 @@ from seriatim.kernels.interface import (
     Logprobs,
     Rope,
     SamplingState,
+    check_linear,
     check_masks,
     row_stride,
 )
@@ -94,9 +95,7 @@ class CpuKernels(Kernels):
 
     def linear(self, x: Tensor, weight: Linear, out: Tensor) -> None:
         inputs, outputs = _array(x), _array(out)
-        if inputs.shape[1] != weight.in_features or outputs.shape != (len(inputs), weight.out_features):
-            wanted = (weight.out_features, weight.in_features)
-            raise ValueError(f"a weight of shape {wanted} cannot take {inputs.shape} to {outputs.shape}")
+        check_linear(x, weight, out)
         if len(inputs):
             bias = _NO_VECTOR if weight.bias is None else _array(weight.bias)
             linear.linear(inputs, _stored(weight.packed), bias, outputs, self._scratch(linear.SCRATCH_FLOATS))

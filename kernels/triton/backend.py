@@ -20,6 +20,7 @@ from seriatim.kernels.interface import (
     Logprobs,
     Rope,
     SamplingState,
+    check_linear,
     check_masks,
     row_stride,
 )
@@ -88,9 +89,7 @@ class TritonKernels(Kernels):
     def linear(self, x: Tensor, weight: Linear, out: Tensor, tile: LinearTile | None = None) -> None:
         """`tile` overrides the choice for this batch, which is how tiles are tested and timed."""
         rows, columns, depth = len(x), weight.out_features, weight.in_features
-        if x.shape[1] != depth or out.shape != (rows, columns):
-            shapes = f"{tuple(x.shape)} to {tuple(out.shape)}"
-            raise ValueError(f"a weight of shape {(columns, depth)} cannot take {shapes}")
+        check_linear(x, weight, out)
         tile = tile or tiles.linear_tile(self.chip, power_of_two(rows), columns, x.element_size())
         self.launch(
             linear.linear,

@@ -70,6 +70,18 @@ REQUESTS = {
         "choice": {**_CHAT, "guided_choice": ["maple", "map", "山"], "n": 4},
         "grammar": {**_TEXT, "guided_grammar": 'root ::= "(" root* ")" | "la"', "ignore_eos": True},
         "structural tag": {**_TEXT, "structural_tag": {"format": _CALL}, "max_tokens": 60},
+        "lark": {**_TEXT, "guided_grammar": 'start: "(" start* ")" | /[a-c]{2}/'},
+        "tag for xgrammar, on one line": {
+            **_TEXT,
+            "structured_outputs": {
+                "structural_tag": {
+                    "structures": [{"begin": "<f>", "schema": _NUMBERS, "end": "."}],
+                    "triggers": ["<"],
+                },
+                "disable_any_whitespace": True,
+            },
+            "logit_bias": {"30": 9},
+        },
         "salted": {**_TEXT, "cache_salt": "pepper"},
     }.items()
 }

@@ -31,7 +31,8 @@ class Tables:
         # No text holds the byte 0xFF, and to llguidance it would mark a special token.
         self.pieces = [b"" if 0xFF in piece else piece for piece in pieces]
         self.end = len(pieces)
-        self._text_ids = {token for token, piece in enumerate(self.pieces) if piece} - {*self.control_ids}
+        text_ids = {token for token, piece in enumerate(self.pieces) if piece} - {*self.control_ids}
+        self._text = mask_of(text_ids, self.end)
 
     @cached_property
     def for_xgrammar(self) -> xgrammar.TokenizerInfo:
@@ -41,12 +42,8 @@ class Tables:
     def for_llguidance(self) -> llguidance.LLTokenizer:
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_NoTokenizer(self.pieces)))
 
-    @cached_property
-    def _text(self) -> Mask:
-        return mask_of(self._text_ids, self.end)
-
     def build_all(self) -> None:
-        _ = self.for_xgrammar, self.for_llguidance, self._text
+        _ = self.for_xgrammar, self.for_llguidance
 
     def load(self, compiled: CompiledGrammar) -> Grammar:
         source = zlib.decompress(compiled.packed).decode()
