@@ -4,6 +4,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
+# Tests read a few Python files from this wheel. It is not installed, so any machine can take this build.
+GPTQ_ORACLE := auto-gptq==0.7.1 --python-version 3.11 --platform manylinux2014_x86_64
 
 .PHONY: run test test-long lint bench
 
@@ -31,4 +33,5 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Seriatim needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip download --quiet --no-deps --dest $(VENV)/oracles $(GPTQ_ORACLE)
 	touch $@

@@ -8,9 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from seriatim.cluster.settings import Settings
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.errors import StartupError
-from seriatim.workers.models.spec import OPTIONAL_KEYS, read_spec
+from seriatim.workers.models.read_spec import OPTIONAL_KEYS, read_spec
+from seriatim.workers.models.spec import ModelSpec
 from seriatim.workers.params import MAX_SCALE
 from seriatim.workers.sharding import shard
+from seriatim.workers.weights.quantization import Gptq
 from seriatim.workers.weights.source import ModelSource, read_json
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -41,8 +43,8 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
     """Reads only the small JSON files. A device that is still `auto` is taken for the CPU."""
     source = ModelSource(settings.model, settings.revision, settings.download_dir).pinned()
     model_config = _override(read_json(source.require("config.json")), settings.hf_overrides)
-    spec = read_spec(model_config)
-    shard(spec, settings.tensor_parallel_size)
+    spec = _read_spec(source, model_config, settings.quantization)
+    shard(spec, settings.tensor_parallel_size, settings.enable_expert_parallel)
     max_model_len = settings.max_model_len or spec.max_positions
     if max_model_len > spec.max_positions:
         raise StartupError(
@@ -67,6 +69,7 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
         cuda_graphs=on_gpu and not settings.enforce_eager,
         gpu_memory_utilization=settings.gpu_memory_utilization,
         gpus_per_worker=settings.gpus_per_worker,
+        expert_parallel=settings.enable_expert_parallel,
     )
 
     generation = read_json(path) if (path := source.find(_GENERATION_CONFIG)) else {}
@@ -77,6 +80,17 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
             "tokenizer_config.json"
         )
     return Checkpoint(config, _defaults(settings, generation), eos_token_ids, tokenizer)
+
+
+def _read_spec(source: ModelSource, config: dict[str, Any], wanted: str | None) -> ModelSpec:
+    """Older GPTQ checkpoints keep their quantization_config in a file of its own."""
+    unnamed = wanted == Gptq.method and not config.get("quantization_config")
+    if unnamed and (path := source.find("quantize_config.json")):
+        config = {**config, "quantization_config": {"quant_method": wanted, **read_json(path)}}
+    spec = read_spec(config)
+    if wanted and wanted != (found := spec.quantization.method if spec.quantization else "not quantised"):
+        raise StartupError(f"--quantization is {wanted}, but the checkpoint's weights are {found}")
+    return spec
 
 
 def _override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,9 @@ from decimal import Decimal
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from seriatim.workers.weights.quantization import method_named
 
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -83,6 +85,11 @@ class Settings(BaseModel):
         description="The type of the weights and the KV cache: auto, bfloat16, float16 or float32. "
         "`auto` is the checkpoint's own, except that float32 becomes bfloat16.",
     )
+    quantization: Annotated[Text, AfterValidator(method_named)] | None = Field(
+        None,
+        description="The format that the weights must have: gptq or mxfp4. By default, the checkpoint's own. "
+        "Nothing is quantised at load.",
+    )
     chat_template: Text | None = Field(
         None,
         description="A Jinja chat template, as a file's path or the text itself. By default, the model's.",
@@ -142,6 +149,11 @@ class Settings(BaseModel):
     )
     enforce_eager: bool = Field(False, description="Do without CUDA graphs. It changes no result.")
     tensor_parallel_size: Count = Field(1, description="How many workers share the model.")
+    enable_expert_parallel: bool = Field(
+        False,
+        description="Give each worker some whole experts, in place of some columns of every expert. "
+        "It changes no result.",
+    )
     threads_per_worker: Count | None = Field(
         None,
         description="A CPU worker's compute threads. By default, a node's cores divided among its workers.",

@@ -7,11 +7,15 @@ The calls are shaped for graph capture. Results go to buffers that the caller ow
 step is read from tensors, and nothing comes back to the host. Rows are contiguous, and indices int32.
 """
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+
+from seriatim.kernels.matrices import Matrix
 
 # Raise this with any change that can move a bit of any result or mask. It is part of the fingerprint.
 NUMERICS_VERSION = 1
@@ -26,12 +30,44 @@ NO_TOKEN = -1
 
 @dataclass(frozen=True)
 class Linear:
-    """A weight matrix in the layout of the back end that packed it."""
+    """A weight matrix in the layout of the back end that packed it.
+
+    For a layer's experts, every tensor has one more dimension in front.
+    """
 
     packed: Tensor
     bias: Tensor | None
     out_features: int
     in_features: int
+    # These are set for four-bit weights, and mean what they do in `FourBit`.
+    scales: Tensor | None = None
+    group_size: int = 0
+    order: Tensor | None = None
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+
+@dataclass(frozen=True)
+class Gate:
+    """g * sigmoid(gain * g) * (u + shift), with g = min(gate, limit) and u = clamp(up, -limit, limit)."""
+
+    gain: float = 1.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Where one layer sends each token. Pair t * k + i is token t with the i-th of its k experts."""
+
+    num_experts: int
+    first_expert: int  # Of those that this rank holds.
+    ids: Tensor  # [tokens, k], ascending
+    weights: Tensor  # [tokens, k], float32
+    pairs: Tensor  # [tokens * k]: those of the held experts, by expert and then by token
+    starts: Tensor  # [held experts + 1], each one's first place in `pairs`
 
 
 @dataclass(frozen=True)
@@ -114,6 +150,15 @@ def check_linear(x: Tensor, weight: Linear, out: Tensor) -> None:
         raise ValueError(f"a weight of shape {(columns, depth)} cannot take {shapes}")
 
 
+def check_experts(x: Tensor, weight: Linear, routing: Routing, gate: Gate | None, out: Tensor) -> None:
+    held, columns, depth = len(weight.packed), weight.out_features, weight.in_features
+    rows = len(routing.ids) if gate else len(routing.pairs)
+    wanted = (rows, depth), (len(routing.pairs), columns // 2 if gate else columns), held + 1
+    if (x.shape, out.shape, len(routing.starts)) != wanted:
+        shapes = f"{tuple(x.shape)} to {tuple(out.shape)} for {len(routing.pairs)} pairs"
+        raise ValueError(f"experts of shape {(held, columns, depth)} cannot take {shapes}")
+
+
 def check_masks(scores: Tensor, rows: Tensor, masks: Tensor, vocab_size: int) -> None:
     if len(masks) != len(rows) or vocab_size > min(scores.shape[1], 32 * masks.shape[1]):
         shapes = f"masks {tuple(masks.shape)} and scores {tuple(scores.shape)}"
@@ -131,8 +176,23 @@ class Kernels(ABC):
         """The device type and the compiler versions that can change a result."""
 
     @abstractmethod
-    def pack_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Take over a [out, in] weight, keeping its dtype."""
+    def pack_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        """Take over a [out, in] weight, keeping its dtype or its four bits."""
+
+    def pack_experts(self, experts: Iterable[tuple[Matrix, Tensor | None]], count: int) -> Linear:
+        """The same for `count` weights and biases of one shape and format, taken one at a time."""
+        stacks: dict[str, Tensor] = {}
+        for index, expert in zip(range(count), experts, strict=True):
+            packed = self.pack_linear(*expert)
+            stacks = stacks or {
+                name: torch.empty(count, *tensor.shape, dtype=tensor.dtype, device=self.device)
+                for name, tensor in packed.tensors.items()
+            }
+            if stacks.keys() != packed.tensors.keys():
+                raise ValueError("the experts of one layer are not all stored in the same way")
+            for name, tensor in packed.tensors.items():
+                stacks[name][index].copy_(tensor)
+        return replace(packed, **stacks)  # type: ignore[arg-type]
 
     @abstractmethod
     def new_cache(
@@ -150,9 +210,9 @@ class Kernels(ABC):
 
     @abstractmethod
     def add_rms_norm(
-        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor
+        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor, gain: float = 1
     ) -> None:
-        """residual += delta, then out = rms_norm(residual) * weight."""
+        """residual += delta * gain, then out = rms_norm(residual) * weight."""
 
     @abstractmethod
     def rope_and_cache(
@@ -161,12 +221,56 @@ class Kernels(ABC):
         """Rotate the heads of [tokens, q | k | v], store keys and values, and write the queries out."""
 
     @abstractmethod
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, out: Tensor) -> None:
-        """Causal attention of [tokens, heads * head_dim] over the cache, which already holds their keys."""
+    def attention(
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        out: Tensor,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        """Causal attention of [tokens, heads * head_dim] over the cache, which already holds their keys.
+
+        A token sees the last `window` positions, its own included, and earlier blocks may hold anything.
+        `sinks` has one more float32 score for each head, which takes weight and has no value.
+        """
 
     @abstractmethod
     def silu_and_mul(self, gate_up: Tensor, out: Tensor) -> None:
         """out = silu(gate) * up, from [tokens, gate | up]."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, normalize: bool, out: Routing) -> None:
+        """Pick each token's experts from [tokens, experts] float32 logits, and group the pairs by expert.
+
+        Ties go to the lower id. Weights are a softmax over all experts, or over the picked if `normalize`.
+        """
+
+    @abstractmethod
+    def expert_linear(
+        self, x: Tensor, weight: Linear, routing: Routing, gate: Gate | None, out: Tensor
+    ) -> None:
+        """Row p of `out` is pair p's linear layer. Rows of experts that are not held are left alone.
+
+        With no gate, x has a row for each pair. With one, x has a row for each token, the weight's outputs
+        alternate between gate and up, and `out` is half as wide.
+        """
+
+    @abstractmethod
+    def mix_experts(self, outputs: Tensor, routing: Routing, ranges: range, out: Tensor) -> None:
+        """Sum weight * output over each token's pairs in these ranges of experts, from float32 outputs.
+
+        Each range adds in ascending id from +0.0. They then meet in `expert_tree`, with +0.0 for the rest.
+        """
+
+    @abstractmethod
+    def add_subtrees(self, parts: Tensor, first_ranges: Tensor, out: Tensor) -> None:
+        """Finish that tree from contiguous [parts, tokens, width] sums of whole subtrees.
+
+        `first_ranges` says where each part's subtree begins, or is -1 for a part that is to be left out.
+        """
 
     @abstractmethod
     def adjust_logits(

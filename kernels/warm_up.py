@@ -1,11 +1,12 @@
 """Running every kernel once, so that no request waits for a compiler."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import Batch, Kernels, Logprobs, Rope, SamplingState
+from seriatim.kernels.interface import Batch, Kernels, Linear, Logprobs, Rope, Routing, SamplingState
 
 _WIDTH = 16
 
@@ -38,3 +39,28 @@ def warm_up(kernels: Kernels, dtype: torch.dtype) -> None:
     kernels.apply_mask(scores, index, table, _WIDTH)
     kernels.sample(scores, index, index, state, token)
     kernels.logprobs(logits, index, index, Logprobs(zeros(torch.float32), token, table, scores))
+
+
+def warm_up_weights(kernels: Kernels, lone: Iterable[Linear], stacks: Iterable[Linear]) -> None:
+    """One token through one of a model's weights in each format, and through the mix if it has experts."""
+
+    def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=kernels.device)
+
+    def one_of_each(weights: Iterable[Linear]) -> Iterable[Linear]:
+        return {tuple(tensor.dtype for tensor in each.tensors.values()): each for each in weights}.values()
+
+    for weight in one_of_each(lone):
+        x = zeros(1, weight.in_features, dtype=kernels.activation_dtype)
+        kernels.linear(x, weight, zeros(1, weight.out_features))
+    for weight in one_of_each(stacks):
+        held, x = len(weight.packed), zeros(1, weight.in_features, dtype=kernels.activation_dtype)
+        ids, pairs, starts = (zeros(*shape, dtype=torch.int32) for shape in [(1, 1), (1,), (held + 1,)])
+        routing, (outputs, mixed) = (
+            Routing(held, 0, ids, zeros(1, 1), pairs, starts),
+            zeros(2, 1, weight.out_features),
+        )
+        kernels.route(zeros(1, held), True, routing)
+        kernels.expert_linear(x, weight, routing, None, outputs)
+        kernels.mix_experts(outputs, routing, range(1), mixed)
+        kernels.add_subtrees(mixed[None], pairs, outputs)

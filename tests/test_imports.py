@@ -58,7 +58,7 @@ from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.workers.collectives import SingleRank
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.devices.host import Host
-from seriatim.workers.models.spec import read_spec
+from seriatim.workers.models.read_spec import read_spec
 from seriatim.workers.params import SamplingParams
 from seriatim.workers.runner import Runner
 from seriatim.workers.weights.source import ModelSource, read_json

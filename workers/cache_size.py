@@ -25,12 +25,12 @@ def gibibytes(size: int) -> str:
 
 def block_bytes(config: WorkerConfig, num_kv_heads: int) -> int:
     spec = config.spec
-    return 2 * spec.num_layers * num_kv_heads * spec.head_dim * config.block_size * config.element_bytes
+    return 2 * spec.num_caches * num_kv_heads * spec.head_dim * config.block_size * config.element_bytes
 
 
 def count_blocks(config: WorkerConfig, num_kv_heads: int, room: Room) -> int:
     """The number of usable blocks. One sequence of the longest length must fit, or it could never finish."""
-    each, needed = block_bytes(config, num_kv_heads), config.max_blocks_per_sequence
+    each, needed = block_bytes(config, num_kv_heads), config.min_cache_blocks
     fitting, figures = room.free_bytes // each, f"{room.figures}. " if room.figures else ""
     if config.num_blocks is not None:
         blocks, flag = config.num_blocks, "--num-gpu-blocks-override"

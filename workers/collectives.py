@@ -3,7 +3,7 @@
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
@@ -25,6 +25,10 @@ class Communicator(ABC):
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         """Fill [ranks, n] with each rank's [n]."""
 
+    @abstractmethod
+    def all_to_all(self, parts: Tensor, out: Tensor) -> None:
+        """Send row r of [ranks, n] to rank r, and fill row r of `out` from rank r."""
+
     def watched(self, timeout_s: float) -> AbstractContextManager[None]:
         """Around work that waits on other ranks, so that it raises and does not hang.
 
@@ -33,9 +37,11 @@ class Communicator(ABC):
         return nullcontext()
 
 
-def check_message(own: Tensor, out: Tensor, size: int) -> None:
+def check_message(own: Tensor, out: Tensor, size: int, to_each: bool = False) -> None:
     """A library that is given addresses would misread anything else in silence."""
-    whole = out.shape == (size, *own.shape) and out.dtype == own.dtype
+    whole = (
+        len(out) == size and own.shape == (out.shape if to_each else out.shape[1:]) and out.dtype == own.dtype
+    )
     if not (whole and own.is_contiguous() and out.is_contiguous()):
         raise ValueError(
             f"{size} ranks cannot gather {own.dtype} {tuple(own.shape)} into {out.dtype} {tuple(out.shape)}, "
@@ -48,6 +54,9 @@ class SingleRank(Communicator):
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         out[0] = own
+
+    def all_to_all(self, parts: Tensor, out: Tensor) -> None:
+        out.copy_(parts)
 
 
 class Gloo(Communicator):
@@ -65,10 +74,17 @@ class Gloo(Communicator):
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         check_message(own, out, self.size)
-        # One direct exchange. Gloo's own all-gather goes round a ring, on another thread.
+        self._exchange([own] * self.size, out)
+
+    def all_to_all(self, parts: Tensor, out: Tensor) -> None:
+        check_message(parts, out, self.size, to_each=True)
+        self._exchange(parts.unbind(), out)
+
+    def _exchange(self, parts: Sequence[Tensor], out: Tensor) -> None:
+        """Directly with each peer. Gloo's own all-gather goes round a ring, on another thread."""
         transfers = [self._group.recv([out[peer]], peer, 0) for peer in self._peers]
-        transfers += [self._group.send([own], peer, 0) for peer in self._peers]
-        out[self.rank] = own
+        transfers += [self._group.send([parts[peer]], peer, 0) for peer in self._peers]
+        out[self.rank] = parts[self.rank]
         for transfer in transfers:
             transfer.wait()
 
@@ -81,10 +97,17 @@ class ThroughHost(Communicator):
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         check_message(own, out, self.size)
+        self._relay(self._gloo.all_gather, own, out)
+
+    def all_to_all(self, parts: Tensor, out: Tensor) -> None:
+        check_message(parts, out, self.size, to_each=True)
+        self._relay(self._gloo.all_to_all, parts, out)
+
+    def _relay(self, collective: Callable[[Tensor, Tensor], None], own: Tensor, out: Tensor) -> None:
         (message,) = self._device.download(own.view(torch.uint8))()
-        gathered = np.empty((self.size, len(message)), np.uint8)
-        self._gloo.all_gather(torch.from_numpy(message), torch.from_numpy(gathered))
-        self._device.upload(gathered, out.view(torch.uint8))
+        received = np.empty((self.size, message.shape[-1]), np.uint8)
+        collective(torch.from_numpy(message), torch.from_numpy(received))
+        self._device.upload(received, out.view(torch.uint8))
 
 
 @contextmanager

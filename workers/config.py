@@ -23,6 +23,7 @@ class WorkerConfig:
     cuda_graphs: bool = False
     gpu_memory_utilization: float = 0.9
     gpus_per_worker: float = 1.0
+    expert_parallel: bool = False
 
     @property
     def element_bytes(self) -> int:
@@ -35,3 +36,12 @@ class WorkerConfig:
     @property
     def max_blocks_per_sequence(self) -> int:
         return -(-self.max_model_len // self.block_size)
+
+    @property
+    def min_cache_blocks(self) -> int:
+        """What the longest sequence must hold at once. A windowed table needs its window and one pass."""
+        whole, spans = self.max_blocks_per_sequence, []
+        for window in self.spec.table_windows:
+            positions = window + self.max_num_batched_tokens if window else self.max_model_len
+            spans.append(min(whole, -(-positions // self.block_size) + 1))
+        return sum(spans)

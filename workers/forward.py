@@ -82,6 +82,6 @@ class Forward:
     def _compute(self, num_tokens: int, num_sequences: int, num_decodes: int) -> None:
         seats, positions = self._token_seats.tensor[:num_tokens], self._positions.tensor[:num_tokens]
         starts = self._query_starts.tensor[: num_sequences + 1]
-        batch = Batch(seats, positions, starts, self._seats.block_tables, num_decodes)
+        batches = [Batch(seats, positions, starts, table, num_decodes) for table in self._seats.block_tables]
         tokens: Tensor = self._seats.sampling.history[seats, positions]
-        self._model.forward(tokens, batch, self.caches, self._ranks)
+        self._model.forward(tokens, batches, self.caches, self._ranks)

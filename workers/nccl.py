@@ -71,7 +71,7 @@ class Nccl(Communicator):
         nccl = import_nccl()
         if rank == 0:
             store.set("nccl", nccl.get_unique_id())
-        self._bytes = nccl.NCCL_UINT8
+        self._nccl, self._bytes = nccl, nccl.NCCL_UINT8
         self._group = _join(nccl, rank, size, bytes(store.get("nccl")), timeout_s)
         self._watchdog = Watchdog(self._group.check_async_error, self._group.abort)
 
@@ -80,6 +80,18 @@ class Nccl(Communicator):
         self._watchdog.raise_if_aborted()  # An abort frees the communicator.
         stream = torch.cuda.current_stream().cuda_stream
         self._group.allGather(own.data_ptr(), out.data_ptr(), own.nbytes, self._bytes, stream)
+
+    def all_to_all(self, parts: Tensor, out: Tensor) -> None:
+        check_message(parts, out, self.size, to_each=True)
+        self._watchdog.raise_if_aborted()
+        stream = torch.cuda.current_stream().cuda_stream
+        self._nccl.groupStart()  # Or each send would wait for its receive.
+        try:
+            for peer, (part, target) in enumerate(zip(parts, out, strict=True)):
+                self._group.send(part.data_ptr(), part.nbytes, self._bytes, peer, stream)
+                self._group.recv(target.data_ptr(), target.nbytes, self._bytes, peer, stream)
+        finally:
+            self._nccl.groupEnd()
 
     def watched(self, timeout_s: float) -> AbstractContextManager[None]:
         return self._watchdog.watching(timeout_s)

@@ -38,7 +38,7 @@ class Row(NamedTuple):
     epoch: int
     num_tokens: int
     num_passes: int
-    new_blocks: tuple[int, ...]  # Appended to the sequence's block table.
+    new_blocks: tuple[tuple[int, ...], ...]  # Appended to each of the sequence's block tables.
 
     @property
     def num_slots(self) -> int:

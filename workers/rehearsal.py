@@ -27,7 +27,9 @@ class Rehearsal:
         filling = -(-config.max_num_batched_tokens // config.max_num_seqs)
         length = min(config.max_model_len - 1, max(_PROMPT_TOKENS, filling))
         self._prompt = tuple((7919 * index + 13) % config.spec.vocab_size for index in range(length))
-        self.num_blocks = -(-length // config.block_size)
+        each, tables = -(-length // config.block_size), len(config.spec.table_windows)
+        self.num_blocks = tables * each
+        self._blocks = tuple(tuple(range(1 + i * each, 1 + (i + 1) * each)) for i in range(tables))
         top = min(config.max_logprobs, config.spec.vocab_size, 5)
         self._params = SamplingParams(1, 1, temperature=1.0, top_p=0.9, presence_penalty=0.5, logprobs=top)
 
@@ -64,7 +66,7 @@ class Rehearsal:
         yield [1] * (rows - 1) + [min(length, most - rows + 1)]
 
     def _step(self, parts: Sequence[range]) -> list[tuple[TokenRecord, ...]]:
-        prompt, blocks = self._prompt, tuple(range(1, self.num_blocks + 1))
+        prompt, blocks = self._prompt, self._blocks
         admissions = tuple(
             Admission(seat, seat, 0, prompt, len(prompt), part.start, len(prompt), 0, self._params)
             for seat, part in enumerate(parts)

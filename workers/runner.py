@@ -41,15 +41,16 @@ class Runner:
     ) -> None:
         self.config, self.device, self.communicator = config, device, communicator
         self._dtype: torch.dtype = getattr(torch, config.dtype)
-        rank, sharding, kernels = communicator.rank, shard(config.spec, communicator.size), device.kernels
+        rank, kernels = communicator.rank, device.kernels
+        sharding = shard(config.spec, communicator.size, config.expert_parallel)
         self.num_kv_heads = len(sharding.kv_heads[rank])
 
         weights = weights or WeightReader(config.source.weight_files(), self._dtype)
-        parameters = load_parameters(weights, config.spec, sharding, rank, kernels)
+        self.parameters = load_parameters(weights, config.spec, sharding, rank, kernels)
         identity = (weights.digest(), config.spec, config.dtype, kernels.identity(), NUMERICS_VERSION)
         self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()
 
-        self._model = Decoder(config, parameters, sharding, rank, kernels)
+        self._model = Decoder(config, self.parameters, sharding, rank, kernels)
         self._seats = Seats(config, device)
         self.grammars = self._seats.grammars
         self._forward = Forward(config, self._model, self._seats, device, communicator)
@@ -76,7 +77,7 @@ class Runner:
         spec, self.num_blocks = self.config.spec, num_blocks
         shape = (num_blocks + 1, self.config.block_size, self.num_kv_heads, spec.head_dim)
         self._forward.bind(
-            [self.device.kernels.new_cache(*shape, self._dtype) for _ in range(spec.num_layers)]
+            [self.device.kernels.new_cache(*shape, self._dtype) for _ in range(spec.num_caches)]
         )
 
     def execute(self, plan: Plan | None) -> PlanResult | None:

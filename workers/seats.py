@@ -37,7 +37,7 @@ class Seated:
     next_record: int
     filter: TokenFilter | None
     grammar: GrammarFilter | None = None
-    num_blocks: int = 0
+    num_blocks: list[int] = field(default_factory=list)  # In each of its block tables.
     finished: bool = False
     records: list[TokenRecord] = field(default_factory=list)
 
@@ -71,15 +71,17 @@ class Seats:
         self.padding_seat = config.max_num_seqs
         count = config.max_num_seqs + 1
 
-        def table(dtype: torch.dtype, width: int, value: int = 0) -> Tensor:
-            return torch.full((count, width), value, dtype=dtype, device=device.kernels.device)
+        def table(dtype: torch.dtype, width: int) -> Tensor:
+            return torch.zeros((count, width), dtype=dtype, device=device.kernels.device)
 
         self._device, self._vocab_size = device, config.spec.vocab_size
         self.grammars = GrammarStore()
         self._seated: dict[int, Seated] = {}
         # The host's copy of each seat's single values, so that one upload serves all of a plan's admissions.
         self._values = {name: np.zeros(count, dtype) for name, dtype in (_SETTINGS | _COUNTS).items()}
-        self.block_tables = table(torch.int32, config.max_blocks_per_sequence, NULL_BLOCK)
+        shape = (len(config.spec.table_windows), count, config.max_blocks_per_sequence)
+        self._tables = torch.full(shape, NULL_BLOCK, dtype=torch.int32, device=device.kernels.device)
+        self.block_tables = self._tables.unbind()
         self.sampling = SamplingState(
             history=table(torch.int32, config.max_model_len),
             bias_ids=table(torch.int32, MAX_LOGIT_BIASES),
@@ -96,6 +98,7 @@ class Seats:
                 self._device.upload(values, getattr(self.sampling, name))
 
         sequences = [self._seated[row.seat] for row in plan.rows]
+        _, seats, width = self._tables.shape
         places: list[int] = []
         blocks: list[int] = []
         for row, seated in zip(plan.rows, sequences, strict=True):
@@ -103,14 +106,15 @@ class Seats:
                 raise RuntimeError(
                     f"seat {row.seat} does not hold sequence {row.sequence} at epoch {row.epoch}"
                 )
-            if row.new_blocks:
-                start = row.seat * self.block_tables.shape[1] + seated.num_blocks
-                places += range(start, start + len(row.new_blocks))
-                blocks += row.new_blocks
-                seated.num_blocks += len(row.new_blocks)
+            for table, new in enumerate(row.new_blocks):
+                if new:
+                    start = (table * seats + row.seat) * width + seated.num_blocks[table]
+                    places += range(start, start + len(new))
+                    blocks += new
+                    seated.num_blocks[table] += len(new)
         if blocks:
             upload = self._device.upload
-            tables = self.block_tables.view(-1)
+            tables = self._tables.view(-1)
             tables.index_copy_(0, upload(np.array(places, np.int64)), upload(np.array(blocks, np.int32)))
         return sequences
 
@@ -125,6 +129,7 @@ class Seats:
             next_record=admission.next_record,
             filter=TokenFilter(params, self._vocab_size) if TokenFilter.is_needed(params) else None,
             grammar=self.grammars.new_filter(params),
+            num_blocks=[0] * len(self.block_tables),
         )
         upload(np.array(admission.tokens, np.int32), state.history[seat, : len(admission.tokens)])
         values = self._values

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from seriatim.kernels.warm_up import warm_up
+from seriatim.kernels.warm_up import warm_up, warm_up_weights
 from seriatim.workers.cache_size import Room, block_bytes, count_blocks, gibibytes
 from seriatim.workers.collectives import Communicator, Gloo, SingleRank, ThroughHost
 from seriatim.workers.config import WorkerConfig
@@ -70,6 +70,7 @@ class CpuStartup(Startup):
         num_blocks = count_blocks(config, self.runner.num_kv_heads, room)
         with compile_lock():
             warm_up(self.runner.device.kernels, getattr(torch, config.dtype))
+            warm_up_weights(self.runner.device.kernels, *self.runner.parameters.linears())
         return num_blocks
 
 
@@ -94,7 +95,7 @@ class GpuStartup(Startup):
         elif group.size > 1:
             communicator = group.over_nccl()
         weights = weights or WeightReader(config.source.weight_files(), dtype)
-        share = math.ceil(weights.num_elements * config.element_bytes / group.size)
+        share = math.ceil(weights.num_bytes / group.size)
         with self._budget.enforced(f"a worker's weights, about {gibibytes(share)}, and its buffers"):
             self.runner = Runner(config, gpu, communicator, weights)
         self.description = f"{gpu.name} and {self.runner.num_graphs} CUDA graph(s)"

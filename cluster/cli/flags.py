@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from seriatim.cluster.settings import Settings, flag_of
 from seriatim.workers.errors import StartupError
 
-_SHORT = {"tensor_parallel_size": ["-tp"]}
+_SHORT = {"tensor_parallel_size": ["-tp"], "enable_expert_parallel": ["-ep"], "quantization": ["-q"]}
 _FIXED_GRAPHS = "decode steps are captured at fixed batch sizes, for any length; see --enforce-eager"
 _OWN_ENGINE = "each constraint goes to an engine that enforces all of it"
 _NO_REQUEST_LOG = "requests are not logged"

@@ -31,14 +31,8 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._blank) + len(self._evictable)
 
-    def lookup(self, keys: Iterable[bytes]) -> list[int]:
-        """The cached blocks for the longest run of leading keys."""
-        blocks = []
-        for key in keys:
-            if (block := self._by_key.get(key)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def find(self, key: bytes) -> int | None:
+        return self._by_key.get(key)
 
     def count_unheld(self, blocks: Iterable[int]) -> int:
         """How many free blocks `hold` would use up."""

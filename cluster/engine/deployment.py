@@ -34,6 +34,8 @@ class Engine:
         for name in idle_settings(settings):
             logger.warning("%s has no effect: the device is %s", flag_of(name), settings.device)
         config = (await asyncio.to_thread(open_checkpoint, settings)).config
+        if config.expert_parallel and not config.spec.experts:
+            logger.warning("--enable-expert-parallel has no effect: the model has no experts")
         self._workers = workers = WorkerGroup(config, settings)
         await workers.start()
         self._scheduler = Scheduler(

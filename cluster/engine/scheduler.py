@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from seriatim.cluster.engine.block_pool import BlockPool, root_key
+from seriatim.cluster.engine.block_table import BlockTable
 from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.engine.sequence import Sequence
 from seriatim.cluster.output.chunk import Chunk
@@ -30,7 +31,7 @@ class Scheduler:
         self, config: WorkerConfig, num_blocks: int, fingerprint: str, prefix_caching: bool = True
     ) -> None:
         self._config, self._fingerprint, self._prefix_caching = config, fingerprint, prefix_caching
-        self.pool = BlockPool(num_blocks)
+        self.pool, self._windows = BlockPool(num_blocks), config.spec.table_windows
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}  # Oldest first.
         self.in_flight: deque[Plan] = deque()
@@ -47,7 +48,8 @@ class Scheduler:
             raise ValueError("the request asks for no token and no logprob")
         root = root_key(self._fingerprint, request.cache_salt)
         sequences = [
-            Sequence(next(self._sequence_numbers), request, i, root) for i in range(len(request.choices))
+            Sequence(next(self._sequence_numbers), request, i, root, self._config.block_size)
+            for i in range(len(request.choices))
         ]
         self._requests[request.request_id] = sequences
         self.waiting.update((sequence.number, sequence) for sequence in sequences if not sequence.ended)
@@ -80,7 +82,7 @@ class Scheduler:
                 budget -= share
 
         admissions: list[Admission] = []
-        while budget and self.num_preemptions == preemptions and (admission := self._admit_next()):
+        while budget and self.num_preemptions == preemptions and (admission := self._admit_next(budget)):
             sequence = self.running[admission.sequence]
             admissions.append(admission)
             shares.append((sequence, share := self._share(sequence, budget)))
@@ -114,11 +116,12 @@ class Scheduler:
         return min(max(len(sequence.tokens) - sequence.num_planned, 1), sequence.num_unplanned, budget)
 
     def _reserve(self, sequence: Sequence, num_slots: int) -> bool:
-        missing = -(-(sequence.num_planned + num_slots) // self._config.block_size) - len(sequence.blocks)
-        if missing > self.pool.num_free:
-            return False
-        if missing > 0:
-            sequence.blocks += self.pool.allocate(missing)
+        end = sequence.num_planned + num_slots
+        if missing := sum(table.missing(end) for table in sequence.tables):
+            if missing > self.pool.num_free:
+                return False
+            for table in sequence.tables:
+                table.extend(end)
         return True
 
     def _reserve_or_preempt(self, sequence: Sequence, num_slots: int) -> bool:
@@ -129,22 +132,31 @@ class Scheduler:
             self.preempt(youngest)
         return True
 
-    def _admit_next(self) -> Admission | None:
-        """Seat the head of the queue, if there are blocks for all of its known tokens."""
+    def _admit_next(self, budget: int) -> Admission | None:
+        """Seat the head of the queue, if there are blocks for all of its known tokens.
+
+        A windowed table takes only those of this plan, since later ones can reuse what it gives back.
+        """
         if not self.waiting or not self._free_seats:
             return None
         sequence, block_size = next(iter(self.waiting.values())), self._config.block_size
+        tables = [BlockTable(self.pool, block_size, window) for window in self._windows]
         # The token before the next record must be computed, for its logits.
         reusable = (sequence.next_record - 1) // block_size if self._prefix_caching else 0
-        cached = self.pool.lookup(sequence.block_keys(0, reusable, block_size))
-        missing = -(-len(sequence.tokens) // block_size) - len(cached)
-        if missing + self.pool.count_unheld(cached) > self.pool.num_free:
+        keys = [sequence.block_key(index) for index in range(reusable)]
+        for table in tables:  # The full one comes first: any part of its hit is a hit too.
+            keys = keys[: table.longest_hit(keys)]
+        known, num_cached = len(sequence.tokens), len(keys) * block_size
+        ends = [min(known, num_cached + budget) if table.window else known for table in tables]
+        taken = sum(self.pool.count_unheld(table.cached(keys)) for table in tables)
+        if taken + sum(-(-end // block_size) - len(keys) for end in ends) > self.pool.num_free:
             return None
-        self.pool.hold(cached)
+        for table in tables:
+            table.start_from(keys)
+        for table, end in zip(tables, ends, strict=True):
+            table.extend(end)
         self.running[sequence.number] = self.waiting.pop(sequence.number)
-        admission = sequence.admit(self._free_seats.pop(), cached, block_size)
-        sequence.blocks += self.pool.allocate(missing)
-        return admission
+        return sequence.admit(self._free_seats.pop(), tables, num_cached)
 
     def _row(self, sequence: Sequence, num_tokens: int, max_passes: int) -> Row:
         if sequence.seat is None:
@@ -152,9 +164,8 @@ class Scheduler:
         passes = min(max_passes, sequence.num_unplanned - num_tokens + 1)
         if not self._reserve(sequence, num_tokens + passes - 1):
             passes = 1  # Running ahead is not worth a preemption.
-        new_blocks = tuple(sequence.blocks[sequence.num_blocks_sent :])
+        new_blocks = tuple(map(BlockTable.take_unsent, sequence.tables))
         row = Row(sequence.seat, sequence.number, sequence.epoch, num_tokens, passes, new_blocks)
-        sequence.num_blocks_sent = len(sequence.blocks)
         sequence.num_in_flight += row.num_slots
         return row
 
@@ -164,7 +175,8 @@ class Scheduler:
         sequence.tokens += (record.token_id for record in records[num_scored:])
         sequence.num_records += len(records)
         sequence.num_computed = outcome.num_computed
-        self._publish(sequence)
+        for table in sequence.tables:
+            table.settle(sequence.num_computed, sequence.block_key if self._prefix_caching else None)
         if records:
             origin = (sequence.num_cached_tokens, self._fingerprint)
             progress.chunks.append(
@@ -172,13 +184,6 @@ class Scheduler:
             )
             if records[-1].is_last:
                 self._finish(sequence, progress)
-
-    def _publish(self, sequence: Sequence) -> None:
-        first, full = sequence.num_blocks_published, sequence.num_computed // self._config.block_size
-        if self._prefix_caching and full > first:
-            for index, key in enumerate(sequence.block_keys(first, full, self._config.block_size), first):
-                self.pool.publish(sequence.blocks[index], key)
-            sequence.num_blocks_published = full
 
     def _finish(self, sequence: Sequence, progress: Progress) -> None:
         self._end(sequence)
@@ -195,5 +200,6 @@ class Scheduler:
         if sequence.seat is not None:
             del self.running[sequence.number]
             self._free_seats.append(sequence.seat)
-            self.pool.release(sequence.blocks)
-            sequence.seat, sequence.blocks = None, []
+            for table in sequence.tables:
+                table.release()
+            sequence.seat, sequence.tables = None, []

@@ -1,28 +1,28 @@
 """The scheduler's record of one choice."""
 
-from collections.abc import Iterator
 from functools import cached_property
 
 from seriatim.cluster.engine.block_pool import block_key
+from seriatim.cluster.engine.block_table import BlockTable
 from seriatim.cluster.engine.request import EngineRequest
 from seriatim.workers.plan import Admission
 
 
 class Sequence:
-    def __init__(self, number: int, request: EngineRequest, index: int, root_key: bytes) -> None:
+    def __init__(
+        self, number: int, request: EngineRequest, index: int, root_key: bytes, block_size: int
+    ) -> None:
         self.number, self.request, self.index = number, request, index
         self.choice = choice = request.choices[index]
         self.num_records = 0
         self.ended = not choice.needs_model
         self.num_cached_tokens = 0
-        self._keys = [root_key]
+        self._keys, self._block_size = [root_key], block_size
 
         # The rest describes the current admission.
         self.epoch = 0
         self.seat: int | None = None
-        self.blocks: list[int] = []
-        self.num_blocks_sent = 0
-        self.num_blocks_published = 0
+        self.tables: list[BlockTable] = []
         self.num_admitted_tokens = 0
         self.num_computed = 0
         self.num_in_flight = 0  # Slots reserved by plans that are not committed yet.
@@ -45,19 +45,17 @@ class Sequence:
     def next_record(self) -> int:
         return self.choice.params.first_record(len(self.choice.prompt)) + self.num_records
 
-    def block_keys(self, start: int, stop: int, block_size: int) -> Iterator[bytes]:
-        for index in range(start, stop):
-            while (known := len(self._keys) - 1) <= index:
-                tokens = self.tokens[known * block_size : (known + 1) * block_size]
-                self._keys.append(block_key(self._keys[-1], tokens))
-            yield self._keys[index + 1]
+    def block_key(self, index: int) -> bytes:
+        while (known := len(self._keys) - 1) <= index:
+            tokens = self.tokens[known * self._block_size : (known + 1) * self._block_size]
+            self._keys.append(block_key(self._keys[-1], tokens))
+        return self._keys[index + 1]
 
-    def admit(self, seat: int, cached_blocks: list[int], block_size: int) -> Admission:
+    def admit(self, seat: int, tables: list[BlockTable], num_cached: int) -> Admission:
         self.epoch += 1
-        self.seat, self.blocks = seat, cached_blocks
-        self.num_blocks_sent, self.num_blocks_published = 0, len(cached_blocks)
+        self.seat, self.tables = seat, tables
         self.num_admitted_tokens = len(self.tokens)
-        self.num_computed, self.num_in_flight = len(cached_blocks) * block_size, 0
+        self.num_computed, self.num_in_flight = num_cached, 0
         if self.epoch == 1:
             self.num_cached_tokens = self.num_computed
         return Admission(

@@ -4,8 +4,8 @@ Keys are stored as [kv head, slot / 16, head_dim, 16] and values as [kv head, sl
 
 The context is cut into splits of a fixed length, aligned to absolute position. Each is copied out of its
 blocks into scratch, which is the only place where the block size matters. A query row takes a softmax
-over each split that it can see, and merges them in order. No row ever adds a term for a later position,
-not even a zero, so its bits cannot depend on the rows computed beside it.
+over each split that it can see, and merges them in order. No row ever weighs a value that it cannot see,
+not even by zero, so its bits cannot depend on the rows computed beside it.
 """
 
 import numpy as np
@@ -42,11 +42,19 @@ def scratch_floats(group: int, head_dim: int) -> int:
 
 @routine
 def _stage_split(
-    keys: Array, values: Array, table: Array, block_size: int, start: int, live: int, k: Pointer, v: Pointer
+    keys: Array,
+    values: Array,
+    table: Array,
+    block_size: int,
+    start: int,
+    skip: int,
+    live: int,
+    k: Pointer,
+    v: Pointer,
 ) -> None:
-    """Widen one KV head's `live` positions from `start` into panels. Other key lanes become zero."""
+    """Widen one KV head's positions `skip` to `live` past `start` into panels. Later keys become zero."""
     head_dim, width = keys.shape[1], values.shape[1]
-    for j in range(0, live + -live % TILE_COLUMNS, LANES):
+    for j in range(skip, live + -live % TILE_COLUMNS, LANES):
         panel = at(k, j * head_dim)
         if j < live and block_size % LANES == 0:
             slot = int64(table[(start + j) // block_size]) * block_size + (start + j) % block_size
@@ -56,8 +64,8 @@ def _stage_split(
         else:
             for d in range(head_dim):
                 store(panel, d * LANES, splat(0.0))
-    index, offset = start // block_size, start % block_size
-    for j in range(live):
+    index, offset = (start + skip) // block_size, (start + skip) % block_size
+    for j in range(skip, live):
         slot = int64(table[index]) * block_size + offset
         for d in range(0, width, LANES):
             store(v, d * SPLIT + j * LANES, load(values, slot * width + d))
@@ -105,6 +113,8 @@ def _attend(
     table: Array,
     block_size: int,
     scale: float,
+    window: int,
+    sinks: Array,
     scratch: Array,
 ) -> None:
     """Consecutive tokens of one sequence, from `position`, for the `group` heads of one KV head."""
@@ -122,21 +132,41 @@ def _attend(
             store(running, row * width + d, splat(0.0))
         stats[2 * row], stats[2 * row + 1] = -np.inf, 0.0
 
-    for start in range(0, position + num_tokens, SPLIT):
-        _stage_split(keys, values, table, block_size, start, min(SPLIT, position + num_tokens - start), k, v)
-        reach = position + 1 - start  # How much of this split the first token sees.
-        for first in range(max(0, 1 - reach) * group, rows, TILE_ROWS):
-            count = min(TILE_ROWS, rows - first)
-            shared = min(SPLIT, reach + first // group)
-            for j in range(0, min(SPLIT, reach + (first + count - 1) // group), TILE_COLUMNS):
+    for start in range(max(0, position + 1 - window) // SPLIT * SPLIT, position + num_tokens, SPLIT):
+        reach = position + 1 - start  # Where in this split the first token's view ends.
+        skip = max(0, reach - window) // TILE_COLUMNS * TILE_COLUMNS
+        _stage_split(keys, values, table, block_size, start, skip, min(SPLIT, reach + num_tokens - 1), k, v)
+        beyond = min(num_tokens, SPLIT + window - reach) * group  # Later rows' windows have left the split.
+        for first in range(max(0, 1 - reach) * group, beyond, TILE_ROWS):
+            count = min(TILE_ROWS, beyond - first)
+            for j in range(skip, min(SPLIT, reach + (first + count - 1) // group), TILE_COLUMNS):
                 a, b = at(q, first * width), at(k, j * head_dim)
                 multiply(a, width, count, b, head_dim * LANES, head_dim, at(scores, j), SPLIT, False, b)
-            _weigh_values(scores, v, part, running, stats, width, first, count, group, reach, shared)
+            _weigh_values(scores, v, part, running, stats, width, first, count, group, reach, window)
 
     for row in range(rows):
         target = at(out, row // group * token_stride + row % group * head_dim)
+        total = splat(stats[2 * row + 1])
+        if len(sinks):
+            total = total + exp(splat(sinks[row % group] - stats[2 * row]))
         for d in range(0, head_dim, LANES):
-            store_first(target, d, head_dim - d, load(running, row * width + d) / splat(stats[2 * row + 1]))
+            store_first(target, d, head_dim - d, load(running, row * width + d) / total)
+
+
+@routine
+def _view(reach: int, window: int) -> tuple[int, int]:
+    """The part of a split that a row sees."""
+    return max(0, reach - window), min(SPLIT, reach)
+
+
+@routine
+def _add_values(
+    weights: Pointer, rows: int, v: Pointer, low: int, high: int, sums: Pointer, width: int
+) -> None:
+    """Carry on the rows' sums over positions `low` to `high` of the split."""
+    for d in range(0, width if low < high else 0, TILE_COLUMNS):
+        b = at(v, d * SPLIT + low * LANES)
+        multiply(at(weights, low), SPLIT, rows, b, SPLIT * LANES, high - low, at(sums, d), width, True, b)
 
 
 @routine
@@ -151,23 +181,25 @@ def _weigh_values(
     count: int,
     group: int,
     reach: int,
-    shared: int,
+    window: int,
 ) -> None:
-    """Finish one split for `count` rows from `first`, all of which see its first `shared` positions."""
+    """Finish one split for `count` rows from `first`. What all of them see, they weigh together."""
     split_stats = at(part, TILE_ROWS * width)
+    shared_low = _view(reach + (first + count - 1) // group, window)[0]
+    shared_high = max(shared_low, _view(reach + first // group, window)[1])
     for r in range(count):
-        seen = min(SPLIT, reach + (first + r) // group)
-        split_stats[2 * r], split_stats[2 * r + 1] = _softmax(at(scores, r * SPLIT), seen)
-    for d in range(0, width, TILE_COLUMNS):
-        b = at(v, d * SPLIT)
-        multiply(scores, SPLIT, count, b, SPLIT * LANES, shared, at(part, d), width, False, b)
+        weights, sums = at(scores, r * SPLIT), at(part, r * width)
+        low, high = _view(reach + (first + r) // group, window)
+        for j in range(low):
+            weights[j] = -np.inf
+        split_stats[2 * r], split_stats[2 * r + 1] = _softmax(weights, high)
+        for d in range(0, width, LANES):
+            store(sums, d, splat(0.0))
+        _add_values(weights, 1, v, low, min(shared_low, high), sums, width)
+    _add_values(scores, count, v, shared_low, shared_high, part, width)
     for r in range(count):
         row, sums = first + r, at(part, r * width)
-        rest = min(SPLIT, reach + row // group) - shared
-        if rest:
-            for d in range(0, width, TILE_COLUMNS):
-                a, b = at(scores, r * SPLIT + shared), at(v, d * SPLIT + shared * LANES)
-                multiply(a, SPLIT, 1, b, SPLIT * LANES, rest, at(sums, d), width, True, b)
+        _add_values(at(scores, r * SPLIT), 1, v, shared_high, min(SPLIT, reach + row // group), sums, width)
         peak, total = split_stats[2 * r], split_stats[2 * r + 1]
         _merge(at(running, row * width), at(stats, 2 * row), sums, width, peak, total)
 
@@ -183,6 +215,8 @@ def _run_items(
     block_tables: Array,
     block_size: int,
     scale: float,
+    window: int,
+    sinks: Array,
     out: Array,
     scratch: Array,
     tickets: Array,
@@ -202,7 +236,22 @@ def _run_items(
                     offset = t * stride + head * group * head_dim
                     q, y, table = at(queries, offset), at(out, offset), block_tables[seats[t]]
                     position, k, v = int64(positions[t]), keys[head], values[head]
-                    _attend(q, y, stride, end - t, position, group, k, v, table, block_size, scale, scratch)
+                    _attend(
+                        q,
+                        y,
+                        stride,
+                        end - t,
+                        position,
+                        group,
+                        k,
+                        v,
+                        table,
+                        block_size,
+                        scale,
+                        window,
+                        sinks[head * group :],
+                        scratch,
+                    )
                     mine = take_ticket(tickets)
                 item += 1
 
@@ -218,13 +267,27 @@ def attention(
     tables: Array,
     block_size: int,
     scale: float,
+    window: int,
+    sinks: Array,
     out: Array,
     scratch: Array,
     tickets: Array,
 ) -> None:
     tickets[0] = 0
     for thread in prange(len(scratch)):
-        own = scratch[thread]
         _run_items(
-            queries, keys, values, seats, positions, starts, tables, block_size, scale, out, own, tickets
+            queries,
+            keys,
+            values,
+            seats,
+            positions,
+            starts,
+            tables,
+            block_size,
+            scale,
+            window,
+            sinks,
+            out,
+            scratch[thread],
+            tickets,
         )

@@ -9,26 +9,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seriatim.kernels.cpu import attention, linear, logprobs, rowwise, sampling
+from seriatim.kernels.cpu import attention, four_bit, grouped, linear, logprobs, router, rowwise, sampling
 from seriatim.kernels.cpu.jit import Array
 from seriatim.kernels.cpu.simd import LANES
 from seriatim.kernels.interface import (
     Batch,
+    Gate,
     HeadNorm,
     Kernels,
     KVCache,
     Linear,
     Logprobs,
     Rope,
+    Routing,
     SamplingState,
+    check_experts,
     check_linear,
     check_masks,
     row_stride,
 )
+from seriatim.kernels.matrices import FourBit, Matrix
 
-_CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float32: torch.float32}
+_CARRIERS = {
+    torch.bfloat16: torch.uint16,
+    torch.float16: torch.int16,
+}
 _NO_VECTOR = np.empty(0, np.float32)
 _NO_MATRIX = np.empty((0, 0), np.float32)
+_NO_INDICES = np.empty(0, np.int32)
+_NO_WINDOW = 1 << 40
 
 
 def _array(tensor: Tensor) -> Array:
@@ -49,7 +58,7 @@ def _strided(matrix: Tensor) -> tuple[Array, int]:
 
 
 def _stored(tensor: Tensor) -> Array:
-    return tensor.view(_CARRIERS[tensor.dtype]).numpy()
+    return tensor.view(_CARRIERS.get(tensor.dtype, tensor.dtype)).numpy()
 
 
 class CpuKernels(Kernels):
@@ -77,8 +86,11 @@ class CpuKernels(Kernels):
             "llvm": llvmlite.__version__,
         }
 
-    def pack_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def pack_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         padded_bias = None if bias is None else linear.pad_to_tiles(bias.float())
+        if isinstance(weight, FourBit):
+            codes, scales = four_bit.pack(weight)
+            return Linear(codes, padded_bias, *weight.shape, scales, weight.group_size, weight.order)
         return Linear(linear.pack(weight), padded_bias, weight.shape[0], weight.shape[1])
 
     def new_cache(
@@ -96,15 +108,59 @@ class CpuKernels(Kernels):
     def linear(self, x: Tensor, weight: Linear, out: Tensor) -> None:
         inputs, outputs = _array(x), _array(out)
         check_linear(x, weight, out)
-        if len(inputs):
+        if weight.scales is not None:  # As one expert that has every row.
+            pairs = np.arange(len(x), dtype=np.int32)
+            self._grouped(inputs, weight, np.array([0, len(x)], np.int32), pairs, 1, None, outputs)
+        elif len(inputs):
             bias = _NO_VECTOR if weight.bias is None else _array(weight.bias)
             linear.linear(inputs, _stored(weight.packed), bias, outputs, self._scratch(linear.SCRATCH_FLOATS))
 
+    def _grouped(
+        self, x: Array, weight: Linear, starts: Array, pairs: Array, reuse: int, gate: Gate | None, out: Array
+    ) -> None:
+        grouped.linear(
+            *(x, starts, pairs, reuse, _stored(weight.packed).ravel()),
+            None if weight.scales is None else _array(weight.scales).ravel(),
+            weight.group_size,
+            _NO_INDICES if weight.order is None else _array(weight.order).ravel(),
+            _NO_VECTOR if weight.bias is None else _array(weight.bias).ravel(),
+            np.array([gate.gain, gate.limit, gate.shift], np.float32) if gate else _NO_VECTOR,
+            out,
+            self._scratch(grouped.scratch_floats(weight.in_features)),
+        )
+
+    def route(self, logits: Tensor, normalize: bool, out: Routing) -> None:
+        router.route(
+            _array(logits),
+            normalize,
+            out.first_expert,
+            *_arrays(out.ids, out.weights, out.pairs, out.starts),
+            *[self._scratch(router.scratch_floats(out.num_experts))[0]],
+        )
+
+    def expert_linear(
+        self, x: Tensor, weight: Linear, routing: Routing, gate: Gate | None, out: Tensor
+    ) -> None:
+        check_experts(x, weight, routing, gate, out)
+        starts, pairs = _arrays(routing.starts, routing.pairs)
+        self._grouped(
+            _array(x), weight, starts, pairs, routing.ids.shape[1] if gate else 1, gate, _array(out)
+        )
+
+    def mix_experts(self, outputs: Tensor, routing: Routing, ranges: range, out: Tensor) -> None:
+        terms, ids, weights, sums = _arrays(outputs, routing.ids, routing.weights, out)
+        scratch = self._scratch(router.scratch_floats(routing.num_experts))[0]
+        router.mix(terms, ids, weights, routing.num_experts, ranges.start, ranges.stop, sums, scratch)
+
+    def add_subtrees(self, parts: Tensor, first_ranges: Tensor, out: Tensor) -> None:
+        ones, scratch = np.ones(len(parts), np.float32), self._scratch(router.scratch_floats(0))[0]
+        router.add_subtrees(_array(parts), _array(first_ranges), ones, _array(out), scratch)
+
     def add_rms_norm(
-        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor
+        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor, gain: float = 1
     ) -> None:
         added = _NO_MATRIX if delta is None else _array(delta)
-        rowwise.add_rms_norm(_array(residual), added, _array(weight), eps, _array(out))
+        rowwise.add_rms_norm(_array(residual), added, float(gain), _array(weight), eps, _array(out))
 
     def rope_and_cache(
         self, qkv: Tensor, norm: HeadNorm | None, rope: Rope, batch: Batch, cache: KVCache, queries: Tensor
@@ -125,7 +181,16 @@ class CpuKernels(Kernels):
             _array(queries),
         )
 
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, out: Tensor) -> None:
+    def attention(
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        out: Tensor,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
         group = queries.shape[1] // cache.head_dim // cache.num_kv_heads
         attention.attention(
             _array(queries),
@@ -137,6 +202,8 @@ class CpuKernels(Kernels):
             _array(batch.block_tables),
             cache.block_size,
             scale,
+            window or _NO_WINDOW,
+            _NO_VECTOR if sinks is None else _array(sinks),
             _array(out),
             self._scratch(attention.scratch_floats(group, cache.head_dim)),
             self._tickets,

@@ -29,7 +29,7 @@ def code_dir() -> Path:
     Numba itself notices only edits to a function's own file, not to what it calls in another.
     """
     here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), here.parent / "interface.py"]
+    sources = [*sorted(here.glob("*.py")), *sorted(here.parent.glob("*.py"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     folder = cache_dir() / "kernels" / digest
     try:
@@ -50,9 +50,10 @@ def routine(function: _F) -> _F:
 
 
 def kernel(function: _F) -> _F:
-    """Compile an entry point, whose `prange` loop runs on the thread pool."""
+    """Compile an entry point. If it has a `prange` loop, that runs on the thread pool."""
+    parallel = "prange" in function.__code__.co_names
     outer, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(code_dir())
     try:
-        return cast(_F, numba.njit(function, error_model="numpy", nogil=True, parallel=True, cache=True))
+        return cast(_F, numba.njit(function, error_model="numpy", nogil=True, parallel=parallel, cache=True))
     finally:
         numba.config.CACHE_DIR = outer

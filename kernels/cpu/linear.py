@@ -7,21 +7,24 @@ from torch import Tensor
 from seriatim.kernels.cpu.jit import Array, int64, kernel, prange, routine
 from seriatim.kernels.cpu.simd import LANES, at, load, read, store, store_first
 from seriatim.kernels.cpu.tile import TILE_COLUMNS, TILE_ROWS, multiply
+from seriatim.kernels.matrices import Rows, in_chunks
 
 # This many rows of the input stay in the second-level cache while the weights stream past them.
-_BLOCK_ROWS = 8 * TILE_ROWS
-SCRATCH_FLOATS = _BLOCK_ROWS * TILE_COLUMNS
+BLOCK_ROWS = 8 * TILE_ROWS
+SCRATCH_FLOATS = BLOCK_ROWS * TILE_COLUMNS
 
 
-def pack(weight: Tensor) -> Tensor:
+def pack(weight: Rows) -> Tensor:
     """[out, in] to [panels, in, 16], zero-padded to whole tiles, in the lane order that the tile reads."""
-    padded = pad_to_tiles(weight)
-    panels, depth = len(padded) // LANES, weight.shape[1]
-    if weight.dtype == torch.bfloat16:
-        lanes = padded.view(panels, 2, LANES // 2, depth).permute(0, 3, 2, 1)
-    else:
-        lanes = padded.view(panels, LANES, depth).permute(0, 2, 1)
-    return lanes.clone(memory_format=torch.contiguous_format).view(panels, depth, LANES)
+    columns, depth = weight.shape
+    packed = torch.empty((columns + -columns % TILE_COLUMNS) // LANES, depth, LANES, dtype=weight.dtype)
+    for first, rows in in_chunks(weight, TILE_COLUMNS):
+        if weight.dtype == torch.bfloat16:
+            lanes = pad_to_tiles(rows).view(-1, 2, LANES // 2, depth).permute(0, 3, 2, 1)
+        else:
+            lanes = pad_to_tiles(rows).view(-1, LANES, depth).permute(0, 2, 1)
+        packed[first // LANES :][: len(lanes)].view(lanes.shape).copy_(lanes)
+    return packed
 
 
 def pad_to_tiles(values: Tensor) -> Tensor:
@@ -38,7 +41,7 @@ def _run_share(
     rows, depth = x.shape
     columns = out.shape[1]
     num_tiles = len(packed) // 2
-    num_blocks = -(-rows // _BLOCK_ROWS)
+    num_blocks = -(-rows // BLOCK_ROWS)
     block_rows = -(-rows // (num_blocks * TILE_ROWS)) * TILE_ROWS
     items = num_blocks * num_tiles
     for item in range(items * share // shares, items * (share + 1) // shares):

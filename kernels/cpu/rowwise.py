@@ -33,26 +33,27 @@ def _rms_norm(x: Pointer, weight: Pointer, width: int, eps: float, out: Pointer)
 
 
 @routine
-def _add_rms_norm_row(residual: Array, delta: Array, weight: Array, eps: float, out: Array, row: int) -> None:
+def _add_rms_norm_row(
+    residual: Array, delta: Array, gain: float, weight: Array, eps: float, out: Array, row: int
+) -> None:
     width = len(weight)
     x = at(residual, row * width)
     if len(delta):
         for i in range(0, width, LANES):
             left = width - i
-            store_first(
-                x, i, left, load_first(x, i, left, 0.0) + load_first(delta, row * width + i, left, 0.0)
-            )
+            added = load_first(delta, row * width + i, left, 0.0) * splat(gain)
+            store_first(x, i, left, load_first(x, i, left, 0.0) + added)
     _rms_norm(x, at(weight, 0), width, eps, at(out, row * width))
 
 
 @kernel
-def add_rms_norm(residual: Array, delta: Array, weight: Array, eps: float, out: Array) -> None:
+def add_rms_norm(residual: Array, delta: Array, gain: float, weight: Array, eps: float, out: Array) -> None:
     if len(out) < _PARALLEL_ROWS:
         for row in range(len(out)):
-            _add_rms_norm_row(residual, delta, weight, eps, out, row)
+            _add_rms_norm_row(residual, delta, gain, weight, eps, out, row)
     else:
         for row in prange(len(out)):
-            _add_rms_norm_row(residual, delta, weight, eps, out, int64(row))
+            _add_rms_norm_row(residual, delta, gain, weight, eps, out, int64(row))
 
 
 @routine

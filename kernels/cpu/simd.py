@@ -208,6 +208,16 @@ def keep_first(builder: Any, kinds: Any, vector: Value, count: Value, fill: Valu
     return builder.select(_first_lanes(builder, count), vector, emit_splat(builder, fill))
 
 
+@primitive(VECTOR, VECTOR, VECTOR)
+def even_lanes(builder: Any, kinds: Any, a: Value, b: Value) -> Value:
+    return emit_shuffle(builder, a, b, list(range(0, 2 * LANES, 2)))
+
+
+@primitive(VECTOR, VECTOR, VECTOR)
+def odd_lanes(builder: Any, kinds: Any, a: Value, b: Value) -> Value:
+    return emit_shuffle(builder, a, b, list(range(1, 2 * LANES, 2)))
+
+
 @primitive(types.boolean, VECTOR, types.float32)
 def any_at_least(builder: Any, kinds: Any, vector: Value, bound: Value) -> Value:
     lanes = builder.fcmp_ordered(">=", vector, emit_splat(builder, bound))

@@ -1,22 +1,50 @@
 """Every kernel in plain torch. Torch's sums move with the batch, so this is an oracle and never serves."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from seriatim.kernels.expert_tree import EXPERT_RANGES, experts_in
 from seriatim.kernels.interface import (
     Batch,
+    Gate,
     HeadNorm,
     Kernels,
     KVCache,
     Linear,
     Logprobs,
     Rope,
+    Routing,
     SamplingState,
 )
+from seriatim.kernels.matrices import ZERO_POINT_MASK, FourBit, Matrix, unpack_codes
 from seriatim.kernels.reference import sampling
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def widen(weight: Linear) -> Tensor:
+    """[..., out, in] in float32."""
+    if weight.scales is None:
+        return weight.packed.float()
+    codes = unpack_codes(weight.packed)
+    scales = weight.scales[..., torch.arange(weight.in_features) // weight.group_size]
+    if scales.dtype == torch.uint8:
+        values = torch.tensor([*_E2M1, *(-value for value in _E2M1)])[codes] * (scales - 127.0).exp2()
+    else:
+        values = (codes - (scales & ZERO_POINT_MASK)) * (scales & ~ZERO_POINT_MASK).view(torch.float32)
+    if weight.order is None:
+        return values
+    return values.scatter(-1, weight.order[..., None, :].long().expand_as(values), values)
+
+
+def _tree_sum(leaves: Tensor) -> Tensor:
+    while len(leaves) > 1:
+        leaves = leaves[::2] + leaves[1::2]
+    return leaves[0]
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -34,8 +62,10 @@ class ReferenceKernels(Kernels):
     def identity(self) -> dict[str, str]:
         return {"device": "reference", "torch": torch.__version__}
 
-    def pack_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return Linear(weight, bias, weight.shape[0], weight.shape[1])
+    def pack_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        if isinstance(weight, FourBit):
+            return Linear(weight.words, bias, *weight.shape, weight.scales, weight.group_size, weight.order)
+        return Linear(weight[:], bias, weight.shape[0], weight.shape[1])
 
     def new_cache(
         self, num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype
@@ -49,13 +79,13 @@ class ReferenceKernels(Kernels):
         out[held] = table.packed[tokens[held] - first_id].float()
 
     def linear(self, x: Tensor, weight: Linear, out: Tensor) -> None:
-        out.copy_(x @ weight.packed.float().T + (0 if weight.bias is None else weight.bias.float()))
+        out.copy_(x @ widen(weight).T + (0 if weight.bias is None else weight.bias.float()))
 
     def add_rms_norm(
-        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor
+        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor, gain: float = 1
     ) -> None:
         if delta is not None:
-            residual += delta
+            residual += delta * gain
         out.copy_(_rms_norm(residual, weight, eps))
 
     def rope_and_cache(
@@ -75,21 +105,73 @@ class ReferenceKernels(Kernels):
         cache.keys[slots], cache.values[slots] = rotate(k).to(cache.keys.dtype), v.to(cache.values.dtype)
         queries.copy_(rotate(q).flatten(1))
 
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, out: Tensor) -> None:
+    def attention(
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        out: Tensor,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
         for start, end in pairwise(batch.query_starts.tolist()):
             if start == end:
                 continue
-            context = torch.arange(int(batch.positions[end - 1]) + 1)
+            own = batch.positions[start:end, None]
+            earliest = (own - window + 1).clamp(min=0) if window else torch.zeros_like(own)
+            context = torch.arange(int(earliest[0]), int(own[-1]) + 1)
             slots = _slots(batch, batch.seats[start], context, cache.block_size)
             q = queries[start:end].view(end - start, cache.num_kv_heads, -1, cache.head_dim)
             scores = torch.einsum("thgd,jhd->hgtj", q, cache.keys[slots].float()) * scale
-            scores.masked_fill_(context > batch.positions[start:end, None], -math.inf)
-            mixed = torch.einsum("hgtj,jhd->thgd", scores.softmax(-1), cache.values[slots].float())
+            scores.masked_fill_((context < earliest) | (context > own), -math.inf)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks.view(*q.shape[1:3], 1, 1).expand(-1, -1, len(q), 1)], -1)
+            weights = scores.softmax(-1)[..., : len(context)]
+            mixed = torch.einsum("hgtj,jhd->thgd", weights, cache.values[slots].float())
             out[start:end] = mixed.flatten(1)
 
     def silu_and_mul(self, gate_up: Tensor, out: Tensor) -> None:
         gate, up = gate_up.chunk(2, dim=1)
         out.copy_(torch.nn.functional.silu(gate) * up)
+
+    def route(self, logits: Tensor, normalize: bool, out: Routing) -> None:
+        ids = logits.argsort(dim=1, descending=True, stable=True)[:, : out.ids.shape[1]].sort().values
+        out.ids.copy_(ids)
+        out.weights.copy_(logits.gather(1, ids).softmax(1) if normalize else logits.softmax(1).gather(1, ids))
+        held = range(out.first_expert, out.first_expert + len(out.starts) - 1)
+        groups = [(ids.flatten() == expert).nonzero().flatten() for expert in held]
+        out.starts.copy_(torch.tensor([0, *map(len, groups)]).cumsum(0))
+        out.pairs[: out.starts[-1]] = torch.cat(groups)
+
+    def expert_linear(
+        self, x: Tensor, weight: Linear, routing: Routing, gate: Gate | None, out: Tensor
+    ) -> None:
+        for expert, (start, end) in enumerate(pairwise(routing.starts.tolist())):
+            if start == end:
+                continue
+            pairs = routing.pairs[start:end]
+            own = replace(weight, **{name: each[expert] for name, each in weight.tensors.items()})  # type: ignore[arg-type]
+            y = torch.empty(len(pairs), weight.out_features)
+            self.linear(x[pairs // routing.ids.shape[1] if gate else pairs], own, y)
+            if gate:
+                g, u = y[:, ::2].clamp(max=gate.limit), y[:, 1::2].clamp(-gate.limit, gate.limit)
+                y = g * torch.sigmoid(gate.gain * g) * (u + gate.shift)
+            out[pairs] = y
+
+    def mix_experts(self, outputs: Tensor, routing: Routing, ranges: range, out: Tensor) -> None:
+        terms = outputs.view(*routing.ids.shape, -1) * routing.weights[..., None]
+        leaves = torch.zeros(EXPERT_RANGES, *out.shape)
+        for leaf in ranges:
+            held = experts_in(range(leaf, leaf + 1), routing.num_experts)
+            for ids, term in zip(routing.ids.T, terms.unbind(1), strict=True):
+                leaves[leaf] += torch.where(((held.start <= ids) & (ids < held.stop))[:, None], term, 0)
+        out.copy_(_tree_sum(leaves))
+
+    def add_subtrees(self, parts: Tensor, first_ranges: Tensor, out: Tensor) -> None:
+        leaves = torch.zeros(EXPERT_RANGES, *out.shape)
+        leaves[first_ranges[first_ranges >= 0]] = parts[first_ranges >= 0]
+        out.copy_(_tree_sum(leaves))
 
     def adjust_logits(
         self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor

@@ -5,6 +5,8 @@ in order. `prefill` does both in one program. `decode_splits` spreads a token's 
 `decode_merge` joins them. A softmax state is (peak score, sum of weights, weighted sum of values).
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -12,6 +14,7 @@ from seriatim.kernels.triton.sums import sum_by_halves
 
 KV_TILE = tl.constexpr(64)
 SPLIT = tl.constexpr(512)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_PEAK = tl.constexpr(-1e30)  # Finite, so that an empty state merges without an inf - inf.
 
 
@@ -22,10 +25,17 @@ def _empty(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _earliest(position: int, WINDOW: tl.constexpr) -> tl.tensor:
+    """The first position that a token sees. A WINDOW of 0 is none."""
+    return tl.maximum(position - WINDOW + 1, 0) if WINDOW else tl.zeros_like(position)
+
+
+@triton.jit
 def _attend(
     q: tl.tensor,
     own: tl.tensor,
     split: int,
+    first: int,
     last: int,
     table: tl.tensor,
     keys: tl.tensor,
@@ -34,19 +44,24 @@ def _attend(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> tl.tensor:
-    """One split's state. Each row sees positions up to its `own`, and no slot past `last` is read."""
+    """One split's state. Each row's view ends at its `own` position. Only `first` to `last` are read."""
     peak, total, mixed = _empty(q.shape[0], q.shape[1])
     dims = tl.arange(0, q.shape[1])
-    for start in range(split * SPLIT, tl.minimum(split * SPLIT + SPLIT, last + 1), KV_TILE):
+    begin = tl.maximum(split * SPLIT, first // KV_TILE * KV_TILE)
+    for start in range(begin, tl.minimum(split * SPLIT + SPLIT, last + 1), KV_TILE):
         at = start + tl.arange(0, KV_TILE)
-        blocks = tl.load(table + at // BLOCK_SIZE, at <= last, 0).to(tl.int64)
+        held, seen = at <= last, at[None, :] <= own[:, None]
+        if WINDOW:
+            held, seen = held & (at >= first), seen & (at[None, :] > own[:, None] - WINDOW)
+        blocks = tl.load(table + at // BLOCK_SIZE, held, 0).to(tl.int64)
         slots = ((blocks * KV_HEADS * BLOCK_SIZE + at % BLOCK_SIZE) * HEAD_DIM)[:, None] + dims[None, :]
-        live = (at <= last)[:, None] & (dims < HEAD_DIM)[None, :]
+        live = held[:, None] & (dims < HEAD_DIM)[None, :]
         k, v = tl.load(keys + slots, live, 0.0), tl.load(values + slots, live, 0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        scores = tl.where(at[None, :] <= own[:, None], scores, float("-inf"))
+        scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         fade = tl.exp2((peak - new_peak) * scale)
         weights = tl.exp2((scores - new_peak[:, None]) * scale)
@@ -63,8 +78,11 @@ def _merge(earlier: tl.tensor, later: tl.tensor, scale: float) -> tl.tensor:
 
 
 @triton.jit
-def _result(state: tl.tensor) -> tl.tensor:
-    return state[2] * tl.div_rn(tl.full(state[1].shape, 1.0, tl.float32), state[1])[:, None]
+def _result(state: tl.tensor, sinks: tl.tensor, heads: tl.tensor, scale: float) -> tl.tensor:
+    total = state[1]
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + heads) * _LOG2_E - state[0] * scale)
+    return state[2] * tl.div_rn(tl.full(total.shape, 1.0, tl.float32), total)[:, None]
 
 
 @triton.jit
@@ -84,6 +102,7 @@ def prefill(
     positions: tl.tensor,
     block_tables: tl.tensor,
     query_starts: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     scale: float,
     num_decodes: int,
@@ -95,6 +114,7 @@ def prefill(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
@@ -114,7 +134,8 @@ def prefill(
 
     rows, dims = first_row + tl.arange(0, ROWS), tl.arange(0, DIMS)
     tokens = (first_token + rows // GROUP).to(tl.int64)[:, None]
-    columns = ((kv_head * GROUP + rows % GROUP) * HEAD_DIM)[:, None] + dims[None, :]
+    heads = kv_head * GROUP + rows % GROUP
+    columns = (heads * HEAD_DIM)[:, None] + dims[None, :]
     live = (rows < count * GROUP)[:, None] & (dims < HEAD_DIM)[None, :]
     q = tl.load(queries + tokens * query_stride + columns, live, 0.0)
     origin = tl.load(positions + first_token)
@@ -123,11 +144,13 @@ def prefill(
     keys += kv_head * BLOCK_SIZE * HEAD_DIM
     values += kv_head * BLOCK_SIZE * HEAD_DIM
 
-    whole = _empty(ROWS, DIMS)
-    for index in range(last // SPLIT + 1):
-        split = _attend(q, own, index, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE)
+    whole, first = _empty(ROWS, DIMS), _earliest(origin + first_row // GROUP, WINDOW)
+    for index in range(first // SPLIT, last // SPLIT + 1):
+        split = _attend(
+            q, own, index, first, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW
+        )
         whole = _merge(whole, split, scale)
-    tl.store(out + tokens * out_stride + columns, _result(whole), live)
+    tl.store(out + tokens * out_stride + columns, _result(whole, sinks, heads, scale), live)
 
 
 @triton.jit(do_not_specialize=["first_token"])
@@ -149,13 +172,15 @@ def decode_splits(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    """Write the state of each split to `sums` and `mixes`, which are [tokens, heads, splits, 2 or DIMS]."""
+    """Write the state of each split in view to `sums` and `mixes`: [tokens, heads, splits, 2 or DIMS]."""
     kv_head, token = tl.program_id(0), (first_token + tl.program_id(1)).to(tl.int64)
     last = tl.load(positions + token)
-    if tl.program_id(2) * SPLIT > last:
+    first = _earliest(last, WINDOW)
+    if (first // SPLIT + tl.program_id(2)) * SPLIT > last:
         return
 
     rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)
@@ -166,9 +191,13 @@ def decode_splits(
     keys += kv_head * BLOCK_SIZE * HEAD_DIM
     values += kv_head * BLOCK_SIZE * HEAD_DIM
 
-    for index in range(tl.program_id(2), last // SPLIT + 1, tl.num_programs(2)):
-        split = _attend(q, own, index, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE)
-        places = (tl.program_id(1).to(tl.int64) * KV_HEADS * GROUP + heads) * max_splits + index
+    for index in range(first // SPLIT + tl.program_id(2), last // SPLIT + 1, tl.num_programs(2)):
+        split = _attend(
+            q, own, index, first, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW
+        )
+        places = (
+            (tl.program_id(1).to(tl.int64) * KV_HEADS * GROUP + heads) * max_splits + index - first // SPLIT
+        )
         tl.store(sums + 2 * places, split[0], rows < GROUP)
         tl.store(sums + 2 * places + 1, split[1], rows < GROUP)
         tl.store(mixes + places[:, None] * DIMS + dims[None, :], split[2], (rows < GROUP)[:, None])
@@ -179,20 +208,23 @@ def decode_merge(
     sums: tl.tensor,
     mixes: tl.tensor,
     positions: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     scale: float,
     first_token: int,
     max_splits: int,
     out_stride: int,
     HEAD_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
     head, token = tl.program_id(0), (first_token + tl.program_id(1)).to(tl.int64)
     dims = tl.arange(0, DIMS)[None, :]
     first = (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + head) * max_splits + tl.arange(0, 1)
-    whole = _empty(1, DIMS)
-    for index in tl.range(tl.load(positions + token) // SPLIT + 1, loop_unroll_factor=4):
+    whole, last = _empty(1, DIMS), tl.load(positions + token)
+    for index in tl.range(last // SPLIT + 1 - _earliest(last, WINDOW) // SPLIT, loop_unroll_factor=4):
         place = first + index
         mixed = tl.load(mixes + place[:, None] * DIMS + dims)
         whole = _merge(whole, (tl.load(sums + 2 * place), tl.load(sums + 2 * place + 1), mixed), scale)
-    tl.store(out + token * out_stride + head * HEAD_DIM + dims, _result(whole), dims < HEAD_DIM)
+    result = _result(whole, sinks, head + tl.arange(0, 1), scale)
+    tl.store(out + token * out_stride + head * HEAD_DIM + dims, result, dims < HEAD_DIM)

@@ -5,6 +5,7 @@ Rows may be strided. Scratch comes from torch's allocator, which is safe inside 
 
 import math
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,66 +15,54 @@ from torch import Tensor
 from seriatim.kernels.interface import (
     Batch,
     HeadNorm,
-    Kernels,
     KVCache,
     Linear,
-    Logprobs,
     Rope,
-    SamplingState,
     check_linear,
-    check_masks,
     row_stride,
 )
-from seriatim.kernels.triton import attention, linear, logprobs, penalties, rowwise, sampling, tiles
-from seriatim.kernels.triton.tiles import Chip, LinearTile, power_of_two
+from seriatim.kernels.matrices import FourBit, Matrix, in_chunks
+from seriatim.kernels.triton import (
+    attention,
+    grouped,
+    linear,
+    rowwise,
+    tiles,
+)
+from seriatim.kernels.triton.expert_calls import ExpertCalls
+from seriatim.kernels.triton.launcher import cdiv
+from seriatim.kernels.triton.sampler_calls import SamplerCalls
+from seriatim.kernels.triton.tiles import LinearTile, power_of_two
 
 _ROW_TILE_ELEMENTS = 2048
 _ROPE_TOKENS = 8
-# It sets the order of log-sum-exp, so a change raises the numerics version.
-VOCAB_TILE = 4096
 # Decode takes a batch in several rounds if the states of its splits would need more than this.
 SPLIT_SCRATCH_BYTES = 256 << 20
 # Triton's own switches, which hold Hopper and Blackwell to the matrix instruction that short tiles use.
 ONE_INSTRUCTION = ("DISABLE_MMA_V3", "DISABLE_MMA_V5")
 
 
-def _cdiv(total: int, part: int) -> int:
-    return -(-total // part)
-
-
-def _vocab_tiles(vocab_size: int) -> tuple[int, int]:
-    tile = min(VOCAB_TILE, power_of_two(max(vocab_size, 32)))
-    return tile, _cdiv(vocab_size, tile)
-
-
-class TritonKernels(Kernels):
-    def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip) -> None:
-        self.device, self.activation_dtype, self.chip = device, dtype, chip
-
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        # Left to fuse a multiply and an add, the compiler could do so in one kernel and not in its twin.
-        self.run(kernel, *arguments, grid=grid, enable_fp_fusion=False, **options)
-
-    def run(self, kernel: Any, *arguments: Any, **options: Any) -> None:
-        """The one call into Triton, which the build with no GPU overrides."""
-        kernel.run(*arguments, **options, warmup=False)
-
+class TritonKernels(ExpertCalls, SamplerCalls):
     def _launch_rowwise(self, kernel: Any, out: Tensor, columns: int, *arguments: Any) -> None:
         rows = max(1, _ROW_TILE_ELEMENTS // columns)
-        grid = (_cdiv(len(out), rows), _cdiv(out.shape[1], columns))
+        grid = (cdiv(len(out), rows), cdiv(out.shape[1], columns))
         warps = min(16, rows * columns // 512)
         self.launch(kernel, grid, *arguments, row_stride(out), ROWS=rows, COLUMNS=columns, num_warps=warps)
-
-    def _scratch(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
 
     def identity(self) -> dict[str, str]:
         switches = {name: os.environ[name] for name in ONE_INSTRUCTION if name in os.environ}
         return {"device": f"cuda-sm_{self.chip.capability}", "triton": triton.__version__, **switches}
 
-    def pack_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        packed = weight.to(self.device, memory_format=torch.contiguous_format, copy=True)
-        return Linear(packed, None if bias is None else bias.to(self.device, torch.float32), *weight.shape)
+    def pack_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        (columns, depth), bias = weight.shape, None if bias is None else bias.to(self.device, torch.float32)
+        if isinstance(weight, FourBit):
+            words, scales = grouped.pack(weight, self.device)
+            order = None if weight.order is None else weight.order.to(self.device)
+            return Linear(words, bias, columns, depth, scales, weight.group_size, order)
+        packed = self._scratch(weight.dtype, columns, depth)
+        for first, rows in in_chunks(weight):
+            packed[first : first + len(rows)].copy_(rows)
+        return Linear(packed, bias, columns, depth)
 
     def new_cache(
         self, num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype
@@ -90,10 +79,16 @@ class TritonKernels(Kernels):
         """`tile` overrides the choice for this batch, which is how tiles are tested and timed."""
         rows, columns, depth = len(x), weight.out_features, weight.in_features
         check_linear(x, weight, out)
+        if weight.scales is not None:
+            if weight.order is not None:  # Once here is cheaper than in every tile of columns.
+                x, weight = torch.index_select(x, 1, weight.order), replace(weight, order=None)
+            tile = tile or tiles.grouped_tile(self.chip, power_of_two(rows), 1, 1, columns, x.element_size())
+            self._grouped(x, weight, None, None, out, tile)
+            return
         tile = tile or tiles.linear_tile(self.chip, power_of_two(rows), columns, x.element_size())
         self.launch(
             linear.linear,
-            (_cdiv(rows, tile.rows) * _cdiv(columns, tile.columns),),
+            (cdiv(rows, tile.rows) * cdiv(columns, tile.columns),),
             *(x, weight.packed, weight.bias, out, rows, columns, depth, row_stride(x), row_stride(out)),
             ROWS=tile.rows,
             COLUMNS=tile.columns,
@@ -104,10 +99,10 @@ class TritonKernels(Kernels):
         )
 
     def add_rms_norm(
-        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor
+        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor, gain: float = 1
     ) -> None:
         strides = (row_stride(residual), 0 if delta is None else row_stride(delta))
-        arguments = (residual, delta, weight, out, eps, *out.shape, *strides)
+        arguments = (residual, delta, weight, out, eps, float(gain), *out.shape, *strides)
         self._launch_rowwise(rowwise.add_rms_norm, out, power_of_two(out.shape[1]), *arguments)
 
     def silu_and_mul(self, gate_up: Tensor, out: Tensor) -> None:
@@ -123,7 +118,7 @@ class TritonKernels(Kernels):
         query_gains, key_gains, eps = (norm.query, norm.key, norm.eps) if norm else (None, None, 0.0)
         self.launch(
             rowwise.rope_and_cache,
-            (_cdiv(len(qkv), _ROPE_TOKENS), cache.num_kv_heads),
+            (cdiv(len(qkv), _ROPE_TOKENS), cache.num_kv_heads),
             *(qkv, query_gains, key_gains, rope.cos, rope.sin),
             *(batch.seats, batch.positions, batch.block_tables, cache.keys, cache.values, queries),
             *(eps, len(qkv), row_stride(qkv), row_stride(queries), row_stride(batch.block_tables)),
@@ -137,22 +132,39 @@ class TritonKernels(Kernels):
             num_warps=8,
         )
 
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, out: Tensor) -> None:
+    def attention(
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        out: Tensor,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
         shape = {
             "KV_HEADS": cache.num_kv_heads,
             "GROUP": queries.shape[1] // cache.head_dim // cache.num_kv_heads,
             "HEAD_DIM": cache.head_dim,
             "BLOCK_SIZE": cache.block_size,
+            "WINDOW": window or 0,
             "DIMS": max(16, power_of_two(cache.head_dim)),
         }
         scale *= math.log2(math.e)  # The kernels raise 2, not e.
         if batch.num_decodes:
-            self._decode(queries, cache, batch, scale, out, shape)
+            self._decode(queries, cache, batch, scale, sinks, out, shape)
         if batch.num_decodes < len(queries):
-            self._prefill(queries, cache, batch, scale, out, shape)
+            self._prefill(queries, cache, batch, scale, sinks, out, shape)
 
     def _prefill(
-        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, out: Tensor, shape: dict[str, int]
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        sinks: Tensor | None,
+        out: Tensor,
+        shape: dict[str, int],
     ) -> None:
         tile = tiles.prefill_tile(self.chip, shape["DIMS"], queries.element_size())
         sequences, skipped = len(batch.query_starts) - 1, batch.num_decodes
@@ -161,7 +173,7 @@ class TritonKernels(Kernels):
             attention.prefill,
             (num_tiles * cache.num_kv_heads,),
             *(queries, cache.keys, cache.values, batch.seats, batch.positions, batch.block_tables),
-            *(batch.query_starts, out, scale, skipped, sequences),
+            *(batch.query_starts, sinks, out, scale, skipped, sequences),
             *(row_stride(queries), row_stride(batch.block_tables), row_stride(out)),
             **shape,
             ROWS=tile.rows,
@@ -170,11 +182,20 @@ class TritonKernels(Kernels):
         )
 
     def _decode(
-        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, out: Tensor, shape: dict[str, int]
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        sinks: Tensor | None,
+        out: Tensor,
+        shape: dict[str, int],
     ) -> None:
         heads, dims = cache.num_kv_heads * shape["GROUP"], shape["DIMS"]
         tile = tiles.decode_tile(self.chip, shape["GROUP"], dims, queries.element_size())
-        splits = _cdiv(batch.block_tables.shape[1] * cache.block_size, attention.SPLIT.value)
+        splits = cdiv(batch.block_tables.shape[1] * cache.block_size, attention.SPLIT.value)
+        if shape["WINDOW"]:
+            splits = min(splits, cdiv(shape["WINDOW"], attention.SPLIT.value) + 1)
         at_once = min(batch.num_decodes, max(1, SPLIT_SCRATCH_BYTES // (heads * splits * dims * 4)))
         sums, mixes = (self._scratch(torch.float32, at_once, heads, splits, width) for width in (2, dims))
         for first in range(0, batch.num_decodes, at_once):
@@ -196,85 +217,9 @@ class TritonKernels(Kernels):
             self.launch(
                 attention.decode_merge,
                 (heads, count),
-                *(sums, mixes, batch.positions, out, scale, first, splits, row_stride(out)),
+                *(sums, mixes, batch.positions, sinks, out, scale, first, splits, row_stride(out)),
                 HEAD_DIM=cache.head_dim,
+                WINDOW=shape["WINDOW"],
                 DIMS=dims,
                 num_warps=1,
             )
-
-    def adjust_logits(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
-    ) -> None:
-        rows, vocab_size = logits.shape
-        tile, num_tiles = _vocab_tiles(vocab_size)
-        self.launch(
-            penalties.adjust_logits,
-            (rows, num_tiles),
-            *(logits, seats, positions, state.history, state.prompt_len),
-            *(state.repetition_penalty, state.frequency_penalty, state.presence_penalty),
-            *(state.num_biases, state.bias_ids, state.bias_values),
-            *(self._scratch(torch.int32, rows, vocab_size), out, vocab_size),
-            *(row_stride(logits), row_stride(state.history), row_stride(state.bias_ids), row_stride(out)),
-            TILE=tile,
-            num_warps=8,
-        )
-
-    def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor, vocab_size: int) -> None:
-        check_masks(scores, rows, masks, vocab_size)
-        tile, num_tiles = _vocab_tiles(scores.shape[1])
-        arguments = (scores, rows, masks, vocab_size, scores.shape[1], row_stride(scores), row_stride(masks))
-        self.launch(penalties.apply_mask, (len(rows), num_tiles), *arguments, TILE=tile, num_warps=8)
-
-    def sample(
-        self, scores: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
-    ) -> None:
-        (rows, vocab_size), stride = scores.shape, row_stride(scores)
-        tile, num_tiles = _vocab_tiles(vocab_size)
-        grid, tiled = (rows, num_tiles), {"TILE": tile, "TILES": power_of_two(num_tiles), "num_warps": 8}
-        peaks, best_scores = self._scratch(torch.float32, *grid), self._scratch(torch.float32, *grid)
-        best_ids, counts = self._scratch(torch.int32, *grid), self._scratch(torch.int32, rows)
-        listed, spare = (self._scratch(torch.float32, rows, vocab_size) for _ in range(2))
-        cutoffs = self._scratch(torch.float32, rows)
-        limit, limits = state.vocab_limit, (state.min_p, state.top_k, state.top_p)
-
-        arguments: tuple[Any, ...] = (scores, seats, limit, peaks, counts, stride)
-        self.launch(sampling.tile_peaks, grid, *arguments, TILE=tile, num_warps=8)
-        arguments = (
-            scores,
-            seats,
-            limit,
-            state.temperature,
-            *limits,
-            peaks,
-            counts,
-            listed,
-            vocab_size,
-            stride,
-        )
-        self.launch(sampling.list_gaps, grid, *arguments, **tiled)
-        arguments = (seats, *limits, counts, listed, spare, cutoffs, vocab_size)
-        self.launch(sampling.find_cutoff, (rows,), *arguments, TILE=tile, num_warps=16)
-        arguments = (scores, seats, positions, limit, state.temperature, state.seed, state.choice)
-        self.launch(
-            sampling.tile_winners, grid, *arguments, peaks, cutoffs, best_scores, best_ids, stride, **tiled
-        )
-        arguments = (best_scores, best_ids, out, num_tiles)
-        self.launch(sampling.row_winner, (rows,), *arguments, TILES=tiled["TILES"], num_warps=1)
-
-    def logprobs(self, logits: Tensor, tokens: Tensor, num_top: Tensor, out: Logprobs) -> None:
-        (rows, vocab_size), stride = logits.shape, row_stride(logits)
-        tile, num_tiles = _vocab_tiles(vocab_size)
-        kinds = (torch.float32, torch.float32, torch.int32, torch.int64)
-        shared = (logits, tokens, num_top, *(self._scratch(kind, rows, num_tiles) for kind in kinds))
-        self.launch(
-            logprobs.tile_sums, (rows, num_tiles), *shared, vocab_size, stride, TILE=tile, num_warps=8
-        )
-        self.launch(
-            logprobs.row_logprobs,
-            (rows,),
-            *(*shared, out.chosen, out.rank, out.top_ids, out.top_values),
-            *(vocab_size, num_tiles, stride, row_stride(out.top_ids)),
-            TILE=tile,
-            TILES=power_of_two(num_tiles),
-            num_warps=8,
-        )

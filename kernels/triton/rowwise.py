@@ -45,6 +45,7 @@ def add_rms_norm(
     weight: tl.tensor,
     out: tl.tensor,
     eps: float,
+    gain: float,
     num_rows: int,
     width: int,
     residual_stride: int,
@@ -58,7 +59,7 @@ def add_rms_norm(
     gains = tl.load(weight + columns, columns < width, 0.0)
     x = tl.load(residual + rows * residual_stride + columns, live, 0.0)
     if delta is not None:
-        x += tl.load(delta + rows * delta_stride + columns, live, 0.0).to(tl.float32)
+        x += tl.load(delta + rows * delta_stride + columns, live, 0.0).to(tl.float32) * gain
     normed = x * _inverse_rms(x * x, width, eps) * gains
     if delta is not None:
         tl.debug_barrier()  # Several threads may have loaded an element that one of them stores.

@@ -60,17 +60,47 @@ def fitted(tile: LinearTile, chip: Chip) -> LinearTile | None:
     return replace(tile, stages=stages) if stages >= 3 else None
 
 
+def _first_that_suits(
+    table: dict[LinearTile, float], chip: Chip, rows: int, columns: int, matrices: int = 1
+) -> LinearTile:
+    for listed, fill in table.items():
+        programs = matrices * -(-rows // listed.rows) * -(-columns // listed.columns)
+        suits = listed.rows <= max(rows, 16) and programs >= fill * chip.multiprocessors
+        if suits and (tile := fitted(listed, chip)):
+            return tile
+    raise ValueError(f"no linear tile fits {chip}")
+
+
 @cache
 def linear_tile(chip: Chip, row_bucket: int, columns: int, element_bytes: int) -> LinearTile:
     """`row_bucket` is a power of two, so a pass at each of those meets every tile that serving will."""
     if element_bytes == 4:
         return _FLOAT32_TILE
-    for listed, fill in LINEAR_TILES.items():
-        programs = -(-row_bucket // listed.rows) * -(-columns // listed.columns)
-        suits = listed.rows <= max(row_bucket, 16) and programs >= fill * chip.multiprocessors
-        if suits and (tile := fitted(listed, chip)):
-            return tile
-    raise ValueError(f"no linear tile fits {chip}")
+    return _first_that_suits(LINEAR_TILES, chip, row_bucket, columns)
+
+
+# For experts and four-bit weights, in the same form. A tile's columns are the product's tall side.
+GROUPED_TILES = {
+    LinearTile(128, 128, warps=8, stages=3): 0.7,
+    LinearTile(64, 128, warps=8, stages=4): 0.7,
+    LinearTile(64, 64, warps=4, stages=4): 0.7,
+    LinearTile(32, 128, warps=8, stages=4): 1.4,
+    LinearTile(32, 64, warps=4, stages=4, unroll=2): 0.7,
+    LinearTile(16, 128, warps=8, stages=4): 2.8,
+    LinearTile(16, 64, warps=4, stages=4, unroll=2): 0.7,
+    LinearTile(16, 32, warps=2, stages=4, unroll=2): 0.0,
+}
+
+
+@cache
+def grouped_tile(
+    chip: Chip, num_pairs: int, held: int, num_experts: int, columns: int, element_bytes: int
+) -> LinearTile:
+    """For `held` of `num_experts` experts, with the pairs of a power of two of tokens spread evenly."""
+    if element_bytes == 4:
+        return _FLOAT32_TILE
+    rows, busy = -(-num_pairs // num_experts), min(held, -(-num_pairs * held // num_experts))
+    return _first_that_suits(GROUPED_TILES, chip, rows, columns, busy)
 
 
 def _attention_tile(chip: Chip, rows: int, warps: int, dims: int, element_bytes: int) -> AttentionTile:

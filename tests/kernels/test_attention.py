@@ -10,7 +10,8 @@ LENGTHS = (300, 1, 131)
 
 
 class Problem:
-    def __init__(self, heads, kv_heads, head_dim, normed=False):
+    def __init__(self, heads, kv_heads, head_dim, normed=False, window=None):
+        self.window, self.sinks = window, 3 * torch.randn(heads) if window else None
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
         self.qkv = [torch.randn(length, (heads + 2 * kv_heads) * head_dim) for length in LENGTHS]
         angles = 7 * torch.rand(max(LENGTHS), head_dim // 2)
@@ -21,7 +22,7 @@ class Problem:
         """All the sequences together, `chunk` tokens of each at a time, in scattered blocks full of NaN."""
         per_sequence = -(-max(LENGTHS) // block_size)
         tables = torch.randperm(len(LENGTHS) * per_sequence).int().view(len(LENGTHS), -1)
-        cache = kernels.new_cache(tables.numel(), block_size, self.kv_heads, self.head_dim, dtype)
+        cache = kernels.new_cache(tables.numel() + 1, block_size, self.kv_heads, self.head_dim, dtype)
         cache.keys.fill_(float("nan"))
         cache.values.fill_(float("nan"))
         outputs = [[] for _ in LENGTHS]
@@ -32,14 +33,17 @@ class Problem:
             positions = torch.cat([torch.arange(start, start + count) for count in counts])
             batch = Batch(seats.int(), positions.int(), torch.tensor([0, *accumulate(counts)]).int(), tables)
             queries, out = poisoned(2, sum(counts), self.heads * self.head_dim)
+            if self.window:  # Blocks that the window has left may hold anything.
+                tables[:, : max(0, start - self.window + 1) // block_size] = tables.numel()
             kernels.rope_and_cache(torch.cat(parts), self.norm, self.rope, batch, cache, queries)
-            kernels.attention(queries, cache, batch, self.head_dim**-0.5, out)
+            kernels.attention(queries, cache, batch, self.head_dim**-0.5, out, self.window, self.sinks)
             for output, rows in zip(outputs, out.split(counts), strict=True):
                 output.append(rows)
         return torch.cat([rows for output in outputs for rows in output])
 
 
 SHAPES = [(9, 3, 64, False), (2, 2, 12, True), (7, 1, 80, False), (8, 1, 128, True), (100, 1, 2, False)]
+SHAPES += [(16, 2, 64, False, 128), (2, 2, 12, False, 1), (3, 1, 16, False, 3), (2, 1, 16, False, 150)]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -66,3 +70,12 @@ def test_a_later_token_that_overflows_does_not_reach_an_earlier_one(kernels):
     after = problem.run(kernels, torch.float16, 300, 16)
     assert after[141].isnan().any()
     assert_same_bits(after[:141], before[:141])
+
+
+def test_a_token_that_overflows_does_not_reach_past_its_window(kernels):
+    problem = Problem(2, 2, 16, window=20)
+    before = problem.run(kernels, torch.float16, 300, 16)
+    problem.qkv[0][141] = 1e9
+    after = problem.run(kernels, torch.float16, 300, 16)
+    assert after[141:161].isnan().any(1).all()
+    assert_same_bits(after[161:], before[161:])

@@ -1,5 +1,6 @@
 """Small seeded checkpoints, built with transformers' own classes and saved in the published format."""
 
+import functools
 import itertools
 import json
 
@@ -7,6 +8,9 @@ import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from tests.support import quantized
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 EOS = 2
@@ -42,6 +46,9 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_PACKABLE = {**_SHAPE, "hidden_size": 96, "intermediate_size": 64, "head_dim": 16}
+WINDOW = 24
+_YARN = {"rope_type": "yarn", "rope_theta": 9000.0, "factor": 32.0, "original_max_position_embeddings": 128}
 FAMILIES = {
     "llama": lambda: transformers.LlamaConfig(**_SHAPE, tie_word_embeddings=True),
     "llama3": lambda: transformers.LlamaConfig(
@@ -49,6 +56,49 @@ FAMILIES = {
     ),
     "qwen2": lambda: transformers.Qwen2Config(**{**_SHAPE, "num_key_value_heads": 2}),
     "qwen3": lambda: transformers.Qwen3Config(**{**_SHAPE, "num_key_value_heads": 1}, head_dim=48),
+    "gpt-oss": lambda: transformers.GptOssConfig(
+        **_PACKABLE | {"num_hidden_layers": 3},
+        num_local_experts=12,
+        sliding_window=WINDOW,
+        swiglu_limit=1.5,  # So that it clamps.
+        rope_parameters={**_YARN, "truncate": False},
+    ),
+    "qwen3-moe": lambda: transformers.Qwen3MoeConfig(
+        **_PACKABLE | {"num_hidden_layers": 3},
+        num_experts=8,
+        num_experts_per_tok=3,
+        moe_intermediate_size=40,
+        mlp_only_layers=[1],
+        rope_parameters=dict(_YARN),
+    ),
+    "granite-moe": lambda: transformers.GraniteMoeConfig(
+        **_SHAPE,
+        num_local_experts=5,
+        attention_multiplier=0.2,
+        embedding_multiplier=0.02,  # So small that the norm's epsilon matters.
+        residual_multiplier=0.22,
+        logits_scaling=1.7,
+        tie_word_embeddings=True,
+    ),
+}
+_qwen2 = functools.partial(transformers.Qwen2Config, **_PACKABLE)
+QUANTIZED = {
+    "gpt-oss, MXFP4": (FAMILIES["gpt-oss"], quantized.to_mxfp4),
+    "qwen2, GPTQ": (_qwen2, functools.partial(quantized.to_gptq, group_size=64)),
+    "qwen2, GPTQ with desc_act": (
+        _qwen2,
+        functools.partial(quantized.to_gptq, sym=False, desc_act=True, quirks=True),
+    ),
+    "qwen2, GPTQ v2": (
+        _qwen2,
+        functools.partial(quantized.to_gptq, group_size=-1, sym=False, checkpoint_format="gptq_v2"),
+    ),
+    "qwen3-moe, GPTQ": (
+        lambda: transformers.Qwen3MoeConfig(
+            **_PACKABLE, num_experts=16, moe_intermediate_size=40, norm_topk_prob=True
+        ),
+        functools.partial(quantized.to_gptq, desc_act=True),
+    ),
 }
 _THIN = {**_SHAPE, "hidden_size": 24, "num_hidden_layers": 1}
 _WIDE = {
@@ -108,17 +158,27 @@ def sentencepiece_tokenizer():
 
 
 def build(folder, family, tokenizer=byte_level_tokenizer, seed=0):
-    """Weights are drawn at 1/sqrt(fan-in): the default initialisation is too faint to show a fault."""
+    config, quantize = QUANTIZED.get(family) or ((FAMILIES | _WIDE)[family], None)
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config((FAMILIES | _WIDE)[family]())
-    for name, weight in model.named_parameters():
-        if weight.dim() == 2:
-            torch.nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
-        else:
-            torch.nn.init.normal_(weight, mean=1.0 if "norm" in name else 0.0, std=0.3)
-    model.save_pretrained(folder, max_shard_size="200KB" if family == "qwen2" else "1GB")
+    model = draw_model(config())
+    model.save_pretrained(folder, max_shard_size="200KB" if family in ("qwen2", "qwen3-moe") else "1GB")
     tokenizer().save_pretrained(folder)
+    if quantize:
+        quantize(folder)
     return folder
+
+
+def draw_model(config):
+    """Weights are drawn at 1/sqrt(fan-in): the default initialisation is too faint to show a fault."""
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if weight.dim() > 1 and not name.endswith("bias"):
+            torch.nn.init.normal_(
+                weight, std=weight.shape[1 if config.model_type == "gpt_oss" else -1] ** -0.5
+            )
+        else:
+            torch.nn.init.normal_(weight, mean=float("norm" in name), std=2.0 if "sinks" in name else 0.3)
+    return model
 
 
 def edit_json(path, **changes):

@@ -171,7 +171,7 @@ class _Queued:
             getattr(self._kernels, name)(*args)
 
     def __getattr__(self, name):
-        if name in ("pack_linear", "new_cache"):
+        if name in ("pack_linear", "pack_experts", "new_cache"):
             return lambda *args: self._make(name, *args)
         return lambda *args: current().enqueue(lambda: self._run(name, args))
 

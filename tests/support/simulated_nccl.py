@@ -3,10 +3,12 @@
 import ctypes
 import os
 import secrets
+import threading
 import time
 from multiprocessing.connection import Client, Listener
 
 NCCL_UINT8 = 1
+_open = threading.local()
 
 
 def get_version():
@@ -15,6 +17,24 @@ def get_version():
 
 def get_unique_id():
     return f"\0seriatim-test-{os.getpid()}-{secrets.token_hex(8)}".encode()
+
+
+def groupStart():
+    _open.sends, _open.receives = {}, {}
+
+
+def groupEnd():
+    """Only a group in which each rank sends to and receives from every rank."""
+    sends, receives = vars(_open).pop("sends"), vars(_open).pop("receives")
+    group, stream = sends[0][2:]
+
+    def exchange():
+        own = b"".join(ctypes.string_at(*sends[peer][:2]) for peer in range(len(sends)))
+        whole = group.gathered(own)
+        for peer, (target, count) in receives.items():
+            ctypes.memmove(target, whole[peer * len(own) + group.rank * count :], count)
+
+    stream.enqueue(exchange)
 
 
 def _connect(address):
@@ -30,7 +50,7 @@ class NcclCommunicator:
     """Everything passes through rank 0. As with NCCL, a missing rank is waited for until an abort."""
 
     def __init__(self, size, unique_id, rank):
-        self._rank, self._aborted = rank, False
+        self.rank, self._aborted = rank, False
         if rank:
             self._peers = [_connect(unique_id.decode())]
             self._peers[0].send(rank)
@@ -44,16 +64,25 @@ class NcclCommunicator:
         assert dtype == NCCL_UINT8
         stream.enqueue(lambda: self._exchange(source, target, count))
 
+    def send(self, source, count, dtype, peer, stream):
+        _open.sends[peer] = source, count, self, stream
+
+    def recv(self, target, count, dtype, peer, stream):
+        _open.receives[peer] = target, count
+
     def _exchange(self, source, target, count):
-        own = ctypes.string_at(source, count)
-        if self._rank:
+        whole = self.gathered(ctypes.string_at(source, count))
+        ctypes.memmove(target, whole, len(whole))
+
+    def gathered(self, own):
+        if self.rank:
             self._peers[0].send_bytes(own)
             whole = self._receive(self._peers[0])
         else:
             whole = own + b"".join(map(self._receive, self._peers))
             for peer in self._peers:
                 peer.send_bytes(whole)
-        ctypes.memmove(target, whole, len(whole))
+        return whole
 
     def _receive(self, peer):
         while not self._aborted:

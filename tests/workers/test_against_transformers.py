@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,7 +31,8 @@ def errors(model, prompt, device=None, output=24, **settings):
     tokens = [prompt[0], *(record.token_id for record in records)]
     assert tokens[: len(prompt)] == prompt
     with torch.no_grad():
-        oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        twin = Path(model, "widened")
+        oracle = AutoModelForCausalLM.from_pretrained(twin if twin.exists() else model, dtype=torch.float32)
         expected = oracle(torch.tensor([tokens])).logits[0].log_softmax(-1)
     return torch.tensor(
         [
@@ -45,13 +47,23 @@ def random_prompt():
     return torch.randint(0, checkpoints.VOCAB_SIZE, (200,), generator=torch.manual_seed(1)).tolist()
 
 
-@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+@pytest.mark.parametrize("family", checkpoints.FAMILIES | checkpoints.QUANTIZED)
 @pytest.mark.parametrize("device", [None, Host(ReferenceKernels())], ids=["cpu", "reference"])
 def test_each_family_agrees_in_float32(checkpoint, family, device):
     assert errors(checkpoint(family), random_prompt(), device, dtype="float32").max() < 1e-4
 
 
-@pytest.mark.parametrize("family", ["llama3", "qwen3"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama3",
+        "qwen3",
+        "gpt-oss, MXFP4",
+        "qwen2, GPTQ with desc_act",
+        pytest.param("granite-moe", marks=pytest.mark.long),
+        pytest.param("qwen3-moe, GPTQ", marks=pytest.mark.long),
+    ],
+)
 def test_the_triton_kernels_agree_in_float32(checkpoint, family):
     model = checkpoint(family)
     with simulated_gpu.installed():

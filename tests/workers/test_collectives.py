@@ -82,6 +82,17 @@ def test_every_rank_gets_every_ranks_bytes_in_order(together, size):
     assert together(size, gather) == [expected] * size
 
 
+def test_every_rank_gets_its_own_part_from_every_rank(together):
+    def exchange(device, ranks):
+        parts = device.upload(np.stack([message(ranks.rank, peer, 4000) for peer in range(3)]))
+        out = device.upload(np.zeros((3, 4000), np.uint8))
+        ranks.all_to_all(parts.view(torch.float32), out.view(torch.float32))
+        return device.download(out)()[0].tobytes()
+
+    expected = [b"".join(message(peer, rank, 4000).tobytes() for peer in range(3)) for rank in range(3)]
+    assert together(3, exchange) == expected
+
+
 def test_a_gather_is_repeated_on_the_same_buffers(together):
     def gather(device, ranks):
         own, out = device.upload(np.zeros(8, np.uint8)), device.upload(np.zeros((2, 8), np.uint8))

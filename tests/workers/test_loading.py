@@ -31,8 +31,8 @@ def config_of(folder, **settings):
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": None, "model_type": "mamba"}, "mamba"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq'"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "longrope"),
         ({"rope_parameters": {"rope_type": "default", "mrope_section": [1]}}, "mrope_section"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -115,7 +115,7 @@ def test_ranks_hold_each_output_once_and_the_kv_heads_they_need(tiny, ranks):
 
     shards, whole = [load(rank) for rank in range(ranks)], load_file(tiny / "model.safetensors")
     assert torch.equal(torch.cat([s.embedding.packed for s in shards]), whole["model.embed_tokens.weight"])
-    down = torch.cat([s.layers[1].down.packed for s in shards])
+    down = torch.cat([s.layers[1].mlp.down.packed for s in shards])
     assert torch.equal(down, whole["model.layers.1.mlp.down_proj.weight"])
 
 

@@ -1,6 +1,7 @@
-"""The forward pass that the dense families share."""
+"""The forward pass that every family shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,9 @@ from seriatim.kernels.interface import Batch, Kernels, KVCache
 from seriatim.workers.collectives import Communicator
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.models.activations import ColumnBuffer
-from seriatim.workers.models.parameters import Parameters
+from seriatim.workers.models.experts import ExpertBlock
+from seriatim.workers.models.mlp import MlpBlock, project
+from seriatim.workers.models.parameters import Experts, Mlp, Parameters
 from seriatim.workers.models.rope import make_rope
 from seriatim.workers.sharding import Sharding, Split, scaled
 
@@ -20,9 +23,19 @@ class Decoder:
     def __init__(
         self, config: WorkerConfig, parameters: Parameters, sharding: Sharding, rank: int, kernels: Kernels
     ) -> None:
-        self._spec = spec = config.spec
+        spec = config.spec
         self._parameters, self._kernels = parameters, kernels
         self._rope = make_rope(spec, config.max_model_len, kernels.device)
+        self._scale = spec.attention_scale or spec.head_dim**-0.5
+        # The residual stream is kept divided by the embedding's gain. A norm sees that only in its epsilon.
+        self._eps, self._gain = (
+            spec.rms_norm_eps / spec.embedding_gain**2,
+            spec.residual_gain / spec.embedding_gain,
+        )
+        self._last_norm = parameters.norm / spec.logit_divisor
+        windows, tables = spec.windows, spec.table_windows
+        # Each layer's window, block table and cache.
+        self._places = [(each, tables.index(each), windows[:i].count(each)) for i, each in enumerate(windows)]
         self._first_id = sharding.vocab[rank].start
         self._vocab_ends = torch.tensor([part.stop for part in sharding.vocab]).to(
             kernels.device, torch.int32
@@ -38,38 +51,46 @@ class Decoder:
         self._residual, self._normed = buffer(spec.hidden_size, dtype=torch.float32), buffer(spec.hidden_size)
         num_ranks = len(sharding.vocab)
         self._embeddings = buffer(spec.hidden_size, num_ranks * tokens if num_ranks > 1 else 0, torch.float32)
-        self._qkv = buffer(parameters.layers[0].qkv.out_features)
+        self._qkv = buffer(sum(part.out_features for part in parameters.layers[0].qkv))
         self._queries = buffer(len(sharding.heads[rank]) * spec.head_dim)
-        self._gate_up = buffer(parameters.layers[0].gate_up.out_features)
         self._attended = columns(tuple(scaled(part, spec.head_dim) for part in sharding.heads))
-        self._activated = columns(sharding.intermediate)
         self._delta = columns(sharding.hidden)
+        self._blocks: dict[type, MlpBlock | ExpertBlock] = {}
+        if any(isinstance(layer.mlp, Mlp) for layer in parameters.layers):
+            self._blocks[Mlp] = MlpBlock(sharding, rank, tokens, kernels)
+        if spec.experts:
+            self._blocks[Experts] = ExpertBlock(spec.experts, sharding, rank, tokens, kernels)
         self._picked = buffer(spec.hidden_size, config.max_num_seqs)
         self._logits = ColumnBuffer(sharding.vocab, rank, config.max_num_seqs, torch.float32, kernels.device)
 
-    def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[KVCache], ranks: Communicator) -> None:
-        """[tokens] to [tokens, hidden], which is kept for `logits`. It fills the caches on the way."""
-        kernels, eps, count = self._kernels, self._spec.rms_norm_eps, len(tokens)
+    def forward(
+        self, tokens: Tensor, batches: Sequence[Batch], caches: Sequence[KVCache], ranks: Communicator
+    ) -> None:
+        """[tokens] to [tokens, hidden], which is kept for `logits`. It fills the caches on the way.
+
+        The batches differ only in their block tables, which are those of the spec's `table_windows`.
+        """
+        kernels, eps, gain, count = self._kernels, self._eps, self._gain, len(tokens)
         residual, x = self._residual[:count], self._normed[:count]
-        qkv, queries, gate_up = self._qkv[:count], self._queries[:count], self._gate_up[:count]
-        attended, activated = self._attended.rows(count), self._activated.rows(count)
-        delta = self._delta.rows(count)
+        qkv, queries = self._qkv[:count], self._queries[:count]
+        attended, delta = self._attended.rows(count), self._delta.rows(count)
+        feed_forward: dict[type, Callable[[Any], Tensor]] = {
+            kind: block.for_pass(x, delta, ranks) for kind, block in self._blocks.items()
+        }
 
         self._embed(tokens, residual, ranks)
         pending = None  # The last block's output, which the next norm adds to the residual.
-        for layer, cache in zip(self._parameters.layers, caches, strict=True):
-            kernels.add_rms_norm(residual, pending, layer.attention_norm, eps, x)
-            kernels.linear(x, layer.qkv, qkv)
+        for layer, (window, table, shared) in zip(self._parameters.layers, self._places, strict=True):
+            batch, cache = batches[table], caches[shared]
+            kernels.add_rms_norm(residual, pending, layer.attention_norm, eps, x, gain)
+            project(kernels, x, layer.qkv, qkv)
             kernels.rope_and_cache(qkv, layer.head_norm, self._rope, batch, cache, queries)
-            kernels.attention(queries, cache, batch, self._spec.head_dim**-0.5, attended.own)
+            kernels.attention(queries, cache, batch, self._scale, attended.own, window, layer.sinks)
             kernels.linear(attended.gather(ranks), layer.output, delta.own)
 
-            kernels.add_rms_norm(residual, delta.gather(ranks), layer.mlp_norm, eps, x)
-            kernels.linear(x, layer.gate_up, gate_up)
-            kernels.silu_and_mul(gate_up, activated.own)
-            kernels.linear(activated.gather(ranks), layer.down, delta.own)
-            pending = delta.gather(ranks)
-        kernels.add_rms_norm(residual, pending, self._parameters.norm, eps, x)
+            kernels.add_rms_norm(residual, delta.gather(ranks), layer.mlp_norm, eps, x, gain)
+            pending = feed_forward[type(layer.mlp)](layer.mlp)
+        kernels.add_rms_norm(residual, pending, self._last_norm, eps, x, gain)
 
     def logits(self, rows: Tensor, ranks: Communicator) -> Tensor:
         """[rows, vocabulary] for at most max_num_seqs rows of the last pass."""

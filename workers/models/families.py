@@ -1,54 +1,111 @@
-"""How each supported architecture differs from the shared decoder."""
+"""How each supported architecture differs from the plain decoder."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-Switch = Callable[[Mapping[str, Any]], bool]
-
-
-def _fixed(value: bool) -> Switch:
-    return lambda config: value
-
-
-def _option(key: str) -> Switch:
-    return lambda config: bool(config.get(key))
+from seriatim.workers.errors import StartupError
+from seriatim.workers.models.options import Config, flag, listed, number, size
+from seriatim.workers.models.spec import ExpertSpec, ModelSpec
 
 
 @dataclass(frozen=True)
 class Family:
     model_type: str
-    defaults: Mapping[str, Any]  # What transformers assumes when config.json is silent.
-    qkv_bias: Switch
-    output_bias: Switch
-    mlp_bias: Switch
-    head_norm: bool = False
+    describe: Callable[[ModelSpec, Config], ModelSpec]  # From the plain decoder of the same sizes.
+    defaults: Config  # What transformers assumes when config.json is silent.
     idle_sliding_window: bool = False  # The config names a window even when use_sliding_window is off.
 
 
+def _attention_bias(spec: ModelSpec, config: Config) -> ModelSpec:
+    return replace(spec, qkv_bias=flag(config, "attention_bias"), output_bias=flag(config, "attention_bias"))
+
+
+def _llama(spec: ModelSpec, config: Config) -> ModelSpec:
+    return replace(_attention_bias(spec, config), mlp_bias=flag(config, "mlp_bias"))
+
+
+def _qwen2(spec: ModelSpec, config: Config) -> ModelSpec:
+    return replace(spec, qkv_bias=True)
+
+
+def _qwen3(spec: ModelSpec, config: Config) -> ModelSpec:
+    return replace(_attention_bias(spec, config), head_norm=True)
+
+
+def _qwen3_moe(spec: ModelSpec, config: Config) -> ModelSpec:
+    step, dense = size(config, "decoder_sparse_step"), listed(config, "mlp_only_layers")
+    experts = ExpertSpec(
+        layout="qwen",
+        count=size(config, "num_local_experts" if "num_local_experts" in config else "num_experts"),
+        per_token=size(config, "num_experts_per_tok"),
+        intermediate_size=size(config, "moe_intermediate_size"),
+        normalize=flag(config, "norm_topk_prob"),
+        dense_layers=tuple(layer for layer in range(spec.num_layers) if layer in dense or (layer + 1) % step),
+    )
+    return replace(_qwen3(spec, config), experts=experts)
+
+
+def _granite_moe(spec: ModelSpec, config: Config) -> ModelSpec:
+    counts = size(config, "num_local_experts"), size(config, "num_experts_per_tok")
+    return replace(
+        _attention_bias(spec, config),
+        experts=ExpertSpec("granite", *counts, spec.intermediate_size),
+        attention_scale=number(config, "attention_multiplier"),
+        embedding_gain=number(config, "embedding_multiplier"),
+        residual_gain=number(config, "residual_multiplier"),
+        logit_divisor=number(config, "logits_scaling"),
+    )
+
+
+def _gpt_oss(spec: ModelSpec, config: Config) -> ModelSpec:
+    kinds = listed(config, "layer_types") or ["sliding_attention", "full_attention"] * spec.num_layers
+    if len(kinds) < spec.num_layers:
+        raise StartupError(f"the model's layer_types lists {len(kinds)} of its {spec.num_layers} layers")
+    counts = size(config, "num_local_experts"), size(config, "num_experts_per_tok")
+    swiglu = number(config, "swiglu_alpha"), number(config, "swiglu_limit"), 1.0
+    return replace(
+        _attention_bias(spec, config),
+        sinks=True,
+        window=size(config, "sliding_window"),
+        windowed_layers=tuple(
+            layer for layer in range(spec.num_layers) if kinds[layer] == "sliding_attention"
+        ),
+        experts=ExpertSpec("gpt-oss", *counts, spec.intermediate_size, swiglu=swiglu),
+    )
+
+
+_QWEN = {"max_position_embeddings": 32768}
+_GRANITE_GAINS = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
+_GPT_OSS = {
+    "max_position_embeddings": 131072,
+    "head_dim": 64,
+    "num_key_value_heads": 8,
+    "attention_bias": True,
+    "sliding_window": 128,
+    "swiglu_alpha": 1.702,
+    "swiglu_limit": 7,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 150000,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 32,
+        "truncate": False,
+        "original_max_position_embeddings": 4096,
+    },
+}
+
 FAMILIES = {
-    "LlamaForCausalLM": Family(
-        model_type="llama",
-        defaults={"max_position_embeddings": 2048},
-        qkv_bias=_option("attention_bias"),
-        output_bias=_option("attention_bias"),
-        mlp_bias=_option("mlp_bias"),
-    ),
-    "Qwen2ForCausalLM": Family(
-        model_type="qwen2",
-        defaults={"max_position_embeddings": 32768},
-        qkv_bias=_fixed(True),
-        output_bias=_fixed(False),
-        mlp_bias=_fixed(False),
+    "LlamaForCausalLM": Family("llama", _llama, {"max_position_embeddings": 2048}),
+    "Qwen2ForCausalLM": Family("qwen2", _qwen2, _QWEN, idle_sliding_window=True),
+    "Qwen3ForCausalLM": Family("qwen3", _qwen3, {**_QWEN, "head_dim": 128}, idle_sliding_window=True),
+    "Qwen3MoeForCausalLM": Family(
+        "qwen3_moe",
+        _qwen3_moe,
+        {**_QWEN, "decoder_sparse_step": 1, "norm_topk_prob": False},
         idle_sliding_window=True,
     ),
-    "Qwen3ForCausalLM": Family(
-        model_type="qwen3",
-        defaults={"max_position_embeddings": 32768, "head_dim": 128},
-        qkv_bias=_option("attention_bias"),
-        output_bias=_option("attention_bias"),
-        mlp_bias=_fixed(False),
-        head_norm=True,
-        idle_sliding_window=True,
+    "GraniteMoeForCausalLM": Family(
+        "granitemoe", _granite_moe, {"max_position_embeddings": 2048, **dict.fromkeys(_GRANITE_GAINS, 1)}
     ),
+    "GptOssForCausalLM": Family("gpt_oss", _gpt_oss, _GPT_OSS),
 }

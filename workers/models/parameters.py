@@ -1,25 +1,46 @@
 """One rank's share of a decoder's weights, read under their published names."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from seriatim.kernels.interface import HeadNorm, Kernels, Linear
-from seriatim.workers.models.spec import ModelSpec
+from seriatim.kernels.matrices import FourBit, Matrix, in_chunks
+from seriatim.workers.errors import StartupError
+from seriatim.workers.models.spec import ExpertSpec, ModelSpec
 from seriatim.workers.sharding import Sharding, scaled
+from seriatim.workers.weights.experts import LAYOUTS
+from seriatim.workers.weights.projections import Projection, fuse, read_projection
 from seriatim.workers.weights.reader import Weights
+
+# Projections of one input, with their outputs side by side. They are a single one wherever they can be fused.
+Fused = tuple[Linear, ...]
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate_up: Fused
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Experts:
+    router: Linear  # Whole on every rank.
+    gate_up: Linear
+    down: Linear
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Tensor
-    qkv: Linear
+    qkv: Fused
     head_norm: HeadNorm | None
+    sinks: Tensor | None
     output: Linear
     mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    mlp: Mlp | Experts
 
 
 @dataclass(frozen=True)
@@ -29,59 +50,117 @@ class Parameters:
     norm: Tensor
     lm_head: Linear
 
+    def linears(self) -> tuple[list[Linear], list[Linear]]:
+        """Every lone weight, and every stack of experts."""
+        lone, stacks = [self.embedding, self.lm_head], list[Linear]()
+        for layer in self.layers:
+            lone += [*layer.qkv, layer.output]
+            if isinstance(mlp := layer.mlp, Experts):
+                lone.append(mlp.router)
+                stacks += [mlp.gate_up, mlp.down]
+            else:
+                lone += [*mlp.gate_up, mlp.down]
+        return lone, stacks
+
 
 def load_parameters(
-    reader: Weights, spec: ModelSpec, sharding: Sharding, rank: int, kernels: Kernels
+    weights: Weights, spec: ModelSpec, sharding: Sharding, rank: int, kernels: Kernels
 ) -> Parameters:
-    hidden, inner = spec.hidden_size, spec.intermediate_size
-    q_width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-    own_q, own_kv = (
-        scaled(sharding.heads[rank], spec.head_dim),
-        scaled(sharding.kv_heads[rank], spec.head_dim),
-    )
-    own_hidden, own_inner = sharding.hidden[rank], sharding.intermediate[rank]
+    loader = _Loader(weights, spec, sharding, rank, kernels)
+    embedding, lm_head = loader.tables()
+    layers = tuple(map(loader.layer, range(spec.num_layers)))
+    norm = loader.vector("model.norm.weight", spec.hidden_size)
+    weights.check_nothing_left()
+    return Parameters(embedding, layers, norm, lm_head)
 
-    def vector(name: str, size: int) -> Tensor:
-        return reader.read(f"{name}.weight", (size,)).to(kernels.device, torch.float32)
 
-    def linear(inputs: int, bias: bool, *parts: tuple[str, int, range]) -> Linear:
-        """Fuse projections, each given by its name, its full width and the outputs this rank owns."""
-        weights = [reader.read(f"{name}.weight", (width, inputs), own) for name, width, own in parts]
-        biases = [reader.read(f"{name}.bias", (width,), own) for name, width, own in parts if bias]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        return kernels.pack_linear(weight, torch.cat(biases) if bias else None)
+def _equal(a: Matrix, b: Matrix) -> bool:
+    if isinstance(a, FourBit) or isinstance(b, FourBit):
+        return False
+    return all(torch.equal(rows, b[first : first + len(rows)]) for first, rows in in_chunks(a))
 
-    def layer(prefix: str) -> Layer:
-        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        reader.ignore(f"{attention}.rotary_emb.inv_freq")
+
+@dataclass(frozen=True)
+class _Loader:
+    weights: Weights
+    spec: ModelSpec
+    sharding: Sharding
+    rank: int
+    kernels: Kernels
+
+    def vector(self, name: str, size: int, own: range | None = None) -> Tensor:
+        own = own or range(size)
+        return self.weights.take(name, (size,))[own.start : own.stop].to(self.kernels.device, torch.float32)
+
+    def read(self, name: str, shape: tuple[int, int], own: range, biased: bool = False) -> Projection:
+        return read_projection(self.weights, self.spec.quantization, name, shape, own, biased)
+
+    def linear(self, name: str, shape: tuple[int, int], own: range, biased: bool) -> Linear:
+        return self.kernels.pack_linear(*self.read(name, shape, own, biased))
+
+    def fused(self, biased: bool, *parts: tuple[str, int, range]) -> Fused:
+        """Each part is given by its name, its full width and the outputs that this rank owns."""
+        read = fuse(
+            [self.read(name, (width, self.spec.hidden_size), own, biased) for name, width, own in parts]
+        )
+        return tuple(self.kernels.pack_linear(*projection) for projection in read)
+
+    def tables(self) -> tuple[Linear, Linear]:
+        shape, own = (self.spec.vocab_size, self.spec.hidden_size), self.sharding.vocab[self.rank]
+        rows, _ = read_projection(self.weights, None, "model.embed_tokens", shape, own, False)
+        embedding, tied = self.kernels.pack_linear(rows), self.spec.tied_embeddings
+        if tied and not (self.weights.has("lm_head.weight") or self.weights.has("lm_head.qweight")):
+            return embedding, embedding
+        # As in transformers, a stored head that differs is used even if the config says that it is tied.
+        head, _ = self.read("lm_head", shape, own)
+        return embedding, embedding if tied and _equal(head, rows) else self.kernels.pack_linear(head)
+
+    def layer(self, index: int) -> Layer:
+        spec, sharding, rank, prefix = self.spec, self.sharding, self.rank, f"model.layers.{index}"
+        attention, hidden, heads = f"{prefix}.self_attn", spec.hidden_size, sharding.heads[rank]
+        q_width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        own_q, own_kv = scaled(heads, spec.head_dim), scaled(sharding.kv_heads[rank], spec.head_dim)
+        self.weights.ignore(f"{attention}.rotary_emb.inv_freq")
         head_norm = None
         if spec.head_norm:
-            query, key = (vector(f"{attention}.{name}_norm", spec.head_dim) for name in "qk")
+            query, key = (self.vector(f"{attention}.{name}_norm.weight", spec.head_dim) for name in "qk")
             head_norm = HeadNorm(query, key, spec.rms_norm_eps)
         key_value = [(f"{attention}.{name}_proj", kv_width, own_kv) for name in "kv"]
-        gate_up = [(f"{mlp}.{name}_proj", inner, own_inner) for name in ("gate", "up")]
+        experts = spec.experts_of(index)
         return Layer(
-            attention_norm=vector(f"{prefix}.input_layernorm", hidden),
-            qkv=linear(hidden, spec.qkv_bias, (f"{attention}.q_proj", q_width, own_q), *key_value),
+            attention_norm=self.vector(f"{prefix}.input_layernorm.weight", hidden),
+            qkv=self.fused(spec.qkv_bias, (f"{attention}.q_proj", q_width, own_q), *key_value),
             head_norm=head_norm,
-            output=linear(q_width, spec.output_bias, (f"{attention}.o_proj", hidden, own_hidden)),
-            mlp_norm=vector(f"{prefix}.post_attention_layernorm", hidden),
-            gate_up=linear(hidden, spec.mlp_bias, *gate_up),
-            down=linear(inner, spec.mlp_bias, (f"{mlp}.down_proj", hidden, own_hidden)),
+            sinks=self.vector(f"{attention}.sinks", spec.num_heads, heads) if spec.sinks else None,
+            output=self.linear(
+                f"{attention}.o_proj", (hidden, q_width), sharding.hidden[rank], spec.output_bias
+            ),
+            mlp_norm=self.vector(f"{prefix}.post_attention_layernorm.weight", hidden),
+            mlp=self.experts(prefix, experts) if experts else self.mlp(f"{prefix}.mlp"),
         )
 
-    def table(name: str) -> Linear:
-        return linear(hidden, False, (name, spec.vocab_size, sharding.vocab[rank]))
+    def mlp(self, name: str) -> Mlp:
+        hidden, inner, biased = self.spec.hidden_size, self.spec.intermediate_size, self.spec.mlp_bias
+        own = self.sharding.intermediate[self.rank]
+        gate_up = self.fused(biased, (f"{name}.gate_proj", inner, own), (f"{name}.up_proj", inner, own))
+        down = self.linear(f"{name}.down_proj", (hidden, inner), self.sharding.hidden[self.rank], biased)
+        return Mlp(gate_up, down)
 
-    embedding = table("model.embed_tokens")
-    lm_head = embedding
-    if not spec.tied_embeddings or reader.has("lm_head.weight"):
-        # As in transformers, a stored head that differs is used even if the config says that it is tied.
-        stored = table("lm_head")
-        lm_head = (
-            embedding if spec.tied_embeddings and torch.equal(stored.packed, embedding.packed) else stored
+    def experts(self, layer: str, experts: ExpertSpec) -> Experts:
+        stored, share = (
+            LAYOUTS[experts.layout](self.weights, layer, self.spec, experts),
+            self.sharding.experts[self.rank],
         )
-    layers = tuple(layer(f"model.layers.{index}") for index in range(spec.num_layers))
-    norm = vector("model.norm", hidden)
-    reader.check_nothing_left()
-    return Parameters(embedding, layers, norm, lm_head)
+        for expert in range(experts.count):
+            if expert not in share.ids:
+                stored.skip(expert)
+
+        def stack(read: Callable[[int, range], Projection], own: range) -> Linear:
+            try:
+                return self.kernels.pack_experts((read(expert, own) for expert in share.ids), len(share.ids))
+            except ValueError as error:
+                raise StartupError(f"{layer}: {error}") from None
+
+        shape = (experts.count, self.spec.hidden_size)
+        router = self.linear(f"{layer}.{stored.router}", shape, range(experts.count), stored.router_bias)
+        return Experts(router, stack(stored.gate_up, share.intermediate), stack(stored.down, share.hidden))

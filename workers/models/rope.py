@@ -7,18 +7,44 @@ import numpy.typing as npt
 import torch
 
 from seriatim.kernels.interface import Rope
+from seriatim.workers.models.rope_scaling import YarnScaling
 from seriatim.workers.models.spec import ModelSpec
 
 _Doubles = npt.NDArray[np.float64]
 _POSITIONS_AT_ONCE = 1024
 
 
+def _yarn_ramp(spec: ModelSpec, yarn: YarnScaling) -> npt.NDArray[np.float32]:
+    """From 0 at the pair that turns beta_fast times in the original context, to 1 at beta_slow times."""
+    low, high = (
+        spec.head_dim
+        * math.log(yarn.original_max_position_embeddings / (turns * math.tau))
+        / (2 * math.log(spec.rope_theta))
+        for turns in (yarn.beta_fast, yarn.beta_slow)
+    )
+    if yarn.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, spec.head_dim - 1)
+    return np.clip((np.arange(spec.head_dim // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
+
+
+def _gain(spec: ModelSpec) -> np.float32:
+    """YaRN sharpens attention by lengthening queries and keys."""
+    if not isinstance(yarn := spec.rope_scaling, YarnScaling):
+        return np.float32(1)
+    return np.float32(yarn.attention_factor or 1 + 0.1 * math.log(max(yarn.factor, 1)))
+
+
 def _frequencies(spec: ModelSpec) -> npt.NDArray[np.float32]:
     """Rounded to float32 at the same steps as in transformers, since the models were trained on that."""
     exponents = np.arange(0, spec.head_dim, 2, dtype=np.float32) / np.float32(spec.head_dim)
-    plain = np.float32(1) / np.array([spec.rope_theta ** float(e) for e in exponents], np.float32)
+    powers = np.array([spec.rope_theta ** float(e) for e in exponents], np.float32)
+    plain = np.float32(1) / powers
     if (scaling := spec.rope_scaling) is None:
         return plain
+    if isinstance(scaling, YarnScaling):
+        share = 1 - _yarn_ramp(spec, scaling)
+        return np.asarray(1 / (scaling.factor * powers) * (1 - share) + plain * share, np.float32)
     turns = scaling.original_max_position_embeddings / (2 * math.pi / plain)
     band = scaling.high_freq_factor - scaling.low_freq_factor
     kept = (
@@ -44,4 +70,4 @@ def make_rope(spec: ModelSpec, length: int, device: torch.device) -> Rope:
         end = min(length, start + _POSITIONS_AT_ONCE)
         angles = np.arange(start, end, dtype=np.float32)[:, None] * frequencies
         cos[start:end], sin[start:end] = _cos_sin(angles.astype(np.float64))
-    return Rope(torch.from_numpy(cos).to(device), torch.from_numpy(sin).to(device))
+    return Rope(*(torch.from_numpy(table * _gain(spec)).to(device) for table in (cos, sin)))

@@ -1,10 +1,13 @@
 """Strict reading of safetensors: a missing tensor, a wrong shape or a leftover is an error."""
 
+import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -12,56 +15,88 @@ from torch import Tensor
 from seriatim.workers.errors import StartupError
 from seriatim.workers.weights.digest import weights_digest
 
-_FLOAT_TYPES = ("BF16", "F16", "F32")
+Index = int | slice | tuple[int | slice, ...]
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_TYPES = {**_FLOATS, "U8": torch.uint8, "I32": torch.int32}
+_CARRIERS = {1: np.uint8, 2: np.int16, 4: np.int32}
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except (SafetensorError, OSError) as error:
-        raise StartupError(f"cannot read {path} as safetensors: {error}") from None
+class Stored(Protocol):
+    """A tensor of which only what is indexed gets read."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    def __getitem__(self, index: Index, /) -> Tensor: ...
 
 
 class Weights(Protocol):
-    """Tensors by their published names. Each is read, or ignored, once."""
+    """Tensors by their published names. Each is taken, or ignored, once."""
 
-    num_elements: int
+    num_bytes: int  # Of the whole model, once loaded.
 
     def digest(self) -> str: ...
-    def read(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> Tensor: ...
+    def take(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Stored:
+        """Floats are converted to `dtype`, or to the model's. Integers must be stored as `dtype`."""
+
     def has(self, name: str) -> bool: ...
     def ignore(self, name: str) -> None: ...
     def check_nothing_left(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class _InFile:
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    stored_type: str
+    dtype: torch.dtype
+
+    def __getitem__(self, index: Index) -> Tensor:
+        """The mapping ends with the call. One that lasted would count every page read as resident memory."""
+        stored = _TYPES[self.stored_type]
+        mapped = np.memmap(self.path, _CARRIERS[stored.itemsize], "r", self.offset, self.shape)
+        return torch.from_numpy(np.array(mapped[index])).view(stored).to(self.dtype)
+
+
+def _list_tensors(path: Path, dtype: torch.dtype) -> Iterator[tuple[str, _InFile]]:
+    """safetensors checks the file, but tells no offsets, and parses the header again for each mapping."""
+    try:
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"cannot read {path} as safetensors: {error}") from None
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        served = dtype if entry["dtype"] in _FLOATS else _TYPES.get(entry["dtype"], dtype)
+        yield (
+            name,
+            _InFile(path, start + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"], served),
+        )
+
+
 class WeightReader:
     def __init__(self, files: Iterable[Path], dtype: torch.dtype) -> None:
-        self._files, self._dtype, self.num_elements = list(files), dtype, 0
-        self._unread: dict[str, Path] = {}
-        for path in self._files:
-            with _open(path) as file:
-                names = file.keys()
-                self._unread.update(dict.fromkeys(names, path))
-                self.num_elements += sum(math.prod(file.get_slice(name).get_shape()) for name in names)
+        self._files, self._dtype = list(files), dtype
+        self._unread = {name: tensor for path in self._files for name, tensor in _list_tensors(path, dtype)}
+        self.num_bytes = sum(math.prod(each.shape) * each.dtype.itemsize for each in self._unread.values())
 
     def digest(self) -> str:
         return weights_digest(self._files)
 
-    def read(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> Tensor:
-        """Only the wanted rows leave the disk. The result may still map the file, so copy what is kept."""
+    def take(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Stored:
         if name not in self._unread:
             raise StartupError(f"the checkpoint has no tensor {name}, which its config calls for")
-        with _open(self._unread.pop(name)) as file:
-            stored = file.get_slice(name)
-            if tuple(stored.get_shape()) != shape:
-                found = tuple(stored.get_shape())
-                raise StartupError(f"the tensor {name} has shape {found}, but the config calls for {shape}")
-            if stored.get_dtype() not in _FLOAT_TYPES:
-                raise StartupError(
-                    f"the tensor {name} is of type {stored.get_dtype()}, which is not supported"
-                )
-            tensor: Tensor = stored[:] if rows is None else stored[rows.start : rows.stop]
-        return tensor.to(self._dtype, copy=len(shape) == 1)
+        tensor, dtype = self._unread.pop(name), dtype or self._dtype
+        if tensor.shape != shape:
+            raise StartupError(
+                f"the tensor {name} has shape {tensor.shape}, but the config calls for {shape}"
+            )
+        if _TYPES.get(tensor.stored_type) not in (_FLOATS.values() if dtype.is_floating_point else [dtype]):
+            raise StartupError(f"the tensor {name} is of type {tensor.stored_type}, which is not supported")
+        return replace(tensor, dtype=dtype)
 
     def has(self, name: str) -> bool:
         return name in self._unread

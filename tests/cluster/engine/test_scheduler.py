@@ -38,33 +38,36 @@ class FakeWorker:
         for a in plan.admissions:
             assert a.seat < self.config.max_num_seqs
             seated = Seated(a, a.params, list(a.tokens), a.num_computed, a.num_computed, a.next_record, None)
-            self.seats[a.seat] = seated, []
+            self.seats[a.seat] = seated, [[] for _ in self.config.spec.table_windows]
         for row in plan.rows:
-            seated, table = self.seats[row.seat]
+            seated, tables = self.seats[row.seat]
             assert (seated.admission.sequence, seated.admission.epoch) == (row.sequence, row.epoch)
-            table += row.new_blocks
+            for table, new in zip(tables, row.new_blocks, strict=True):
+                table += new
             for _ in range(row.num_slots):
                 if not seated.finished:
-                    self.compute_one(seated, table)
+                    self.compute_one(seated, tables)
         return PlanResult(plan.number, tuple(self.seats[row.seat][0].take_result() for row in plan.rows))
 
-    def compute_one(self, seated, table):
+    def compute_one(self, seated, tables):
+        """A slot holds what real keys and values depend on: the kind of layer, and every token so far."""
         size, position = self.config.block_size, seated.num_computed
-        slots = [(table[p // size], p % size) for p in range(position + 1)]
-        assert slots[-1][0] != NULL_BLOCK
-        self.cache[slots[-1]] = seated.tokens[position]
+        context = seated.tokens[: position + 1]
+        for table, window in zip(tables, self.config.spec.table_windows, strict=True):
+            assert table[position // size] != NULL_BLOCK
+            self.cache[table[position // size], position % size] = window, context
+            for seen in range(position + 1)[-(window or 0) :]:
+                assert self.cache[table[seen // size], seen % size] == (window, context[: seen + 1])
         seated.num_computed += 1
-        context = [self.cache[slot] for slot in slots]
-        assert context == seated.tokens[: position + 1]
         if seated.num_computed == seated.next_record:
             known = seated.tokens[position + 1 : position + 2]
             seated.report(known[0] if known else next_token(context, seated.admission.choice), None, None, ())
 
 
-def make(num_blocks=100, caching=True, **settings):
-    config = WorkerConfig(
-        None, SimpleNamespace(vocab_size=VOCAB), "float32", 40, **{"block_size": 4, **settings}
-    )
+def make(num_blocks=100, caching=True, windows=(None,), spare=None, **settings):
+    spec = SimpleNamespace(vocab_size=VOCAB, table_windows=windows)
+    config = WorkerConfig(None, spec, "float32", 40, **{"block_size": 4, **settings})
+    num_blocks = num_blocks if spare is None else config.min_cache_blocks + spare
     return Scheduler(config, num_blocks, "fp", caching), FakeWorker(config)
 
 
@@ -96,8 +99,10 @@ def simulate(seed):
     draw = random.Random(seed)
     block_size, depth = draw.choice([1, 3, 4, 16]), draw.randint(1, 3)
     limits = {"max_num_seqs": draw.choice([1, 3, 16]), "max_num_batched_tokens": draw.choice([1, 5, 64])}
-    num_blocks = -(-40 // block_size) + draw.choice([0, 2, 50])
-    scheduler, worker = make(num_blocks, draw.random() < 0.8, block_size=block_size, **limits)
+    limits |= {"block_size": block_size, "spare": draw.choice([0, 2, 50])}
+    windows = [(None,), (None, draw.randint(1, 12)), (None, 4), (draw.randint(1, 12),)][seed % 4]
+    scheduler, worker = make(caching=draw.random() < 0.8, windows=windows, **limits)
+    num_blocks = scheduler.pool.num_blocks
     requests = {str(i): random_request(draw, str(i)) for i in range(12)}
     logs = {(name, i): [] for name, r in requests.items() for i in range(len(r.choices))}
     arriving, finished, cut, aborted = list(requests), {}, set(), set()
@@ -136,7 +141,7 @@ def simulate(seed):
 
 
 def test_every_stream_equals_its_solo_run_and_no_block_leaks():
-    assert sum(simulate(seed) for seed in range(400)) > 400
+    assert sum(simulate(seed) for seed in range(600)) > 600
 
 
 def test_generated_tokens_are_cached_and_a_salt_keeps_them_apart():
@@ -146,6 +151,31 @@ def test_generated_tokens_are_cached_and_a_salt_keeps_them_apart():
     for options, cached in [({}, 12), ({"salt": "s"}, 0), ({"salt": "s"}, 12), ({"prompt_logprobs": 0}, 0)]:
         scheduler.add(request("next", longer, **options))
         assert drain(scheduler, worker)[0].num_cached_tokens == cached
+
+
+def test_a_windowed_table_gives_back_the_blocks_that_it_has_left():
+    scheduler, worker = make(windows=(None, 6), max_num_batched_tokens=4)
+    scheduler.add(request("a", [1] * 24, max_tokens=15))
+    held = []
+    while plan := scheduler.plan():
+        held.append(100 - scheduler.pool.num_free)
+        scheduler.commit(worker.execute(plan))
+    assert (held[0], max(held)) == (6 + 1, 10 + 3)
+
+
+def test_a_hit_falls_back_to_where_the_whole_window_is_still_cached():
+    def cached_after_losing(*entries):
+        scheduler, worker = make(windows=(None, 6))
+        scheduler.add(request("first", [1] * 33, max_tokens=1))
+        drain(scheduler, worker)
+        for entry in entries:  # Take it as any other sequence would, when it is the oldest.
+            scheduler.pool._evictable.move_to_end(worker.seats[0][1][1][entry], last=False)
+            scheduler.pool._blank.append(scheduler.pool._evict())
+        scheduler.add(request("next", [1] * 33, max_tokens=1))
+        return drain(scheduler, worker)[0].num_cached_tokens
+
+    losses = [(), (0, 1, 2, 3, 4, 5), (7,), (6,), (6, 4, 2), (6, 4, 2, 0)]
+    assert [cached_after_losing(*lost) for lost in losses] == [32, 32, 28, 24, 8, 0]
 
 
 def test_a_first_token_is_never_held_for_further_passes():
@@ -186,6 +216,6 @@ def test_the_pool_uses_blank_blocks_first_and_evicts_a_tail_before_its_prefix():
     pool.publish(tail, b"tail")
     pool.release([head, tail])
     pool.allocate(1)
-    assert pool.lookup([b"head", b"tail"]) == [head, tail]
+    assert (pool.find(b"head"), pool.find(b"tail")) == (head, tail)
     assert pool.allocate(1) == [tail]
-    assert pool.lookup([b"head", b"tail"]) == [head]
+    assert (pool.find(b"head"), pool.find(b"tail")) == (head, None)

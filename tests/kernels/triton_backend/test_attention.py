@@ -10,8 +10,9 @@ from tests.support.bits import Guarded, assert_same_bits, strided
 
 
 class Problem:
-    def __init__(self, lengths, heads, kv_heads, head_dim, dtype, normed=False):
+    def __init__(self, lengths, heads, kv_heads, head_dim, dtype, normed=False, window=None):
         torch.manual_seed(0)
+        self.window, self.sinks = window, 3 * torch.randn(heads) if window else None
         self.lengths, self.heads, self.kv_heads, self.head_dim, self.dtype = (
             lengths,
             heads,
@@ -48,7 +49,9 @@ class Problem:
         shape = (sum(counts), self.heads * self.head_dim)
         with Guarded(*shape, dtype=dtype) as queries, Guarded(*shape, dtype=dtype) as out:
             self.kernels.rope_and_cache(qkv, self.norm, self.rope, batch, self.cache, queries)
-            self.kernels.attention(queries, self.cache, batch, self.head_dim**-0.5, out)
+            self.kernels.attention(
+                queries, self.cache, batch, self.head_dim**-0.5, out, self.window, self.sinks
+            )
         return out.split(counts)
 
     def slots(self):
@@ -79,9 +82,13 @@ def test_agrees_with_the_reference_in_prefill_and_decode(reference, lengths, sha
     assert_same_bits(torch.cat(decoded), torch.stack([rows[-1] for rows in ours]))
 
 
-def test_prefill_equals_decode_across_tiles_and_splits(reference, monkeypatch):
+@pytest.mark.parametrize("window", [None, 5, 128, 600])
+def test_prefill_equals_decode_across_tiles_and_splits(reference, monkeypatch, window):
     """In float32, where no rounding of the output could hide a difference. Five splits share four lanes."""
-    problem, kernels = Problem((2100,), 1, 1, 16, torch.float32), interpreter.kernels(torch.float32)
+    problem, kernels = (
+        Problem((2100,), 1, 1, 16, torch.float32, window=window),
+        interpreter.kernels(torch.float32),
+    )
     (expected,) = problem.start(reference).whole()
     keys, values = (part[problem.slots()] for part in (problem.cache.keys, problem.cache.values))
     problem.start(kernels, block_size=48)
@@ -101,6 +108,14 @@ def test_prefill_equals_decode_across_tiles_and_splits(reference, monkeypatch):
     *decoded, chunk = problem.step(*((0, at, at + 1) for at in positions), (0, 503, 514))
     assert_same_bits(torch.cat(decoded), torch.stack([prefilled[at] for at in positions]))
     assert_same_bits(chunk, torch.stack([prefilled[at] for at in range(503, 514)]))
+
+
+def test_blocks_that_the_window_has_left_are_never_read(reference):
+    problem, kernels = Problem((90,), 6, 2, 16, torch.float32, window=20), interpreter.kernels(torch.float32)
+    (expected,), (whole,) = problem.start(reference).whole(), problem.start(kernels, block_size=1).whole()
+    torch.testing.assert_close(whole, expected, atol=2e-5, rtol=0)
+    problem.tables[0, :51] = 1 << 20
+    assert_same_bits(torch.cat(problem.step((0, 70, 71), (0, 70, 90))), whole[[70, *range(70, 90)]])
 
 
 def test_chunks_and_block_size_move_no_bit():

@@ -2,13 +2,15 @@ import pytest
 import torch
 
 from seriatim.kernels.interface import Linear
+from seriatim.kernels.reference.backend import widen
 from seriatim.kernels.triton import tiles
 from tests.support import interpreter
 from tests.support.bits import Guarded, assert_close, assert_same_bits, poisoned, strided
+from tests.support.quantized import random_matrix
 
 
 def run(kernels, x, weight, bias=None, tile=None, dtype=torch.float32):
-    with Guarded(len(x), len(weight), dtype=dtype) as out:
+    with Guarded(len(x), weight.shape[0], dtype=dtype) as out:
         kernels.linear(strided(x), kernels.pack_linear(weight, bias), out, tile)
     return out
 
@@ -34,6 +36,14 @@ def test_every_tile_gives_each_output_the_same_bits(tile):
     whole, bias = run(kernels, x, weight, tile=tile), torch.zeros(len(weight))
     assert_close(whole, x.float() @ weight.float().T, torch.bfloat16)
     assert_same_bits(run(kernels, x[-2:], weight[3:9], bias[3:9]), whole[-2:, 3:9])
+
+
+@pytest.mark.parametrize("kind", [8, 48, 128, 224, "mxfp4"])
+def test_four_bits_give_the_bits_of_their_widened_weights(kernels, reference, dtype, kind):
+    x, weight, bias = torch.randn(19, 224).to(dtype), random_matrix(kind, 37, 224), torch.randn(37)
+    expected = run(kernels, x, widen(reference.pack_linear(weight)).to(dtype), bias)
+    assert_same_bits(run(kernels, x, weight, bias), expected)
+    assert_same_bits(run(kernels, x[-1:], weight[3:9], bias[3:9]), expected[-1:, 3:9])
 
 
 @pytest.mark.parametrize("shared_kib", [99, 163, 227])

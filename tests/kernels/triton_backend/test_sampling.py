@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from seriatim.kernels.interface import NO_TOKEN, Logprobs
-from seriatim.kernels.triton import backend
+from seriatim.kernels.triton import sampler_calls
 from tests.support import interpreter
 from tests.support.bits import Guarded, assert_same_bits, strided
 from tests.support.sampling import SETTINGS, make_state, pick
@@ -13,7 +13,7 @@ from tests.support.sampling import SETTINGS, make_state, pick
 @pytest.fixture
 def kernels(monkeypatch):
     """With small tiles, so that a small vocabulary has several."""
-    monkeypatch.setattr(backend, "VOCAB_TILE", 256)
+    monkeypatch.setattr(sampler_calls, "VOCAB_TILE", 256)
     torch.manual_seed(0)
     return interpreter.kernels(torch.bfloat16)
 

@@ -1,0 +1,107 @@
+"""The interface's calls over the vocabulary, as launches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seriatim.kernels.interface import (
+    Logprobs,
+    SamplingState,
+    check_masks,
+    row_stride,
+)
+from seriatim.kernels.triton import (
+    logprobs,
+    penalties,
+    sampling,
+)
+from seriatim.kernels.triton.launcher import Launcher, cdiv
+from seriatim.kernels.triton.tiles import power_of_two
+
+# It sets the order of log-sum-exp, so a change raises the numerics version.
+VOCAB_TILE = 4096
+
+
+def _vocab_tiles(vocab_size: int) -> tuple[int, int]:
+    tile = min(VOCAB_TILE, power_of_two(max(vocab_size, 32)))
+    return tile, cdiv(vocab_size, tile)
+
+
+class SamplerCalls(Launcher):
+    def adjust_logits(
+        self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
+    ) -> None:
+        rows, vocab_size = logits.shape
+        tile, num_tiles = _vocab_tiles(vocab_size)
+        self.launch(
+            penalties.adjust_logits,
+            (rows, num_tiles),
+            *(logits, seats, positions, state.history, state.prompt_len),
+            *(state.repetition_penalty, state.frequency_penalty, state.presence_penalty),
+            *(state.num_biases, state.bias_ids, state.bias_values),
+            *(self._scratch(torch.int32, rows, vocab_size), out, vocab_size),
+            *(row_stride(logits), row_stride(state.history), row_stride(state.bias_ids), row_stride(out)),
+            TILE=tile,
+            num_warps=8,
+        )
+
+    def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor, vocab_size: int) -> None:
+        check_masks(scores, rows, masks, vocab_size)
+        tile, num_tiles = _vocab_tiles(scores.shape[1])
+        arguments = (scores, rows, masks, vocab_size, scores.shape[1], row_stride(scores), row_stride(masks))
+        self.launch(penalties.apply_mask, (len(rows), num_tiles), *arguments, TILE=tile, num_warps=8)
+
+    def sample(
+        self, scores: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
+    ) -> None:
+        (rows, vocab_size), stride = scores.shape, row_stride(scores)
+        tile, num_tiles = _vocab_tiles(vocab_size)
+        grid, tiled = (rows, num_tiles), {"TILE": tile, "TILES": power_of_two(num_tiles), "num_warps": 8}
+        peaks, best_scores = self._scratch(torch.float32, *grid), self._scratch(torch.float32, *grid)
+        best_ids, counts = self._scratch(torch.int32, *grid), self._scratch(torch.int32, rows)
+        listed, spare = (self._scratch(torch.float32, rows, vocab_size) for _ in range(2))
+        cutoffs = self._scratch(torch.float32, rows)
+        limit, limits = state.vocab_limit, (state.min_p, state.top_k, state.top_p)
+
+        arguments: tuple[Any, ...] = (scores, seats, limit, peaks, counts, stride)
+        self.launch(sampling.tile_peaks, grid, *arguments, TILE=tile, num_warps=8)
+        arguments = (
+            scores,
+            seats,
+            limit,
+            state.temperature,
+            *limits,
+            peaks,
+            counts,
+            listed,
+            vocab_size,
+            stride,
+        )
+        self.launch(sampling.list_gaps, grid, *arguments, **tiled)
+        arguments = (seats, *limits, counts, listed, spare, cutoffs, vocab_size)
+        self.launch(sampling.find_cutoff, (rows,), *arguments, TILE=tile, num_warps=16)
+        arguments = (scores, seats, positions, limit, state.temperature, state.seed, state.choice)
+        self.launch(
+            sampling.tile_winners, grid, *arguments, peaks, cutoffs, best_scores, best_ids, stride, **tiled
+        )
+        arguments = (best_scores, best_ids, out, num_tiles)
+        self.launch(sampling.row_winner, (rows,), *arguments, TILES=tiled["TILES"], num_warps=1)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, num_top: Tensor, out: Logprobs) -> None:
+        (rows, vocab_size), stride = logits.shape, row_stride(logits)
+        tile, num_tiles = _vocab_tiles(vocab_size)
+        kinds = (torch.float32, torch.float32, torch.int32, torch.int64)
+        shared = (logits, tokens, num_top, *(self._scratch(kind, rows, num_tiles) for kind in kinds))
+        self.launch(
+            logprobs.tile_sums, (rows, num_tiles), *shared, vocab_size, stride, TILE=tile, num_warps=8
+        )
+        self.launch(
+            logprobs.row_logprobs,
+            (rows,),
+            *(*shared, out.chosen, out.rank, out.top_ids, out.top_values),
+            *(vocab_size, num_tiles, stride, row_stride(out.top_ids)),
+            TILE=tile,
+            TILES=power_of_two(num_tiles),
+            num_warps=8,
+        )

@@ -1,0 +1,144 @@
+"""Quantised checkpoints in the published layouts. Each has a twin of floats in `widened/`."""
+
+import importlib
+import json
+import shutil
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from seriatim.kernels.matrices import FourBit, int4_scales
+
+
+def rewrite(folder, convert, quantization):
+    """`convert(name, tensor)` gives the tensors that replace one and its widened value, or else None."""
+    packed, widened = {}, {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        tensors, widened[name] = convert(name, tensor) or ({name: tensor}, tensor)
+        packed |= tensors
+    twin = shutil.copytree(folder, folder / "widened", ignore=shutil.ignore_patterns("*.safetensors"))
+    for target, tensors in [(twin, widened), (folder, packed)]:
+        copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+        save_file(copies, target / "new", metadata={"format": "pt"})
+        (target / "new").replace(target / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "quantization_config": quantization}))
+
+
+def to_mxfp4(folder):
+    """Random codes and scales, at the size of the weights that they replace. transformers widens them."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    def convert(name, tensor):
+        if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            return None
+        count, depth, width = tensor.shape
+        blocks = torch.randint(0, 256, (count, width, depth // 32, 16), dtype=torch.uint8)
+        middle = 127 + round(float(tensor[0].std().div(4).log2()))
+        scales = torch.randint(middle - 1, middle + 2, blocks.shape[:3], dtype=torch.uint8)
+        widened = convert_moe_packed_tensors(blocks, scales, dtype=tensor.dtype)
+        return {f"{name}_blocks": blocks, f"{name}_scales": scales}, widened
+
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    rewrite(folder, convert, {"quant_method": "mxfp4", "modules_to_not_convert": kept})
+
+
+def _words(codes):
+    """Eight to a word along the last dimension."""
+    return (codes.long().unflatten(-1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).int()
+
+
+def round_to_int4(weight, group_size, sym, order=None):
+    """Codes [out, in], float16 scales and zero points [out, groups], and each input's group."""
+    depth = weight.shape[1]
+    groups = torch.arange(depth) // (depth if group_size == -1 else group_size)
+    groups = groups if order is None else groups[order]
+    parts = [weight[:, groups == group].float() for group in range(int(groups.max()) + 1)]
+    high = torch.stack([(part.abs() if sym else part).amax(1).clamp(min=1e-4) for part in parts], 1)
+    low = -high if sym else torch.stack([part.amin(1).clamp(max=0) for part in parts], 1)
+    scales = ((high - low) / 15).half()
+    zeros = torch.full(scales.shape, 8) if sym else (-low / scales).round().clamp(0, 15).long()
+    codes = ((weight.float() / scales[:, groups]).round() + zeros[:, groups]).clamp(0, 15)
+    return codes, scales, zeros, groups
+
+
+def gptq_tensors(codes, scales, zeros, groups, checkpoint_format="gptq"):
+    """The stored tensors, and the weight that they stand for."""
+    qzeros = _words(zeros.T) - (0x11111111 if checkpoint_format == "gptq" else 0)
+    tensors = {"qweight": _words(codes).T, "qzeros": qzeros, "scales": scales.T, "g_idx": groups.int()}
+    return tensors, (codes - zeros[:, groups]) * scales[:, groups].float()
+
+
+def to_gptq(folder, group_size=32, sym=True, desc_act=False, checkpoint_format="gptq", quirks=False):
+    """Rounded to nearest. With `quirks`, one layer cannot be fused, and biases of zero are stored."""
+
+    def convert(name, weight):
+        module = name.removesuffix(".weight")
+        if not module.endswith("_proj") or (quirks and module.endswith("0.self_attn.k_proj")):
+            return None
+        # Projections of one input share their order, as they do from a quantiser.
+        readers = (
+            module.replace("up_proj", "gate_proj").replace("k_proj", "q_proj").replace("v_proj", "q_proj")
+        )
+        seed = sum((module if quirks and ".0." in module else readers).encode())
+        order = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(seed))
+        if not sym:
+            weight = torch.cat([weight[:1].abs(), weight[1:]])  # Its zero points are 0, the awkward case.
+        rounded = round_to_int4(weight, group_size, sym, order if desc_act else None)
+        tensors, widened = gptq_tensors(*rounded, checkpoint_format)
+        if quirks and module.endswith("down_proj"):
+            tensors["bias"] = torch.zeros(len(weight)).half()
+        return {f"{module}.{key}": tensor for key, tensor in tensors.items()}, widened
+
+    options = {
+        "group_size": group_size,
+        "sym": sym,
+        "desc_act": desc_act,
+        "checkpoint_format": checkpoint_format,
+    }
+    rewrite(folder, convert, {"quant_method": "gptq", "bits": 4, **options})
+
+
+def random_matrix(kind, columns, depth):
+    """`kind` is a dtype, "mxfp4", or an Int4 group size, which is negative for shuffled inputs."""
+    if isinstance(kind, torch.dtype):
+        return (torch.randn(columns, depth) * depth**-0.5).to(kind)
+    words = _words(torch.randint(0, 16, (columns, depth)))
+    if kind == "mxfp4":
+        return FourBit(words, torch.randint(120, 124, (columns, depth // 32), dtype=torch.uint8), 32)
+    shape, order = (columns, -(-depth // abs(kind))), torch.randperm(depth).int() if kind < 0 else None
+    scales = int4_scales((0.02 * torch.randn(shape)).half(), torch.randint(0, 16, shape).int())
+    return FourBit(words, scales, abs(kind), order)
+
+
+def autogptq(module):
+    """A module of AutoGPTQ's, straight from its wheel. The package itself would import much that we lack."""
+    wheels = list(Path(sys.prefix, "oracles").glob("auto_gptq-*.whl"))
+    if not wheels:
+        pytest.skip("needs the AutoGPTQ wheel that `make test` fetches")
+    parts = f"auto_gptq.{module}".split(".")
+    for depth in range(1, len(parts)):
+        package = sys.modules.setdefault(name := ".".join(parts[:depth]), ModuleType(name))
+        package.__path__ = ["/".join([str(wheels[0]), *parts[:depth]])]
+    return importlib.import_module(".".join(parts))
+
+
+def packed_by_autogptq(weight, scales, zeros, groups, group_size):
+    """Its own layer, which holds the stored tensors and can multiply by them."""
+    width, depth = weight.shape
+    layer = autogptq("nn_modules.qlinear.qlinear_cuda").QuantLinear(4, group_size, depth, width, bias=False)
+    source = torch.nn.Linear(depth, width, bias=False, dtype=torch.float16)
+    source.weight.data = weight.half()
+    layer.pack(source, scales.float(), zeros.float(), groups.int())
+    return layer
+
+
+def widened_by_autogptq(layer):
+    """In float32, which holds every weight exactly."""
+    stored, layer.scales = layer.scales, layer.scales.float()
+    weight, layer.scales = layer(torch.eye(layer.infeatures)).T, stored
+    return weight

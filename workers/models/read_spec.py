@@ -1,0 +1,99 @@
+"""From a config.json to a model's spec. Whatever we would not compute faithfully is refused here."""
+
+from seriatim.workers.errors import StartupError
+from seriatim.workers.models.families import FAMILIES, Family
+from seriatim.workers.models.options import Config, listed, number, section, size
+from seriatim.workers.models.rope_scaling import YarnScaling, read_rope
+from seriatim.workers.models.spec import ModelSpec
+from seriatim.workers.weights.quantization import Mxfp4, read_quantization
+
+# Options that change the arithmetic, with the values that leave it as we compute it.
+_PLAIN_VALUES: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "use_sliding_window": (False,),
+    "is_causal": (True,),
+    "dual_chunk_attention_config": (),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "clip_qkv": (),
+}
+# Keys that are read here though a config.json may leave them out.
+OPTIONAL_KEYS = frozenset(
+    {*_PLAIN_VALUES, *(key for family in FAMILIES.values() for key in family.defaults)}
+    | {"tie_word_embeddings", "mlp_bias", "rope_scaling", "layer_types", "mlp_only_layers"}
+    | {"architectures", "quantization_config", "dtype", "torch_dtype", "eos_token_id"}
+)
+
+
+def read_spec(config: Config) -> ModelSpec:
+    architecture, family = _family(config)
+    config = {**family.defaults, **{key: value for key, value in config.items() if value is not None}}
+    for key, values in _PLAIN_VALUES.items():
+        if key in config and config[key] not in values:
+            raise StartupError(f"the model's config option {key}={config[key]!r} is not supported")
+    spec = family.describe(_plain_decoder(architecture, config), config)
+    _check_windows(spec, config, family)
+    _check_shape(spec)
+    return spec
+
+
+def _family(config: Config) -> tuple[str, Family]:
+    by_type = [name for name, family in FAMILIES.items() if family.model_type == config.get("model_type")]
+    named = config.get("architectures") or by_type or [config.get("model_type")]
+    for name in named if isinstance(named, list) else [named]:
+        if isinstance(name, str) and name in FAMILIES:
+            return name, FAMILIES[name]
+    raise StartupError(f"the architecture {named} is not supported; these are: {', '.join(FAMILIES)}")
+
+
+def _plain_decoder(architecture: str, config: Config) -> ModelSpec:
+    hidden_size, num_heads = size(config, "hidden_size"), size(config, "num_attention_heads")
+    defaults = {"head_dim": hidden_size // num_heads, "num_key_value_heads": num_heads, "rms_norm_eps": 1e-6}
+    config = {**defaults, **config}
+    max_positions, (theta, scaling) = size(config, "max_position_embeddings"), read_rope(config)
+    if isinstance(scaling, YarnScaling):  # Qwen's own advice adds YaRN and leaves the limit as it was.
+        max_positions = max(max_positions, int(scaling.factor * scaling.original_max_position_embeddings))
+    return ModelSpec(
+        architecture=architecture,
+        vocab_size=size(config, "vocab_size"),
+        hidden_size=hidden_size,
+        intermediate_size=size(config, "intermediate_size"),
+        num_layers=size(config, "num_hidden_layers"),
+        num_heads=num_heads,
+        num_kv_heads=size(config, "num_key_value_heads"),
+        head_dim=size(config, "head_dim"),
+        max_positions=max_positions,
+        rms_norm_eps=number(config, "rms_norm_eps"),
+        rope_theta=theta,
+        rope_scaling=scaling,
+        tied_embeddings=bool(config.get("tie_word_embeddings")),
+        quantization=read_quantization(section(config, "quantization_config")),
+    )
+
+
+def _check_windows(spec: ModelSpec, config: Config, family: Family) -> None:
+    if "sliding_window" in config and not (spec.window or family.idle_sliding_window):
+        raise StartupError(
+            f"the model's config option sliding_window={config['sliding_window']!r} is not supported"
+        )
+    known = {"full_attention", "sliding_attention"} if spec.window else {"full_attention"}
+    if other := set(map(str, listed(config, "layer_types"))) - known:
+        raise StartupError(f"the model's config option layer_types holds {sorted(other)}: not supported")
+
+
+def _check_shape(spec: ModelSpec) -> None:
+    if spec.num_heads % spec.num_kv_heads:
+        raise StartupError(
+            f"num_attention_heads ({spec.num_heads}) is not a multiple of "
+            f"num_key_value_heads ({spec.num_kv_heads})"
+        )
+    if spec.head_dim % 2:
+        raise StartupError(f"head_dim must be even for rotary embeddings, not {spec.head_dim}")
+    if isinstance(spec.rope_scaling, YarnScaling) and spec.rope_theta <= 1:
+        raise StartupError(f"rope_theta must be more than 1 for YaRN, not {spec.rope_theta}")
+    if (experts := spec.experts) and experts.per_token > experts.count:
+        raise StartupError(f"num_experts_per_tok is {experts.per_token}, of only {experts.count} experts")
+    if isinstance(spec.quantization, Mxfp4) and not (experts and experts.layout == "gpt-oss"):
+        raise StartupError(f"mxfp4 weights are supported for gpt-oss only, not for {spec.architecture}")
