@@ -1,7 +1,7 @@
 """Checks and times the GPU path, on seeded random weights at real shapes. It needs no install and no Ray.
 
-python benchmarks/gpu.py [--sections NAME ...]
-python benchmarks/gpu.py --compile-only [--ptx-dir DIR]
+python benchmarks/gpu.py [--model NAME] [--sections NAME ...]
+python benchmarks/gpu.py --compile-only [--model NAME] [--ptx-dir DIR]
 """
 
 import argparse
@@ -19,16 +19,22 @@ sys.modules["seriatim"] = ModuleType("seriatim")
 sys.modules["seriatim"].__path__ = [str(Path(__file__).resolve().parents[1])]
 
 # Each section's module, and its seconds. What one leaves passes to the next, and all stay under 8 minutes.
-SECTIONS = {"agreement": 140, "same_bytes": 160, "nccl_graph": 25, "kernel_speed": 70, "step_time": 70}
-EXTRA_SECTIONS = {"tile_sweep": 540}
+SECTIONS = {
+    "agreement": 150,
+    "same_bytes": 130,
+    "nccl_graph": 20,
+    "kernel_speed": 60,
+    "expert_speed": 45,
+    "step_time": 70,
+}
+EXTRA_SECTIONS = {"tile_sweep": 540, "expert_sweep": 540}
+MODELS = ["qwen3-8b", "gpt-oss-20b", "qwen2.5-7b-gptq", "toy", "toy-experts"]
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS | EXTRA_SECTIONS, default=list(SECTIONS))
-    parser.add_argument(
-        "--model", choices=["qwen3-8b", "toy"], default="qwen3-8b", help="Whose shapes to use."
-    )
+    parser.add_argument("--model", choices=MODELS, default=MODELS[0], help="Whose shapes to use.")
     parser.add_argument("--patience", type=float, default=1, help="Multiplies each section's time limit.")
     offline = parser.add_argument_group("with no GPU")
     offline.add_argument("--compile-only", action="store_true", help="Build every kernel, and run none.")

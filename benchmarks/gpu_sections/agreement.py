@@ -2,16 +2,18 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from gpu_sections import inputs
-from gpu_sections.shapes import linear_shapes, scaled
-from seriatim.kernels.interface import HeadNorm, Kernels
+from gpu_sections.shapes import expert_model, linear_shapes, scaled
+from seriatim.kernels.expert_tree import EXPERT_RANGES
+from seriatim.kernels.interface import Gate, HeadNorm, Kernels
 from seriatim.kernels.reference.backend import ReferenceKernels
-from seriatim.kernels.triton.tiles import LINEAR_TILES, fitted
+from seriatim.kernels.triton.tiles import GROUPED_TILES, LINEAR_TILES, fitted
 from seriatim.workers.devices.base import Device
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.devices.host import Host
@@ -76,13 +78,60 @@ def attention(side: Side) -> Iterator[Tensor]:
     gains = side.draw(spec.head_dim, dtype=torch.float32, scale=0.2) + 1
     norm, rope = HeadNorm(gains, 2 - gains, 1e-6), make_rope(spec, max(lengths), kernels.device)
     qkv, width = side.draw(sum(lengths), linear_shapes(spec)["qkv"][0]), spec.num_heads * spec.head_dim
+    sinks = side.draw(spec.num_heads, dtype=torch.float32, scale=3) if spec.sinks else None
     last = inputs.ints(kernels, lengths).cumsum(0) - 1
     for rows, spans in [(qkv, [range(n) for n in lengths]), (qkv[last], [range(n - 1, n) for n in lengths])]:
         step = inputs.batch(kernels, tables, spans)
         queries, out = (inputs.poisoned(kernels, len(rows), width) for _ in range(2))
         kernels.rope_and_cache(rows, norm, rope, step, cache, queries)
-        kernels.attention(queries, cache, step, spec.head_dim**-0.5, out)
+        kernels.attention(queries, cache, step, spec.head_dim**-0.5, out, spec.window, sinks)
         yield from (out, out[last]) if rows is qkv else (out,)
+
+
+def windowed_attention(side: Side) -> Iterator[Tensor]:
+    return attention(replace(side, spec=expert_model(side.spec)))
+
+
+def four_bits(side: Side) -> Iterator[Tensor]:
+    kernels, (columns, depth) = side.kernels, linear_shapes(side.spec)["qkv"]
+    for kind, rows in [("int4", 3), ("shuffled", scaled(side.spec, 300)[0])]:
+        weight = kernels.pack_linear(
+            inputs.matrix(kind, columns, depth), side.draw(columns, dtype=side.dtype)
+        )
+        kernels.linear(side.draw(rows, depth), weight, out := inputs.poisoned(kernels, rows, columns))
+        yield out
+
+
+def experts(side: Side) -> Iterator[Tensor]:
+    """A layer of five, in MXFP4 and in the model's dtype. The mix is also finished from two halves."""
+    kernels, spec, count, k = side.kernels, expert_model(side.spec), 5, 2
+    hidden, inner, (rows,) = spec.hidden_size, spec.experts.intermediate_size, scaled(spec, 90)
+    routing = inputs.routing(kernels, rows, k, count)
+    kernels.route(side.draw(rows, count, dtype=torch.float32), True, routing)
+    yield from (routing.ids, routing.weights, routing.pairs, routing.starts)
+    for kind in ("mxfp4", str(side.dtype).removeprefix("torch.")):
+        gate_up, down = (
+            kernels.pack_experts(
+                (
+                    (inputs.matrix(kind, *shape, seed), torch.full(shape[:1], seed / 8))
+                    for seed in range(count)
+                ),
+                count,
+            )
+            for shape in [(2 * inner, hidden), (hidden, inner)]
+        )
+        activated, mixed = inputs.poisoned(kernels, rows * k, inner), inputs.poisoned(kernels, rows, hidden)
+        outputs, halves = (
+            inputs.poisoned(kernels, rows * each, hidden, dtype=torch.float32) for each in (k, 2)
+        )
+        kernels.expert_linear(
+            side.draw(rows, hidden), gate_up, routing, Gate(*spec.experts.swiglu), activated
+        )
+        kernels.expert_linear(activated, down, routing, None, outputs)
+        for first, half in zip((0, EXPERT_RANGES // 2), halves.split(rows), strict=True):
+            kernels.mix_experts(outputs, routing, range(first, first + EXPERT_RANGES // 2), half)
+        kernels.add_subtrees(halves.view(2, rows, -1), inputs.ints(kernels, [0, EXPERT_RANGES // 2]), mixed)
+        yield from (activated, mixed)
 
 
 def sampler(side: Side) -> Iterator[Tensor]:
@@ -116,21 +165,24 @@ def _against_reference(check: Callable[[Side], Iterator[Tensor]], ours: Side) ->
     results = [torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor) for tensor in check(ours)]
     expected = check(Side(Host(ReferenceKernels()), ours.spec, ours.dtype))
     worst = max(_error(*pair) for pair in zip(results, expected, strict=True))
-    if check is attention and not _same_bits(results[1:]):
+    if check in (attention, windowed_attention) and not _same_bits(results[1:]):
         return False, "prefill and decode give different bits"
     return worst <= 1, f"the largest error is {worst:.2f} of the limit"
 
 
-def _every_tile(ours: Side, gpu: Gpu) -> tuple[bool, str]:
+def _every_tile(ours: Side, gpu: Gpu, kind: str | None) -> tuple[bool, str]:
     """In float32, so that no rounding hides a difference between the tensor cores' instructions."""
     kernels, (columns, depth), rows = (
         gpu.kernels,
         linear_shapes(ours.spec)["output"],
         scaled(ours.spec, 130)[0],
     )
-    x, weight = ours.draw(rows, depth), kernels.pack_linear(ours.draw(columns, depth))
+    x = ours.draw(rows, depth)
+    weight = kernels.pack_linear(inputs.matrix(kind, columns, depth) if kind else ours.draw(columns, depth))
     results = {}
-    for tile in filter(None, (fitted(listed, kernels.chip) for listed in LINEAR_TILES)):
+    for tile in filter(
+        None, (fitted(listed, kernels.chip) for listed in (GROUPED_TILES if kind else LINEAR_TILES))
+    ):
         kernels.linear(x, weight, out := inputs.poisoned(kernels, rows, columns, dtype=torch.float32), tile)
         results[f"{tile.rows}x{tile.columns}"] = out
     first = next(iter(results))
@@ -146,12 +198,17 @@ def run(spec: ModelSpec) -> bool:
     passed = True
     for dtype in (torch.bfloat16, torch.float16):
         ours = Side(gpu := Gpu(dtype), spec, dtype)
-        for check in (linear, rowwise, attention, sampler, None):
+        checks = {
+            check.__name__: partial(_against_reference, check, ours)
+            for check in (linear, rowwise, attention, windowed_attention, four_bits, experts, sampler)
+        }
+        for kind in (None, "mxfp4" if dtype == torch.bfloat16 else "int4"):  # As they are published.
+            checks[f"{kind or 'linear'} tiles"] = partial(_every_tile, ours, gpu, kind)
+        for name, check in checks.items():
             try:
-                good, finding = _against_reference(check, ours) if check else _every_tile(ours, gpu)
+                good, finding = check()
             except Exception:
                 good, finding = False, traceback.format_exc()
-            name = check.__name__ if check else "linear tiles"
             print(f"| {name} | {dtype} | {'' if good else 'FAILED: '}{finding} |")
             passed &= good
     return passed

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from gpu_sections.shapes import SeededWeights, worker_config
 from seriatim.kernels.interface import Batch, Logprobs
 from seriatim.kernels.triton.backend import TritonKernels
-from seriatim.kernels.triton.tiles import LINEAR_TILES, Chip, fitted
+from seriatim.kernels.triton.tiles import GROUPED_TILES, LINEAR_TILES, Chip, fitted
 from seriatim.workers.collectives import SingleRank
 from seriatim.workers.devices.host import Host
 from seriatim.workers.masks import mask_words
@@ -41,7 +41,7 @@ CHIPS = {
         Chip(120, 170, 99 << 10),  # RTX 5090
     )
 }
-_MATMULS = ("linear", "prefill", "decode_splits")
+_MATMULS = ("linear", "grouped_linear", "prefill", "decode_splits")
 _TENSOR_CORES = re.compile(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)")
 _MOST_TOKENS, _MOST_ROWS = 8192, 256
 _META = torch.device("meta")
@@ -91,8 +91,9 @@ class _Model:
             _ints(num_tokens),
             _ints(num_sequences),
         )
-        batch = Batch(tokens, tokens, _ints(num_sequences + 1), self._seats.block_tables, num_decodes)
-        self._decoder.forward(tokens, batch, self._caches, SingleRank())
+        starts = _ints(num_sequences + 1)
+        batches = [Batch(tokens, tokens, starts, table, num_decodes) for table in self._seats.block_tables]
+        self._decoder.forward(tokens, batches, self._caches, SingleRank())
         logits, top = self._decoder.logits(rows, SingleRank()), _ints(num_sequences, 20)
         kernels.adjust_logits(logits, rows, rows, state, logits)
         kernels.apply_mask(logits, rows, _ints(num_sequences, mask_words(logits.shape[1])), logits.shape[1])
@@ -103,9 +104,15 @@ class _Model:
         """Also those that only another model or a shard of this one would choose."""
         weight, dtype = self._parameters.layers[0].output, self.kernels.activation_dtype
         x, out = (_ints(1, width).to(dtype) for width in (weight.in_features, weight.out_features))
-        for listed in LINEAR_TILES if dtype != torch.float32 else ():
+        table = LINEAR_TILES if weight.scales is None else GROUPED_TILES
+        for listed in table if dtype != torch.float32 else ():
             if tile := fitted(listed, self.kernels.chip):
                 self.kernels.linear(x, weight, out, tile)
+
+    def spread_mix(self, spec: ModelSpec) -> None:
+        """What only several ranks launch."""
+        parts, out = _ints(4, 1, spec.hidden_size).float(), _ints(1, spec.hidden_size)
+        self.kernels.add_subtrees(parts, _ints(4), out.to(self.kernels.activation_dtype))
 
 
 def _ints(*shape: int) -> torch.Tensor:
@@ -161,6 +168,8 @@ def _check(spec: ModelSpec, dtype: str, chip: Chip, ptx_dir: Path | None) -> boo
         model.step(*sizes)
     recompiled = [model.kernels.built[key][0].name for key in model.kernels.built.keys() - rehearsed]
     model.every_linear_tile()
+    if spec.experts:
+        model.spread_mix(spec)
 
     print(f"\nsm_{chip.capability}, {dtype}\n")
     print("| kernel | tile | warps | registers | spilled bytes | shared bytes | tensor cores | faults |")

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from gpu_sections.shapes import worker_config
-from seriatim.kernels.interface import Batch, Kernels, KVCache, Logprobs, SamplingState
+from seriatim.kernels.interface import Batch, Kernels, KVCache, Logprobs, Routing, SamplingState
+from seriatim.kernels.matrices import MXFP4_GROUP, FourBit, int4_scales
 from seriatim.workers.devices.base import Device
 from seriatim.workers.models.spec import ModelSpec
 from seriatim.workers.params import SamplingParams
@@ -28,6 +29,30 @@ def noise(kernels: Kernels, *shape: int, dtype: torch.dtype | None = None) -> Te
 
 def poisoned(kernels: Kernels, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     return torch.full(shape, torch.nan, dtype=dtype or kernels.activation_dtype, device=kernels.device)
+
+
+def matrix(kind: str, columns: int, depth: int, seed: int = 0) -> Tensor | FourBit:
+    """On the host, and the same for the same arguments. `kind` is a dtype's name, int4, shuffled or mxfp4."""
+    seeded = {"generator": torch.Generator().manual_seed(seed)}
+    if kind not in ("int4", "shuffled", "mxfp4"):
+        return (torch.randn(columns, depth, **seeded) * depth**-0.5).to(getattr(torch, kind))
+    words = torch.randint(-(2**31), 2**31, (columns, depth // 8), **seeded).int()
+    if kind == "mxfp4":
+        return FourBit(
+            words, torch.randint(119, 122, (columns, depth // MXFP4_GROUP), **seeded).byte(), MXFP4_GROUP
+        )
+    groups = (columns, -(-depth // 128))
+    scales = int4_scales(
+        (torch.rand(groups, **seeded) / 200).half(), torch.randint(16, groups, **seeded).int()
+    )
+    return FourBit(words, scales, 128, torch.randperm(depth, **seeded).int() if kind == "shuffled" else None)
+
+
+def routing(kernels: Kernels, tokens: int, k: int, num_experts: int) -> Routing:
+    """Unwritten, for a rank that holds every expert."""
+    ids, pairs, starts = (ints(kernels, [0] * size) for size in (tokens * k, tokens * k, num_experts + 1))
+    weights = poisoned(kernels, tokens, k, dtype=torch.float32)
+    return Routing(num_experts, 0, ids.view(tokens, k), weights, pairs, starts)
 
 
 def paged(

@@ -27,6 +27,10 @@ _LAYOUTS: dict[str, dict[str, Any]] = {
     "4 ranks on one GPU": {"ranks": 4, "gpus_per_worker": 0.25},
     "2 GPUs over NCCL, graphs": {"ranks": 2},
     "4 GPUs over NCCL, graphs": {"ranks": 4},
+    "3 ranks on one GPU, experts spread": {"ranks": 3, "gpus_per_worker": 0.33, "expert_parallel": True},
+    "4 ranks on one GPU, experts spread": {"ranks": 4, "gpus_per_worker": 0.25, "expert_parallel": True},
+    "2 GPUs over NCCL, graphs, experts spread": {"ranks": 2, "expert_parallel": True},
+    "4 GPUs over NCCL, graphs, experts spread": {"ranks": 4, "expert_parallel": True},
 }
 _SAMPLERS: list[dict[str, Any]] = [
     {},
@@ -114,6 +118,8 @@ def run(spec: ModelSpec) -> bool:
     print("| layout | result |\n|---|---|")
     passed = True
     for name, layout in _LAYOUTS.items():
+        if layout.get("expert_parallel") and not spec.experts:
+            continue
         if layout.get("ranks", 1) * layout.get("gpus_per_worker", 1) > torch.cuda.device_count():
             print(f"| {name} | not run: too few GPUs |")
             continue

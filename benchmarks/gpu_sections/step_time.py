@@ -8,7 +8,7 @@ import warnings
 import torch
 
 from gpu_sections.ranks import ALONE
-from gpu_sections.shapes import SeededWeights, scaled, step_elements, worker_config
+from gpu_sections.shapes import MODELS, SeededWeights, scaled, step_bytes, worker_config
 from gpu_sections.timing import bytes_per_microsecond
 from seriatim.cluster.engine.local import LocalEngine
 from seriatim.cluster.engine.request import Choice, EngineRequest
@@ -18,7 +18,10 @@ from seriatim.workers.models.spec import ModelSpec
 from seriatim.workers.params import SamplingParams
 from seriatim.workers.startup import GpuStartup
 
-_TARGET = "The target on an H100 is 7.0 ms a step with 4 streams."
+_TARGETS = {
+    MODELS["qwen3-8b"]: "The target on an H100 is 7.0 ms a step with 4 streams.",
+    MODELS["gpt-oss-20b"]: "The target on an H100 is 9,000 output tokens a second when saturated.",
+}
 
 
 def _measure(engine: LocalEngine, streams: int, prompt: int, steps: int) -> tuple[float, float, float, int]:
@@ -50,7 +53,24 @@ def _measure(engine: LocalEngine, streams: int, prompt: int, steps: int) -> tupl
     return streams * prompt / prefill_s, step_ms, context, stalls
 
 
-def _report(spec: ModelSpec, graphs: bool, bandwidth: float) -> bool:
+def _saturated(engine: LocalEngine) -> str:
+    """Twice as many requests as seats, of mixed lengths, so that prompts and outputs share steps."""
+    config, draw = engine.runner.config, random.Random(0)
+    count, (most,) = 2 * config.max_num_seqs, scaled(config.spec, 512)
+    choices = tuple(
+        Choice(
+            tuple(draw.choices(range(config.spec.vocab_size), k=draw.randint(1, most))),
+            SamplingParams(draw.randint(1, most), temperature=1.0),
+        )
+        for _ in range(count)
+    )
+    started = time.perf_counter()
+    tokens = sum(map(len, engine.generate([EngineRequest("saturated", choices)])["saturated"]))
+    rate = tokens / (time.perf_counter() - started)
+    return f"Saturated: {rate:,.0f} output tokens/s, over {count} requests of 1 to {most} tokens in and out."
+
+
+def _report(spec: ModelSpec, graphs: bool, bandwidth: float, notes: list[str]) -> bool:
     counts, (prompt,), (steps,) = scaled(spec, 1, 4, 32, 256), scaled(spec, 1024), scaled(spec, 64)
     config = worker_config(
         spec,
@@ -67,22 +87,25 @@ def _report(spec: ModelSpec, graphs: bool, bandwidth: float) -> bool:
         block_bytes(config, spec.num_kv_heads) / config.block_size,
     )
     for streams in counts if graphs else counts[1:2]:
-        if streams * (prompt + steps + streams) > room:
+        if streams * (prompt + steps + streams + 2 * (spec.window or 0)) > room:
             print(f"| {streams} | not run: the cache holds {room:,} tokens |")
             continue
         prefill, step_ms, context, stalls = _measure(engine, streams, prompt, steps)
-        floor_ms = (2 * step_elements(spec) + streams * context * token_bytes) / bandwidth / 1000
+        seen = sum(min(context, window or context) for window in spec.windows) / spec.num_caches
+        floor_ms = (step_bytes(spec, streams) + streams * seen * token_bytes) / bandwidth / 1000
         times = f"{step_ms:.2f} | {floor_ms:.2f} | {step_ms / floor_ms:.2f}×"
         cells = f"{context:.0f} | {times} | {prefill:,.0f} | {stalls}"
         print(f"| {streams} | {'graphs' if graphs else 'eager'} | {cells} |")
         stalled |= stalls > 0
+    if graphs:
+        notes.append(_saturated(engine))
     return not stalled
 
 
 def run(spec: ModelSpec) -> bool:
     """It fails if a step makes the host wait for the whole stream. A missed target is no failure."""
-    bandwidth, passed = bytes_per_microsecond(Gpu(torch.bfloat16)), True
-    print(f"A copy moves {bandwidth / 1e6:.2f} TB/s. {_TARGET}\n")
+    bandwidth, passed, notes = bytes_per_microsecond(Gpu(torch.bfloat16)), True, []
+    print(f"A copy moves {bandwidth / 1e6:.2f} TB/s. {_TARGETS.get(spec, '')}\n")
     print(
         "| streams | mode | context | step, ms | floor, ms | over the floor | prompt tokens/s | host syncs |"
     )
@@ -90,5 +113,6 @@ def run(spec: ModelSpec) -> bool:
     for graphs in (True, False):
         gc.collect()
         torch.cuda.empty_cache()
-        passed &= _report(spec, graphs, bandwidth)
+        passed &= _report(spec, graphs, bandwidth, notes)
+    print("", *notes, sep="\n")
     return passed

@@ -6,7 +6,7 @@ from itertools import islice
 import torch
 
 from gpu_sections.kernel_speed import linear_problems
-from gpu_sections.shapes import MODELS
+from gpu_sections.shapes import is_toy
 from seriatim.kernels.triton import tiles
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.models.spec import ModelSpec
@@ -23,9 +23,7 @@ def run(spec: ModelSpec) -> bool:
     ]
     candidates = list(filter(None, dict.fromkeys(variants)))
     print("| layer | rows | cuBLAS, µs | chosen, µs | the fastest three |\n|---|---|---|---|---|")
-    for name, rows, columns, problem in islice(
-        linear_problems(gpu, spec), 1 if spec == MODELS["toy"] else None
-    ):
+    for name, rows, columns, problem in islice(linear_problems(gpu, spec), 1 if is_toy(spec) else None):
         tallest = max(16, tiles.power_of_two(rows))
         times = {
             tile: problem.ours(tile) for tile in candidates if min(tallest // 4, 64) <= tile.rows <= tallest

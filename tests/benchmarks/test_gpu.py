@@ -22,8 +22,10 @@ def benchmark(*arguments, **env):
 
 
 def test_every_kernel_builds_for_an_h100(tmp_path):
-    result = benchmark("--compile-only", "--targets", 90, "--dtypes", "bfloat16", "--ptx-dir", tmp_path)
-    assert result.returncode == 0, result.stdout + result.stderr
+    for model in ("gpt-oss-20b", "qwen2.5-7b-gptq"):
+        options = ("--targets", 90, "--dtypes", "bfloat16", "--ptx-dir", tmp_path)
+        result = benchmark("--compile-only", "--model", model, *options)
+        assert result.returncode == 0, result.stdout + result.stderr
     sources = "".join(path.read_text() for path in (ROOT / "kernels" / "triton").glob("*.py"))
     helpers = {"row_of_tiles", "sum_by_pairs", "sum_by_halves"}
     kernels = set(re.findall(r"@triton\.jit.*\ndef ([a-z]\w+)", sources)) - helpers
@@ -32,8 +34,9 @@ def test_every_kernel_builds_for_an_h100(tmp_path):
 
 
 @pytest.mark.long
-def test_every_kernel_builds_for_every_gpu():
-    result = benchmark("--compile-only")
+@pytest.mark.parametrize("model", ["qwen3-8b", "gpt-oss-20b", "qwen2.5-7b-gptq"])
+def test_every_kernel_builds_for_every_gpu(model):
+    result = benchmark("--compile-only", "--model", model)
     assert "All 10 builds passed" in result.stdout, result.stdout + result.stderr
 
 
@@ -54,12 +57,20 @@ def test_the_build_fails_on_each_fault(monkeypatch):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("sections", "cpu_kernels"),
-    [(["agreement", "nccl_graph", "kernel_speed", "tile_sweep"], False), (["same_bytes", "step_time"], True)],
+    ("model", "sections", "cpu_kernels"),
+    [
+        (
+            "toy",
+            ["agreement", "nccl_graph", "kernel_speed", "expert_speed", "tile_sweep", "expert_sweep"],
+            False,
+        ),
+        ("toy", ["same_bytes", "step_time"], True),
+        ("toy-experts", ["same_bytes", "step_time"], True),
+    ],
 )
-def test_every_section_runs_on_a_simulated_gpu(tmp_path, sections, cpu_kernels):
+def test_every_section_runs_on_a_simulated_gpu(tmp_path, model, sections, cpu_kernels):
     env = simulated_gpu.environment(tmp_path, cpu_kernels)
-    result = benchmark("--model", "toy", "--patience", 10, "--sections", *sections, **env)
+    result = benchmark("--model", model, "--patience", 10, "--sections", *sections, **env)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count(": passed") == len(sections)
 

@@ -128,6 +128,20 @@ RAY_LAYOUTS = {
     "2 ranks, preemption": {"tensor_parallel_size": 2, **_TIGHT},
     "3 ranks, small chunks": {"tensor_parallel_size": 3, "max_num_batched_tokens": 50, "block_size": 8},
 }
+# A model with sliding windows takes blocks for two tables from the one pool.
+WINDOW_LAYOUTS = {
+    "defaults": {},
+    "preemption, small chunks": {"num_gpu_blocks_override": 30, "max_num_batched_tokens": 29},
+    "blocks of 5, one thread": {"block_size": 5, "threads_per_worker": 1},
+}
+EXPERT_LAYOUTS = {
+    f"{ranks} ranks, experts {'spread' if spread else 'split'}": {
+        "tensor_parallel_size": ranks,
+        "enable_expert_parallel": spread,
+    }
+    for ranks in (2, 4)
+    for spread in (False, True)
+}
 
 
 def essence(reply):

@@ -79,6 +79,41 @@ def test_every_family_and_dtype(checkpoint, family, dtype):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
+        *(("gpt-oss, MXFP4", layout) for layout in matrix.WINDOW_LAYOUTS),
+        *(
+            (family, "preemption, small chunks")
+            for family in ("qwen3-moe", "granite-moe", "qwen2, GPTQ with desc_act")
+        ),
+    ],
+)
+def test_experts_windows_and_four_bits(checkpoint, family, layout):
+    model, settings = checkpoint(family), matrix.WINDOW_LAYOUTS[layout]
+    matrix.check(InProcess(model, **matrix.SHARED, **settings), baseline(model), settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        pytest.param(
+            family,
+            layout,
+            marks=[]
+            if (family, layout) == ("gpt-oss, MXFP4", "4 ranks, experts spread")
+            else [pytest.mark.long],
+        )
+        for family in ("gpt-oss, MXFP4", "gpt-oss", "qwen3-moe")
+        for layout in matrix.EXPERT_LAYOUTS
+    ],
+)
+def test_experts_on_real_actors(cluster, checkpoint, family, layout):
+    model, settings = checkpoint(family), matrix.EXPERT_LAYOUTS[layout]
+    with App(cluster, "matrix", model, **matrix.SHARED, **settings) as app:
+        matrix.check(app, baseline(model), settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
         *(("llama", layout) for layout in matrix.RAY_LAYOUTS),
         ("qwen2", "3 ranks, small chunks"),  # More ranks than KV heads.
         pytest.param("qwen3", "3 ranks, small chunks", marks=pytest.mark.long),
@@ -90,9 +125,9 @@ def test_every_layout_on_real_actors(cluster, checkpoint, family, layout):
         matrix.check(app, baseline(model), settings)
 
 
-@pytest.mark.parametrize("real", [False, True], ids=["tiny", "SmolLM2"])
-def test_prefill_equals_decode_at_every_position(tiny, smollm2, real):
-    api = InProcess(smollm2 if real else tiny, max_model_len=512)
+@pytest.mark.parametrize("family", ["llama", "gpt-oss", "SmolLM2"])
+def test_prefill_equals_decode_at_every_position(checkpoint, smollm2, family):
+    api = InProcess(smollm2 if family == "SmolLM2" else checkpoint(family), max_model_len=512)
     common = {"logprobs": 5, "return_token_ids": True, "return_tokens_as_token_ids": True}
     (decoded,) = api.ask({"prompt": [40], "max_tokens": 140, "seed": 1, "ignore_eos": True, **common})[
         "choices"

@@ -2,6 +2,8 @@ import json
 
 import pytest
 import torch
+import yaml
+from ray.serve.schema import ServeDeploySchema
 from safetensors.torch import load_file, save_file
 
 from seriatim.cluster.checkpoint import open_checkpoint
@@ -15,6 +17,7 @@ from seriatim.workers.sharding import shard
 from seriatim.workers.weights.reader import WeightReader
 from tests.support.checkpoints import edit_json
 from tests.support.in_process import InProcess, local_engine
+from tests.support.on_ray import ROOT
 
 
 def start(folder, **settings):
@@ -153,3 +156,33 @@ def test_a_row_that_overflows_fails_alone(own_tiny, checkpoint):
         assert response.status_code == 500
         assert "--dtype bfloat16" in response.json()["error"]["message"]
     assert api.ask(healthy)["choices"] == before
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "named"),
+    [
+        ("gpt-oss", {"layer_types": ["sliding_attention"]}, "lists 1 of its 3 layers"),
+        ("gpt-oss", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),
+        ("gpt-oss", {"sliding_window": 0}, "sliding_window"),
+        ("gpt-oss", {"num_experts_per_tok": 13}, "13, of only 12 experts"),
+        ("gpt-oss", {"rope_scaling": {"rope_type": "yarn", "factor": 4, "mscale": 2}}, "mscale"),
+        ("qwen3-moe", {"mlp_only_layers": []}, "no tensor model.layers.1.mlp.gate.weight"),
+        ("qwen3-moe", {"mlp_only_layers": 1}, "a list for mlp_only_layers"),
+        ("granite-moe", {"num_local_experts": 4}, r"input_linear.weight has shape \(5, 200, 72\)"),
+        ("granite-moe", {"logits_scaling": "six"}, "logits_scaling"),
+    ],
+)
+def test_the_same_goes_for_models_with_experts(checkpoint, family, change, named):
+    with pytest.raises(StartupError, match=named):
+        start(checkpoint(family), hf_overrides=change)
+
+
+def test_yarn_lengthens_the_context(checkpoint):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    assert config_of(checkpoint("qwen2"), hf_overrides={"rope_scaling": yarn}).max_model_len == 16384
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.stem)
+def test_every_example_config_has_valid_settings(path):
+    (app,) = ServeDeploySchema(**yaml.safe_load(path.read_text())).applications
+    assert Settings(**app.args).model_fields_set == set(app.args)

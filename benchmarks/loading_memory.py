@@ -1,0 +1,83 @@
+"""A rank's peak memory while it loads, against its share of the checkpoint. Linux only.
+
+python benchmarks/loading_memory.py [--model NAME_OR_FOLDER] [--layers N]
+
+With no model, it writes seeded checkpoints at real shapes. Few layers are the harder case.
+"""
+
+import argparse
+import dataclasses
+import multiprocessing
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from gpu_sections.shapes import MODELS, SeededWeights, worker_config
+from seriatim.kernels.cpu.backend import CpuKernels
+from seriatim.kernels.reference.backend import ReferenceKernels
+from seriatim.workers.models.parameters import load_parameters
+from seriatim.workers.models.read_spec import read_spec
+from seriatim.workers.models.spec import ModelSpec
+from seriatim.workers.sharding import shard
+from seriatim.workers.weights.reader import WeightReader
+from seriatim.workers.weights.source import ModelSource, read_json
+
+
+class _Written(SeededWeights):
+    """Each tensor that a loader takes is also saved, as a shard of its own."""
+
+    def __init__(self, spec: ModelSpec, folder: Path) -> None:
+        super().__init__(worker_config(spec), torch.device("cpu"))
+        self._folder = folder
+
+    def take(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        tensor = super().take(name, shape, dtype)
+        save_file({name: tensor.half() if dtype == torch.float32 else tensor}, self._folder / name)
+        return tensor
+
+
+def _checkpoints(arguments: argparse.Namespace) -> Iterator[tuple[str, ModelSpec, list[Path]]]:
+    if arguments.model:
+        source = ModelSource(arguments.model).pinned()
+        yield arguments.model, read_spec(read_json(source.require("config.json"))), source.weight_files()
+        return
+    for name in ("gpt-oss-20b", "qwen2.5-7b-gptq"):
+        spec = dataclasses.replace(MODELS[name], num_layers=arguments.layers)
+        with tempfile.TemporaryDirectory() as folder:
+            load_parameters(_Written(spec, Path(folder)), spec, shard(spec, 1), 0, ReferenceKernels())
+            yield f"{name}, {spec.num_layers} layers", spec, list(Path(folder).iterdir())
+
+
+def _status_bytes(key: str) -> int:
+    return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _peak(spec: ModelSpec, files: list[Path], ranks: int, spread: bool) -> float:
+    """Of the last rank, over what the interpreter held before. Mapped pages of the files count too."""
+    kernels = CpuKernels()
+    Path("/proc/self/clear_refs").write_text("5")
+    before, weights = _status_bytes("VmRSS"), WeightReader(files, torch.bfloat16)
+    load_parameters(weights, spec, shard(spec, ranks, spread), ranks - 1, kernels)
+    return (_status_bytes("VmHWM") - before) / (weights.num_bytes / ranks)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model")
+    parser.add_argument("--layers", type=int, default=6)
+    arguments = parser.parse_args()
+    print("| Checkpoint | 1 rank | 4 ranks | 4 ranks, experts spread |\n|---|---|---|---|")
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for name, spec, files in _checkpoints(arguments):
+            layouts = [(1, False), (4, False), *([(4, True)] if spec.experts else [])]
+            peaks = [f"{pool.apply(_peak, (spec, files, *layout)):.2f}×" for layout in layouts]
+            print("|", " | ".join([name, *peaks, ""][:4]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
