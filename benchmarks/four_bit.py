@@ -54,7 +54,8 @@ def _row(spec: ModelSpec, kernels: CpuKernels, rounds: int) -> str:
     engines = [_engine(each, kernels) for each in (spec, dataclasses.replace(spec, quantization=None))]
     _, *rates = ([_tokens_per_second(engine) for engine in engines] for _ in range(1 + rounds))
     (int4, bfloat16), ratios = map(statistics.median, zip(*rates, strict=True)), [a / b for a, b in rates]
-    return f"{int4:.1f} | {bfloat16:.1f} | {statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+    ratio = f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"{int4:.1f} | {bfloat16:.1f} | {ratio}"
 
 
 def main() -> None:

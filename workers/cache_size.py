@@ -42,10 +42,11 @@ def count_blocks(config: WorkerConfig, num_kv_heads: int, room: Room) -> int:
         wanted = max(needed, min(DEFAULT_CPU_CACHE_BYTES // each, config.max_num_seqs * needed))
         blocks, flag = min(wanted, fitting // 2), room.flags
     if blocks < needed:
+        also = ", lower --max-num-batched-tokens" if config.spec.window else ""
         raise StartupError(
-            f"the KV cache holds {blocks * config.block_size} tokens ({blocks} blocks), but one sequence of "
+            f"the KV cache holds {config.tokens_in(blocks)} tokens ({blocks} blocks), but one sequence of "
             f"--max-model-len {config.max_model_len} needs {needed} blocks ({needed * each} bytes). "
-            f"{figures}Lower --max-model-len or raise {flag}"
+            f"{figures}Lower --max-model-len{also} or raise {flag}"
         )
     if blocks > fitting:
         raise StartupError(

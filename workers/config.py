@@ -45,3 +45,7 @@ class WorkerConfig:
             positions = window + self.max_num_batched_tokens if window else self.max_model_len
             spans.append(min(whole, -(-positions // self.block_size) + 1))
         return sum(spans)
+
+    def tokens_in(self, num_blocks: int) -> int:
+        """What a cache holds for full layers, once the longest sequence's windowed table has its share."""
+        return max(0, num_blocks - self.min_cache_blocks + self.max_blocks_per_sequence) * self.block_size

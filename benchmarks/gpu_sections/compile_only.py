@@ -17,8 +17,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from gpu_sections import inputs
 from gpu_sections.shapes import SeededWeights, worker_config
-from seriatim.kernels.interface import Batch, Logprobs
+from seriatim.kernels.interface import Batch, Gate, Logprobs, Routing
 from seriatim.kernels.triton.backend import TritonKernels
 from seriatim.kernels.triton.tiles import GROUPED_TILES, LINEAR_TILES, Chip, fitted
 from seriatim.workers.collectives import SingleRank
@@ -109,10 +110,20 @@ class _Model:
             if tile := fitted(listed, self.kernels.chip):
                 self.kernels.linear(x, weight, out, tile)
 
-    def spread_mix(self, spec: ModelSpec) -> None:
-        """What only several ranks launch."""
-        parts, out = _ints(4, 1, spec.hidden_size).float(), _ints(1, spec.hidden_size)
-        self.kernels.add_subtrees(parts, _ints(4), out.to(self.kernels.activation_dtype))
+    def every_expert_kernel(self, spec: ModelSpec, formats: Sequence[str]) -> None:
+        """Every tile in each format, with gate and without in turn, and what only several ranks launch."""
+        kernels, dtype, width = self.kernels, self.kernels.activation_dtype, spec.hidden_size
+        routing, x = (
+            Routing(8, 0, _ints(1, 1), _ints(1, 1).float(), _ints(1), _ints(2)),
+            _ints(1, width).to(dtype),
+        )
+        for kind in formats if dtype != torch.float32 else ():
+            weight = kernels.pack_experts([(inputs.matrix(kind, 128, width), None)], 1)
+            for index, listed in enumerate(GROUPED_TILES):
+                gate, out = (Gate(), _ints(1, 64).to(dtype)) if index % 2 else (None, _ints(1, 128).float())
+                if tile := fitted(listed, kernels.chip):
+                    kernels.expert_linear(x, weight, routing, gate, out, tile)
+        kernels.add_subtrees(_ints(4, 1, width).float(), _ints(4), x)
 
 
 def _ints(*shape: int) -> torch.Tensor:
@@ -169,7 +180,7 @@ def _check(spec: ModelSpec, dtype: str, chip: Chip, ptx_dir: Path | None) -> boo
     recompiled = [model.kernels.built[key][0].name for key in model.kernels.built.keys() - rehearsed]
     model.every_linear_tile()
     if spec.experts:
-        model.spread_mix(spec)
+        model.every_expert_kernel(spec, ["mxfp4", dtype, "shuffled"])
 
     print(f"\nsm_{chip.capability}, {dtype}\n")
     print("| kernel | tile | warps | registers | spilled bytes | shared bytes | tensor cores | faults |")

@@ -80,6 +80,8 @@ class Scheduler:
             if share and self._reserve_or_preempt(sequence, share):
                 shares.append((sequence, share))
                 budget -= share
+            elif share:
+                budget = 0  # It waits for blocks, and would only take them back from a newcomer.
 
         admissions: list[Admission] = []
         while budget and self.num_preemptions == preemptions and (admission := self._admit_next(budget)):

@@ -60,7 +60,7 @@ class WorkerGroup:
             self._config.dtype,
             len(loaded),
             loaded[0].description,
-            f"{self.num_blocks * self._config.block_size:,}",
+            f"{self._config.tokens_in(self.num_blocks):,}",
         )
 
     async def _load(self) -> list[Loaded]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import astuple
 
+import torch
 from torch import Tensor
 
 from seriatim.kernels.expert_tree import EXPERT_RANGES
@@ -40,6 +41,7 @@ class ExpertCalls(Launcher):
         blocks = min(
             rows, (rows + held * (tile.rows - 1)) // tile.rows
         )  # Each expert may end on a short one.
+        paired = weight.scales is not None and weight.scales.dtype == torch.int16
         self.launch(
             grouped.grouped_linear,
             (blocks * cdiv(weight.out_features, tile.columns),),
@@ -49,7 +51,7 @@ class ExpertCalls(Launcher):
             *(row_stride(x), row_stride(out)),
             REUSE=routing.ids.shape[1] if routing and gate else 1,
             GATED=gate is not None,
-            GROUP=weight.group_size,
+            GROUP=weight.group_size * (2 if paired else 1),
             SPAN=math.gcd(weight.group_size, linear.K_TILE.value),
             EXPERTS=power_of_two(held),
             ROWS=tile.rows,

@@ -18,10 +18,17 @@ _ZERO_POINT = tl.constexpr(ZERO_POINT_MASK)
 
 
 def pack(weight: FourBit, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Codes as [K tiles, out, 8] words, so that a tile is one stretch of memory. Scales as [groups, out]."""
+    """Codes as [K tiles, out, 8] words, so that a tile is one stretch of memory. Scales as [groups, out].
+
+    A K tile's two MXFP4 scales share an int16. After a load of single bytes, Triton would feed K to the older
+    matrix instruction in another order than to the newer.
+    """
+    scales = weight.scales
+    if scales.dtype == torch.uint8:
+        scales = torch.nn.functional.pad(scales, (0, scales.shape[1] % 2)).contiguous().view(torch.int16)
     words = torch.nn.functional.pad(weight.words, (0, -weight.words.shape[1] % _TILE_WORDS.value))
     tiled = words.view(len(words), -1, _TILE_WORDS.value).transpose(0, 1)
-    return tiled.contiguous().to(device), weight.scales.T.contiguous().to(device)
+    return tiled.contiguous().to(device), scales.T.contiguous().to(device)
 
 
 @triton.jit
@@ -50,7 +57,10 @@ def _widened(
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
-    """[columns, K_TILE] weights from input `start`, exact in float32. No group ends inside SPAN inputs."""
+    """[columns, K_TILE] weights from input `start`, exact in float32.
+
+    Each stored scale covers GROUP inputs, and no group ends inside SPAN inputs.
+    """
     live = (columns < num_columns)[:, None]
     offsets = tl.arange(0, _TILE_WORDS)[None, :]
     places = (start // K_TILE * num_columns + columns)[:, None] * _TILE_WORDS + offsets
@@ -58,16 +68,16 @@ def _widened(
     codes = packed[:, :, None] << (28 - 4 * tl.arange(0, 8))[None, None, :]
     codes = tl.reshape(codes, (columns.shape[0], K_TILE // SPAN, SPAN))  # Each is now at the top of its word.
     firsts = start + tl.arange(0, K_TILE // SPAN)[None, :] * SPAN
-    scale = tl.load(scales + firsts // GROUP * num_columns + columns[:, None], live & (firsts < depth), 0)[
-        :, :, None
-    ]
-    if scales.dtype.element_ty == tl.uint8:
+    scale = tl.load(scales + firsts // GROUP * num_columns + columns[:, None], live & (firsts < depth), 0)
+    if scales.dtype.element_ty == tl.int16:
         # With its sign, exponent and mantissa at their places in a float32, a code is 2^-126 of its value.
         values = ((codes >> 6) & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126
-        weights = values * (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        exponents = (scale.to(tl.int32) >> firsts // SPAN % 2 * 8) & 255
+        weights = values * (exponents << 23).to(tl.float32, bitcast=True)[:, :, None]
     else:
         # As the last bits of 2^23, which spares a conversion.
         values = ((codes >> 28) & 15 | 0x4B000000).to(tl.float32, bitcast=True)
+        scale = scale[:, :, None]
         zero = (scale & _ZERO_POINT | 0x4B000000).to(tl.float32, bitcast=True)
         weights = (values - zero) * (scale & (-1 - _ZERO_POINT)).to(tl.float32, bitcast=True)
     return tl.reshape(weights, (columns.shape[0], K_TILE))

@@ -1,24 +1,28 @@
 """Values from a config.json, checked as they are read."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from seriatim.workers.errors import StartupError
 
 Config = Mapping[str, Any]
+_LARGEST = 1e15
 
 
 def number(config: Config, key: str) -> float:
     value = config.get(key)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise StartupError(f"the model's config needs a positive number for {key}, not {value!r}")
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= _LARGEST:
+        raise StartupError(
+            f"the model's config needs a positive number, up to {_LARGEST:g}, for {key}, not {value!r}"
+        )
     return float(value)
 
 
 def size(config: Config, key: str) -> int:
     if not (value := number(config, key)).is_integer():
         raise StartupError(f"the model's config needs a whole number for {key}, not {value}")
+    if value >= 2**31:
+        raise StartupError(f"the model's config needs a number below 2^31 for {key}, not {value:g}")
     return int(value)
 
 

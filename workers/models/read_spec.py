@@ -29,6 +29,8 @@ OPTIONAL_KEYS = frozenset(
 
 def read_spec(config: Config) -> ModelSpec:
     architecture, family = _family(config)
+    if "sliding_window" in family.defaults and config.get("sliding_window", 0) is None:
+        raise StartupError("the model's config needs a sliding_window; layer_types says which layers use it")
     config = {**family.defaults, **{key: value for key, value in config.items() if value is not None}}
     for key, values in _PLAIN_VALUES.items():
         if key in config and config[key] not in values:

@@ -163,6 +163,17 @@ def test_a_windowed_table_gives_back_the_blocks_that_it_has_left():
     assert (held[0], max(held)) == (6 + 1, 10 + 3)
 
 
+def test_no_request_is_admitted_past_a_prompt_that_waits_for_blocks():
+    scheduler, worker = make(20, windows=(None, 2), max_num_batched_tokens=16)
+    for name, length, output in [("old", 16, 20), ("long", 32, 1), ("short", 1, 2)]:
+        scheduler.add(request(name, [len(name)] * length, output))
+    while scheduler.running or scheduler.waiting:
+        while len(scheduler.in_flight) < 2 and scheduler.plan():
+            pass
+        scheduler.commit(worker.execute(scheduler.in_flight[0]))
+    assert scheduler.num_preemptions <= 1
+
+
 def test_a_hit_falls_back_to_where_the_whole_window_is_still_cached():
     def cached_after_losing(*entries):
         scheduler, worker = make(windows=(None, 6))
