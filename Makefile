@@ -4,18 +4,20 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
-# Tests read a few Python files from this wheel. It is not installed, so any machine can take this build.
-GPTQ_ORACLE := auto-gptq==0.7.1 --python-version 3.11 --platform manylinux2014_x86_64
+FETCHED := $(VENV)/oracles/fetched
+# Tests read a few files from these wheels. None is installed, so any machine can take these builds.
+ORACLES := auto-gptq==0.7.1 litellm==1.114.2 trl==1.20.0 \
+	--python-version 3.11 --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64
 
 .PHONY: run test test-long lint bench
 
 run: $(INSTALLED)
 	exec $(BIN)/seriatim serve $(MODEL) $(ARGS)
 
-test: lint
+test: lint $(FETCHED)
 	$(BIN)/pytest $(ARGS)
 
-test-long: $(INSTALLED)
+test-long: $(FETCHED)
 	$(BIN)/pytest -m long --timeout 1800 $(ARGS)
 
 # mypy cannot follow setuptools' package-dir, so it gets a folder of links laid out as the wheel is.
@@ -33,5 +35,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Seriatim needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/pip download --quiet --no-deps --dest $(VENV)/oracles $(GPTQ_ORACLE)
+	touch $@
+
+$(FETCHED): Makefile | $(INSTALLED)
+	$(BIN)/pip download --quiet --no-deps --dest $(@D) $(ORACLES)
 	touch $@

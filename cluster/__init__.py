@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from seriatim.cluster.api.chat_types import ChatRequest as ChatRequest
     from seriatim.cluster.api.completion_types import Completion as Completion
     from seriatim.cluster.api.completion_types import CompletionRequest as CompletionRequest
+    from seriatim.cluster.api.responses_types import Response as Response
+    from seriatim.cluster.api.responses_types import ResponseEvent as ResponseEvent
+    from seriatim.cluster.api.responses_types import ResponsesRequest as ResponsesRequest
     from seriatim.cluster.app import build_app as build_app
     from seriatim.cluster.errors import RequestError as RequestError
     from seriatim.cluster.private_ray import local_ray as local_ray
@@ -21,6 +24,9 @@ _HOMES = {
     "Completion": "api.completion_types",
     "CompletionRequest": "api.completion_types",
     "RequestError": "errors",
+    "Response": "api.responses_types",
+    "ResponseEvent": "api.responses_types",
+    "ResponsesRequest": "api.responses_types",
     "Settings": "settings",
     "build_app": "app",
     "local_ray": "private_ray",

@@ -9,6 +9,7 @@ from ray import serve
 from seriatim.cluster.engine.deployment import Engine
 from seriatim.cluster.engine.placement import machine_has_gpu, with_device
 from seriatim.cluster.ingress import Ingress
+from seriatim.cluster.responses.deployment import ResponseStore
 from seriatim.cluster.settings import Settings
 
 # An ingress holds this many requests open, as many more may wait for it, and the rest get a 503.
@@ -39,5 +40,7 @@ def build_app(settings: Settings | Mapping[str, Any]) -> serve.Application:
         max_queued_requests=MAX_OPEN_REQUESTS,
         **shared,
     )
-    app: serve.Application = ingress.bind(settings, engine.bind(settings))
+    # Readers wait inside it, and must not keep a writer out. The ingress replicas bound how many there are.
+    store: Any = serve.deployment(ResponseStore, name="ResponseStore", max_ongoing_requests=1 << 20, **shared)
+    app: serve.Application = ingress.bind(settings, engine.bind(settings), store.bind(settings))
     return app

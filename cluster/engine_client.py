@@ -38,7 +38,7 @@ class EngineClient:
                     for chunk in await inbox.take():
                         self._fingerprint = chunk.fingerprint
                         events += reply.feed(chunk)
-                    stopped = [event.choice for event in events if isinstance(event.stop_reason, str)]
+                    stopped = [event.choice for event in events if event.is_cut]
                     cut_short |= bool(stopped)
                     for choice in stopped if reply.open_choices else ():
                         inbox.actor.close_choice.remote(request.request_id, choice)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_TYPES = {404: "not_found_error", 500: "server_error", 503: "server_error"}
+_TYPES = {404: "not_found_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 class RequestError(Exception):

@@ -3,15 +3,18 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import FastAPI
 from pydantic import BaseModel
 
 from seriatim.cluster.api.chat import ChatView
 from seriatim.cluster.api.chat_types import ChatCompletion, ChatCompletionChunk, ChatRequest
+from seriatim.cluster.api.choices_view import ChoicesView
 from seriatim.cluster.api.completion_types import Completion, CompletionRequest
 from seriatim.cluster.api.completions import CompletionView
+from seriatim.cluster.api.responses_service import ResponsesService
+from seriatim.cluster.api.responses_types import Response, ResponseEvent, ResponsesRequest
 from seriatim.cluster.api.routes import build_routes
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.service import Service
@@ -22,18 +25,24 @@ from seriatim.cluster.output.receiver import Receiver
 from seriatim.cluster.private_ray import keep_replica_on_loopback
 from seriatim.cluster.settings import Settings
 
+_View = TypeVar("_View", bound=View)
+
 
 class Ingress:
-    async def __init__(self, settings: Settings, engine: Any) -> None:  # type: ignore[misc]  # Serve awaits it.
+    async def __init__(self, settings: Settings, engine: Any, store: Any) -> None:  # type: ignore[misc]
+        """Serve awaits it."""
         keep_replica_on_loopback()
         receiver = Receiver()
         model = await asyncio.to_thread(ServedModel, settings)
         await asyncio.to_thread(model.grammars.start)
         status = await engine.status.remote()  # No route is served until the model can answer.
         self._service = Service(model, EngineClient(engine, receiver, status.fingerprint))
+        self._responses = ResponsesService(
+            self._service, lambda name, *given: getattr(store, name).remote(*given)
+        )
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_routes(self._service)
+        return build_routes(self._service, self._responses)
 
     async def chat(self, request: ChatRequest | Mapping[str, Any]) -> ChatCompletion:
         return ChatCompletion.model_validate(await self._whole(ChatRequest, ChatView, request))
@@ -55,21 +64,63 @@ class Ingress:
             async for chunk in chunks:
                 yield Completion.model_validate(chunk)
 
-    async def _whole(self, kind: Any, endpoint: Callable[..., View], request: Any) -> Json:
+    async def responses(self, request: ResponsesRequest | Mapping[str, Any]) -> Response:
+        view, _ = await self._responses.accept(request)
+        return Response.model_validate(await self._responses.whole(_unstreamed(view)))
+
+    async def responses_stream(
+        self, request: ResponsesRequest | Mapping[str, Any]
+    ) -> AsyncIterator[ResponseEvent]:
+        view, _ = await self._responses.accept(_streamed(request))
+        async with aclosing(_one_by_one(self._responses.stream(view))) as events:
+            async for event in events:
+                yield ResponseEvent.model_validate(event)
+
+    async def retrieve_response(self, response_id: str) -> Response:
+        return Response.model_validate(await self._responses.retrieve(str(response_id)))
+
+    async def resume_response(
+        self, response_id: str, starting_after: int = -1
+    ) -> AsyncIterator[ResponseEvent]:
+        if not isinstance(starting_after, int) or starting_after < -1:
+            raise bad_field("starting_after", "must be a whole number from -1")
+        async with aclosing(_one_by_one(self._responses.resume(str(response_id), starting_after))) as events:
+            async for event in events:
+                yield ResponseEvent.model_validate(event)
+
+    async def cancel_response(self, response_id: str) -> Response:
+        return Response.model_validate(await self._responses.cancel(str(response_id)))
+
+    async def delete_response(self, response_id: str) -> None:
+        await self._responses.delete(str(response_id))
+
+    async def _whole(self, kind: Any, endpoint: Callable[..., ChoicesView], request: Any) -> Json:
         view, _ = await self._service.accept(kind, endpoint, request)
-        if view.streamed:
-            raise bad_field("stream", "is true, so call the method that ends in _stream")
-        return await view.whole(self._service.events(view))
+        return await view.whole(self._service.events(_unstreamed(view)))
 
     async def _stream(
-        self, kind: Any, endpoint: Callable[..., View], request: Any
+        self, kind: Any, endpoint: Callable[..., ChoicesView], request: Any
     ) -> AsyncGenerator[Json, None]:
-        if isinstance(request, BaseModel):
-            request = request.model_copy(update={"stream": True})
-        elif isinstance(request, Mapping):
-            request = {**request, "stream": True}
-        view, _ = await self._service.accept(kind, endpoint, request)
-        async with aclosing(view.stream(self._service.events(view))) as batches:
-            async for batch in batches:
-                for chunk in batch:
-                    yield chunk
+        view, _ = await self._service.accept(kind, endpoint, _streamed(request))
+        async with aclosing(_one_by_one(view.stream(self._service.events(view)))) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+
+def _unstreamed(view: _View) -> _View:
+    if view.streamed:
+        raise bad_field("stream", "is true, so call the method that ends in _stream")
+    return view
+
+
+def _streamed(request: Any) -> Any:
+    if isinstance(request, BaseModel):
+        return request.model_copy(update={"stream": True})
+    return {**request, "stream": True} if isinstance(request, Mapping) else request
+
+
+async def _one_by_one(batches: AsyncGenerator[list[Json], None]) -> AsyncGenerator[Json, None]:
+    async with aclosing(batches):
+        async for batch in batches:
+            for each in batch:
+                yield each

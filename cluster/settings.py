@@ -97,6 +97,23 @@ class Settings(BaseModel):
     allow_control_tokens_in_messages: bool = Field(
         False, description="Read a control token's spelling in a message as that token, and not as text."
     )
+    reasoning_parser: Literal["auto", "none", "openai_gptoss", "qwen3", "deepseek_r1"] = Field(
+        "auto",
+        description="How the model marks its reasoning: openai_gptoss, qwen3, deepseek_r1 or none. "
+        "`auto` tells from its template and tokens.",
+    )
+    tool_call_parser: Literal["auto", "none", "openai", "hermes", "llama3_json", "granite"] = Field(
+        "auto",
+        description="How the model calls tools: openai, hermes, llama3_json, granite or none. "
+        "`auto` tells from its template and tokens.",
+    )
+    enable_auto_tool_choice: bool = Field(True, description="Let the model decide whether to call a tool.")
+    response_store_bytes: Count = Field(
+        512 << 20, description="The memory for stored responses. When it is full, the oldest go first."
+    )
+    response_store_ttl_s: float = Field(
+        3600, gt=0, description="Seconds for which a response stays stored once it has ended."
+    )
     structured_outputs_config: Annotated[StructuredOutputsConfig, BeforeValidator(_json_object)] = Field(
         default_factory=StructuredOutputsConfig,
         description="A JSON object. Its `disable_any_whitespace` puts all constrained JSON on one line.",

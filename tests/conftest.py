@@ -22,10 +22,10 @@ def checkpoint(tmp_path_factory):
     """The folder of a family's small checkpoint, built on first use."""
 
     @functools.cache
-    def folder(family, tokenizer=checkpoints.byte_level_tokenizer):
+    def folder(family, tokenizer):
         return checkpoints.build(tmp_path_factory.mktemp(family), family, tokenizer)
 
-    return folder
+    return lambda family, tokenizer=checkpoints.byte_level_tokenizer: folder(family, tokenizer)
 
 
 @pytest.fixture(scope="session")

@@ -1,22 +1,19 @@
 """/v1/chat/completions."""
 
 from seriatim.cluster.api.chat_types import ChatRequest
-from seriatim.cluster.api.conversation import render_conversation
-from seriatim.cluster.api.sampling import (
-    Budget,
-    check_choice_count,
-    check_top_count,
-    fit_prompt,
-    make_choices,
-)
+from seriatim.cluster.api.choices_view import ChoicesView
+from seriatim.cluster.api.conversation import chat_dialogue
+from seriatim.cluster.api.dialogue_view import DialogueView
+from seriatim.cluster.api.sampling import Budget, check_choice_count, check_top_count
 from seriatim.cluster.api.served_model import ServedModel
-from seriatim.cluster.api.view import Json, View
+from seriatim.cluster.api.view import Json
 from seriatim.cluster.errors import bad_field
+from seriatim.cluster.text.parsers.parser import Part
 from seriatim.cluster.text.pipeline import Delta
 
 
-class ChatView(View):
-    id_prefix = "chatcmpl"
+class ChatView(DialogueView, ChoicesView):
+    id_prefix = "chatcmpl-"
 
     def __init__(self, model: ServedModel, request: ChatRequest) -> None:
         if request.top_logprobs and not request.logprobs:
@@ -25,13 +22,15 @@ class ChatView(View):
         check_top_count(model, "top_logprobs", request.top_logprobs)
         check_top_count(model, "prompt_logprobs", request.prompt_logprobs)
         budget = Budget.of(request, request.max_tokens, model.defaults.max_new_tokens)
-        ids, date = render_conversation(model, request)
-        prompts = [fit_prompt(model, request, budget, ids, "messages")]
         logprobs = request.top_logprobs if request.logprobs else None
-        super().__init__(
-            model, request, make_choices(model, request, budget, prompts, logprobs, request.prompt_logprobs)
-        )
-        self._wants_logprobs, self._date = request.logprobs, date.isoformat()
+        super().__init__(model, request, chat_dialogue(request), budget, logprobs)
+        self._request = request
+
+    def _shows(self, delta: Delta) -> bool:
+        """Tokens that a parser has taken for framing, or holds, need no chunk unless they are listed."""
+        asked = self._request.logprobs or self._request.return_token_ids
+        said = any(part.kind != "reasoning" or self._request.include_reasoning for part in delta.parts or ())
+        return delta.parts is None or said or asked or delta.finish_reason is not None
 
     def _body(self, deltas: list[Delta], streamed: bool) -> Json:
         return {
@@ -42,10 +41,26 @@ class ChatView(View):
         }
 
     def _chat_choice(self, delta: Delta, streamed: bool) -> Json:
-        role = {} if delta.prompt is None else {"role": "assistant"}
-        has_logprobs = self._wants_logprobs and (delta.tokens or not streamed)
+        has_logprobs = self._request.logprobs and (delta.tokens or not streamed)
         return {
             **self._choice(delta),
-            "delta" if streamed else "message": {**role, "content": delta.text},
+            "delta" if streamed else "message": self._message(delta, streamed),
             "logprobs": self._formats.chat(delta.tokens) if has_logprobs else None,
         }
+
+    def _message(self, delta: Delta, streamed: bool) -> Json:
+        parts = delta.parts or ()
+        calls = [self._call(delta.choice, part, streamed) for part in parts if part.kind == "call"]
+        reasoning = "".join(part.text for part in parts if part.kind == "reasoning")
+        message: Json = {} if delta.prompt is None else {"role": "assistant"}
+        message["content"] = None if calls and not (delta.text or streamed) else delta.text
+        if reasoning and self._request.include_reasoning:
+            message["reasoning"] = message["reasoning_content"] = reasoning
+        return message | ({"tool_calls": calls} if calls else {})
+
+    def _call(self, choice: int, part: Part, streamed: bool) -> Json:
+        call: Json = {"index": part.call} if streamed else {}
+        if part.name is None:
+            return call | {"function": {"arguments": part.text}}
+        function = {"name": part.name, "arguments": part.text}
+        return call | {"id": self._call_id(choice, part.call), "type": "function", "function": function}

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from seriatim.cluster.api.fields import (
-    BOOKKEEPING,
     UNSUPPORTED,
     Fields,
     GenerationRequest,
@@ -17,9 +16,10 @@ from seriatim.cluster.api.fields import (
     ReplyEnvelope,
     TokenCount,
 )
+from seriatim.cluster.api.tools import MAX_TOOLS, ChatTool, ToolChoice, only_functions
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 UNSUPPORTED_IN_PROMPTS: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
     "functions": ([],),
     "documents": ([],),
     "chat_template": (),
@@ -53,49 +53,72 @@ class TextPart(Fields):
     text: str
 
 
+class CalledFunction(Fields):
+    bookkeeping = frozenset({"parsed_arguments"})
+
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class PastToolCall(Fields):
+    bookkeeping = frozenset({"index"})
+
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class Message(Fields):
     unsupported = {"audio": (), "function_call": ()}
-    bookkeeping = frozenset({"refusal", "annotations"})
+    bookkeeping = frozenset({"refusal", "annotations", "parsed"})
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[Annotated[TextPart, BeforeValidator(_text_part)]] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Items[dict[str, Any]] = []
+    tool_calls: Items[PastToolCall] = []
     tool_call_id: str | None = None
 
 
-class Conversation(Fields):
-    """The fields that decide a chat prompt."""
-
-    messages: Items[Message] = Field(min_length=1)
+class PromptOptions(Fields):
     add_generation_prompt: bool | None = None  # By default on, unless the final message is continued.
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     template_date: Annotated[datetime.date, BeforeValidator(_iso_date)] | None = None
 
+    @property
+    def opens_turn(self) -> bool:
+        return not self.continue_final_message and self.add_generation_prompt is not False
+
+
+class Conversation(PromptOptions):
+    """The fields that decide a chat prompt."""
+
+    messages: Items[Message] = Field(min_length=1)
+    tools: Items[Annotated[ChatTool, BeforeValidator(only_functions)]] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+
 
 class ChatRequest(GenerationRequest, Conversation):
     unsupported = {
         **UNSUPPORTED,
         **UNSUPPORTED_IN_PROMPTS,
-        "tool_choice": ("none", "auto"),
         "function_call": ("none", "auto"),
-        "reasoning_effort": (),
-        "include_reasoning": (True,),
         "verbosity": (),
         "modalities": (["text"],),
         "audio": (),
         "web_search_options": (),
         "echo": (False,),
     }
-    bookkeeping = BOOKKEEPING | {"parallel_tool_calls"}
 
     max_tokens: TokenCount | None = Field(None, ge=1)
     logprobs: Annotated[bool, BeforeValidator(_switch)] = False
     top_logprobs: Int = Field(0, ge=0)
+    include_reasoning: bool = True
 
 
 class TopLogprob(BaseModel):
@@ -112,9 +135,24 @@ class ChatLogprobs(BaseModel):
     content: list[TokenLogprob]
 
 
+class ReplyFunction(BaseModel):
+    name: str | None = None  # In a stream, only a call's first chunk has its name and its id.
+    arguments: str
+
+
+class ReplyToolCall(BaseModel):
+    index: int | None = None
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: ReplyFunction
+
+
 class ReplyMessage(BaseModel):
     role: Literal["assistant"] | None = None
-    content: str
+    content: str | None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ReplyToolCall] | None = None
 
 
 class ChatChoice(ReplyChoice):

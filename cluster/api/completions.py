@@ -2,7 +2,10 @@
 
 from typing import NamedTuple, cast
 
+from seriatim.cluster.api.choices_view import ChoicesView
 from seriatim.cluster.api.completion_types import CompletionRequest
+from seriatim.cluster.api.constraints import read_constraint
+from seriatim.cluster.api.reply_form import ReplyForm
 from seriatim.cluster.api.sampling import (
     Budget,
     check_choice_count,
@@ -11,7 +14,7 @@ from seriatim.cluster.api.sampling import (
     make_choices,
 )
 from seriatim.cluster.api.served_model import ServedModel
-from seriatim.cluster.api.view import Json, View
+from seriatim.cluster.api.view import Json
 from seriatim.cluster.text.pipeline import Delta
 from seriatim.workers.plan import TokenRecord
 
@@ -21,8 +24,8 @@ class _Echo(NamedTuple):
     offsets: list[int]  # Where each prompt token starts in it.
 
 
-class CompletionView(View):
-    id_prefix = "cmpl"
+class CompletionView(ChoicesView):
+    id_prefix = "cmpl-"
 
     def __init__(self, model: ServedModel, request: CompletionRequest) -> None:
         given = request.prompt
@@ -52,9 +55,8 @@ class CompletionView(View):
 
         counts = (request.prompt_logprobs, request.logprobs if request.echo else None)
         scored = max((count for count in counts if count is not None), default=None)
-        super().__init__(
-            model, request, make_choices(model, request, budget, prompts, request.logprobs, scored)
-        )
+        choices = make_choices(model, request, budget, prompts, request.logprobs, scored)
+        super().__init__(model, request, choices, ReplyForm(constraint=read_constraint(model, request)))
         self._request = request
 
     def _shows(self, delta: Delta) -> bool:

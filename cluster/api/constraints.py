@@ -6,6 +6,7 @@ from typing import Any
 
 from seriatim.cluster.api.fields import GenerationRequest, ResponseFormat
 from seriatim.cluster.api.parsing import check_json
+from seriatim.cluster.api.responses_types import ResponsesRequest
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.errors import bad_field
 from seriatim.cluster.grammar.constraint import Constraint, Kind
@@ -15,12 +16,15 @@ _ANY_OBJECT = {"type": "object"}
 _KINDS: tuple[Kind, ...] = ("json", "regex", "choice", "grammar")
 
 
+def has_fixed_whitespace(model: ServedModel, request: GenerationRequest) -> bool:
+    asked = bool(request.structured_outputs and request.structured_outputs.disable_any_whitespace)
+    return asked or model.settings.structured_outputs_config.disable_any_whitespace
+
+
 def read_constraint(model: ServedModel, request: GenerationRequest) -> Constraint | None:
-    options = request.structured_outputs
-    fixed = model.settings.structured_outputs_config.disable_any_whitespace
-    fixed |= bool(options and options.disable_any_whitespace)
+    options, fixed = request.structured_outputs, has_fixed_whitespace(model, request)
     constraints = [
-        Constraint(kind, _source(kind, value, param), fixed, param)
+        Constraint(kind, source_of(kind, value, param), fixed, param)
         for param, kind, value in _given(request)
         if value is not None
     ]
@@ -38,12 +42,14 @@ def read_constraint(model: ServedModel, request: GenerationRequest) -> Constrain
     first = constraints[0]
     if other := next((each for each in constraints if each != first), None):
         raise bad_field(other.param, f"cannot be combined with {first.param}; give one constraint")
-    if not model.eos_token_ids and not request.stop_token_ids:
-        raise bad_field(first.param, "needs an end token, and this model has none; give stop_token_ids")
     return first
 
 
 def _given(request: GenerationRequest) -> Iterator[tuple[str, Kind, Any]]:
+    if isinstance(request, ResponsesRequest) and (given := request.text.format).type != "text":
+        if given.type == "json_schema" and given.schema_ is None:
+            raise bad_field("text.format.schema", "is required when the type is json_schema")
+        yield "text.format.schema", "json", given.schema_ if given.type == "json_schema" else _ANY_OBJECT
     if request.response_format is not None:
         yield from _response_format(request.response_format)
     if (options := request.structured_outputs) is not None:
@@ -75,22 +81,22 @@ def _response_format(given: ResponseFormat) -> Iterator[tuple[str, Kind, Any]]:
         yield "response_format", "structural_tag", {name: getattr(given, name) for name in names}
 
 
-def _source(kind: Kind, value: Any, param: str) -> str:
+def source_of(kind: Kind, value: Any, param: str) -> str:
     if isinstance(value, str):
-        _check_size(value, param)
+        check_size(value, param)
         if kind in ("regex", "grammar"):
             return value
     try:
         if isinstance(value, str):
             check_json(value := json.loads(value), (param,))
-        return _check_size(
+        return check_size(
             json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")), param
         )
     except (ValueError, TypeError, RecursionError) as error:
         raise bad_field(param, f"is not valid JSON: {error}") from None
 
 
-def _check_size(text: str, param: str) -> str:
+def check_size(text: str, param: str) -> str:
     if len(text) > MAX_CONSTRAINT_CHARACTERS:
         raise bad_field(param, f"has {len(text)} characters, and the limit is {MAX_CONSTRAINT_CHARACTERS}")
     return text

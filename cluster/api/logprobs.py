@@ -25,7 +25,7 @@ class LogprobFormats:
                     entry(other, value, self._vocabulary.piece(other)) for other, value in record.top
                 ],
             }
-            for record, piece, _ in tokens
+            for record, piece, *_ in tokens
         ]
         return {"content": content}
 

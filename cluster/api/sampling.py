@@ -10,6 +10,7 @@ from seriatim.cluster.api.fields import MAX_CHOICES, GenerationRequest
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.engine.request import Choice
 from seriatim.cluster.errors import bad_field
+from seriatim.cluster.text.parsers.dialect import Syntax
 from seriatim.cluster.text.pipeline import TextOptions
 from seriatim.workers.params import MAX_BAD_WORD_TOKENS, SamplingParams
 
@@ -32,9 +33,13 @@ class Budget:
         return Budget(default or max_tokens)
 
 
-def text_options(request: GenerationRequest, constrained_by: str | None) -> TextOptions:
+def text_options(
+    request: GenerationRequest, constrained_by: str | None, syntax: Syntax | None
+) -> TextOptions:
     stop = (request.stop,) if isinstance(request.stop, str) else tuple(request.stop)
-    return TextOptions(stop, request.include_stop_str_in_output, request.skip_special_tokens, constrained_by)
+    return TextOptions(
+        stop, request.include_stop_str_in_output, request.skip_special_tokens, constrained_by, syntax
+    )
 
 
 def check_choice_count(request: GenerationRequest, num_prompts: int) -> None:

@@ -10,6 +10,7 @@ from seriatim.cluster.checkpoint import open_checkpoint
 from seriatim.cluster.errors import RequestError, bad_field
 from seriatim.cluster.grammar.compiler import GrammarCompiler
 from seriatim.cluster.settings import Settings
+from seriatim.cluster.text.parsers.dialect import CALL, RETURN, read_dialect
 from seriatim.cluster.text.tokenizer import Tokenizer
 from seriatim.workers.grammar.compiled import Alphabet
 
@@ -26,7 +27,19 @@ class ServedModel:
         )
         self.max_logprobs = min(settings.max_logprobs, self.vocab_size)
         self.vocab_limit = min(self.vocab_size, len(self.vocabulary.pieces))
-        named = checkpoint.eos_token_ids | {self.tokenizer.eos_token_id}
+        template = self.tokenizer.tool_template
+        added = {
+            spelling: token
+            for spelling, token in self.tokenizer.added_tokens.items()
+            if token < self.vocab_size
+        }
+        self.dialect = read_dialect(
+            template.text if template else "", added, settings.reasoning_parser, settings.tool_call_parser
+        )
+        named = checkpoint.eos_token_ids | {
+            self.tokenizer.eos_token_id,
+            *map(self.dialect.markers.get, (CALL, RETURN)),
+        }
         self.eos_token_ids = frozenset(t for t in named if t is not None and 0 <= t < self.vocab_size)
         alphabet = Alphabet.of(self.vocabulary.pieces[: self.vocab_limit], self.vocabulary.special_ids)
         self.grammars = GrammarCompiler(alphabet, settings.grammar_timeout_s)
@@ -35,6 +48,8 @@ class ServedModel:
             (
                 self.tokenizer.digest,
                 self.defaults,
+                self.dialect,
+                bool(settings.chat_template) and self.dialect.is_harmony,
                 sorted(self.eos_token_ids),
                 settings.allow_control_tokens_in_messages,
                 settings.structured_outputs_config.disable_any_whitespace,

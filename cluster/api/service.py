@@ -13,7 +13,7 @@ from seriatim.cluster.api.view import Events, View
 from seriatim.cluster.errors import RequestError
 from seriatim.cluster.grammar.constraint import Constraint
 from seriatim.cluster.log import logger
-from seriatim.cluster.text.pipeline import Token
+from seriatim.cluster.text.pipeline import Delta, join
 from seriatim.cluster.text.reply import Reply
 
 _Request = TypeVar("_Request", bound=ModelRequest)
@@ -48,29 +48,55 @@ class Service:
             logger.warning("Ignored unknown fields in a request: %r", unknown)
         return result, unknown
 
-    def events(self, view: View) -> Events:
-        if view.constraint is None:
-            return self.source.events(view.reply)
-        return self._constrained_events(view.reply, view.constraint)
+    async def compile(self, view: View) -> None:
+        """Give the request its grammar, if it needs one, or raise for one that cannot be enforced."""
+        reply, constraint = view.reply, view.form.constraint
+        if constraint is not None and reply.request.grammar is None:
+            reply.request = replace(reply.request, grammar=await self.model.grammars.compile(constraint))
 
-    async def _constrained_events(self, reply: Reply, constraint: Constraint) -> Events:
+    def events(self, view: View) -> Events:
+        return self.source.events(view.reply) if view.form.constraint is None else self._checked_events(view)
+
+    async def _checked_events(self, view: View) -> Events:
         """A choice's finish is passed on only once its answer is known to match."""
-        grammar = await self.model.grammars.compile(constraint)
-        reply.request = replace(reply.request, grammar=grammar)
-        answers: list[list[Token]] = [[] for _ in reply.request.choices]
+        await self.compile(view)
+        reply = view.reply
+        said: list[list[Delta]] = [[] for _ in reply.request.choices]
         async with aclosing(self.source.events(reply)) as events:
             async for deltas in events:
                 for index, delta in enumerate(deltas):
-                    answers[delta.choice] += delta.tokens
-                    if delta.finish_reason != "stop" or isinstance(delta.stop_reason, str):
+                    said[delta.choice].append(delta)
+                    if delta.finish_reason in (None, "length") or delta.is_cut:
                         continue
-                    tokens = answers[delta.choice]
-                    text = b"".join(token.piece for token in tokens[:-1]).decode(errors="replace")
-                    ids = [token.record.token_id for token in tokens]
                     try:
-                        await self.model.grammars.check(constraint, grammar, text, ids)
+                        await self._check(view, join(said[delta.choice]))
                     except RequestError as error:
                         logger.error("%s failed its check: %r", reply.request.request_id, error.message)
                         yield deltas[:index]
                         raise
                 yield deltas
+
+    async def _check(self, view: View, whole: Delta) -> None:
+        """JSON in a framed reply is judged as the client will get it, after parsing."""
+        (_, constraint, rules), check = view.form, self.model.grammars.check
+        if constraint is None or (grammar := view.reply.request.grammar) is None:
+            return
+        text = b"".join(token.piece for token in whole.tokens[:-1]).decode(errors="replace")
+        await check(constraint, grammar, text, [token.record.token_id for token in whole.tokens])
+        if rules is None:
+            return
+        calls = [part for part in whole.parts or () if part.kind == "call"]
+        schemas = {tool.name: Constraint("json", tool.schema, param=tool.param) for tool in rules.tools}
+        for call in calls:
+            await check(schemas[str(call.name)], grammar, call.text, ())
+        if rules.answer and rules.answer.kind in ("json", "choice") and not calls:
+            await check(rules.answer, grammar, whole.text, ())
+
+
+def as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    logger.error("A request failed unexpectedly", exc_info=error)
+    return RequestError(
+        f"internal error ({type(error).__name__}); the server's log has the details", status=500
+    )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from seriatim.cluster.api.chat_types import UNSUPPORTED_IN_PROMPTS, Conversation
-from seriatim.cluster.api.conversation import render_conversation
+from seriatim.cluster.api.conversation import chat_dialogue, render
 from seriatim.cluster.api.fields import Items, ModelRequest, TokenId
 from seriatim.cluster.api.served_model import ServedModel
 
@@ -29,7 +29,7 @@ def tokenize(model: ServedModel, request: TokenizeTextRequest | TokenizeChatRequ
     if isinstance(request, TokenizeTextRequest):
         ids = model.tokenizer.encode(model.bounded("prompt", request.prompt), request.add_special_tokens)
     else:
-        ids, _ = render_conversation(model, request)
+        ids = render(model, chat_dialogue(request)).ids
     spellings = [model.tokenizer.spelling(token) for token in ids] if request.return_token_strs else None
     return {"count": len(ids), "max_model_len": model.max_model_len, "tokens": ids, "token_strs": spellings}
 

@@ -22,6 +22,8 @@ IDLE_FLAGS = {
     "--disable-custom-all-reduce": (False, "ranks never all-reduce"),
     "--guided-decoding-backend": (True, _OWN_ENGINE),
     "--structured-outputs-config.backend": (True, _OWN_ENGINE),
+    "--enable-reasoning": (False, "reasoning is parsed unless --reasoning-parser is none"),
+    "--exclude-tools-when-tool-choice-none": (False, "they are always left out then"),
     "--swap-space": (True, "a preempted sequence is computed again, not swapped"),
     "--enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),
     "--no-enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),

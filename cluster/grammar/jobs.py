@@ -19,6 +19,8 @@ import xgrammar
 
 from seriatim.cluster.grammar import json_grammar, notation
 from seriatim.cluster.grammar.constraint import Constraint, Refusal
+from seriatim.cluster.grammar.reply_grammar import ReplyGrammar
+from seriatim.cluster.grammar.reply_rules import ReplyRules
 from seriatim.cluster.grammar.schema import Schema
 from seriatim.cluster.grammar.simplify import Simplified
 from seriatim.cluster.grammar.structural_tag import StructuralTag
@@ -32,21 +34,25 @@ _LLGUIDANCE_BYTES = 2 << 20  # What a matcher is taken to hold, beside a multipl
 _TRIAL_TOKENS = 64
 # Otherwise it allows only one spelling of text that is certain, which bad_words could then rule out.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
-_EBNF_RULE = re.compile(r"^\s*[\w.-]+\s*::=", re.MULTILINE)
 
 Built = tuple[Literal["xgrammar", "llguidance"], str]
 
 
 def compile_constraint(tables: Tables, constraint: Constraint) -> CompiledGrammar:
     named: set[int] = set()
+    markers: tuple[int, ...] = ()
     source, fixed = constraint.source, constraint.fixed_whitespace
     if constraint.kind == "json":
         engine, built = _json(tables, Simplified(Schema(json.loads(source))), fixed)
+    elif constraint.kind == "reply":  # llguidance compiles each request's own tools at once.
+        rules = ReplyRules.from_json(source)
+        markers = tuple(rules.dialect.markers.values())
+        engine, built = _llguidance(ReplyGrammar(rules, fixed, tables.first_slot).as_lark())
     elif constraint.kind == "regex":  # xgrammar misreads `.`, anchors and escapes, and is slow on counts.
         engine, built = _llguidance(f"start: {notation.in_lark(source)}")
     elif constraint.kind == "choice":
         engine, built = _choice(tables, json.loads(source))
-    elif constraint.kind == "grammar" and _EBNF_RULE.search(source):
+    elif constraint.kind == "grammar" and notation.is_ebnf(source):
         engine, built = _xgrammar(tables, source)
     elif constraint.kind == "grammar":
         engine, built = _llguidance(notation.lark_with_start(source), is_users=True)
@@ -67,6 +73,7 @@ def compile_constraint(tables: Tables, constraint: Constraint) -> CompiledGramma
         ),
         can_stall=engine == "xgrammar" and free_form,
         alphabet=tables.alphabet,
+        marker_ids=markers,
     )
     _try_out(tables, tables.load(compiled))
     return compiled
@@ -74,7 +81,7 @@ def compile_constraint(tables: Tables, constraint: Constraint) -> CompiledGramma
 
 def _choice(tables: Tables, choices: list[str]) -> Built:
     if len(choices) > json_grammar.MOST_SMALL_VALUES:
-        literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+        literals = " | ".join(map(notation.literal, choices))
         return _llguidance(f"start: CHOICE\nCHOICE: {literals}")
     escaped = ("".join(f"\\U{ord(char):08x}" for char in choice) for choice in choices)
     return _xgrammar(tables, "root ::= " + " | ".join(f'"{each}"' for each in escaped))

@@ -1,5 +1,6 @@
 """Regexes and Lark as users write them, respelt for the engines."""
 
+import json
 import re
 
 import llguidance
@@ -15,6 +16,14 @@ _RESPELT = {r"\Z": r"\z", r"\<": "<", r"\>": ">", "{": r"\{", "}": r"\}"}
 _RESPELT_IN_CLASS = {r"\<": "<", r"\>": ">", r"\b": r"\x08", "[": r"\[", "&": r"\&", "~": r"\~"}
 # No engine looks ahead. These are the lookaheads of zod's email and pydantic's Decimal, as plain patterns.
 _LOOKAHEADS = {r"(?!\.)": "^[^.]", r"(?!.*\.\.)": r"^\.?([^.]+\.?)*$", r"(?!^[-+.]*$)": "[^-+.]"}
+
+
+def is_ebnf(grammar: str) -> bool:
+    return bool(re.search(r"(?m)^\s*[\w.-]+\s*::=", grammar))
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def in_rust(pattern: str) -> str:

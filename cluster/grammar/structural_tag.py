@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from seriatim.cluster.grammar.constraint import Refusal, refuse, step
 from seriatim.cluster.grammar.json_grammar import as_ebnf, as_lark, is_plain
-from seriatim.cluster.grammar.notation import in_lark, in_xgrammar
+from seriatim.cluster.grammar.notation import in_lark, in_xgrammar, literal
 from seriatim.cluster.grammar.schema import Schema
 from seriatim.cluster.grammar.simplify import Simplified
 
@@ -87,7 +87,7 @@ class StructuralTag:
         """Free text or a regex would swallow what follows it, so it has to be `last` or fill a tag."""
         kind = part["type"]
         if kind == "const_string":
-            return _literal(part["value"])
+            return literal(part["value"])
         if kind == "regex" and last:
             return in_lark(part["pattern"])
         if kind == "json_schema":
@@ -109,7 +109,7 @@ class StructuralTag:
             return self._tag(part)
         if kind == "tags_with_separator":
             tags = self._rule(" | ".join(map(self._tag, part["tags"])))
-            more = "" if part["stop_after_first"] else f"({_literal(part['separator'])} {tags})*"
+            more = "" if part["stop_after_first"] else f"({literal(part['separator'])} {tags})*"
             return f"({tags} {more}){'' if part['at_least_one'] else '?'}"
         if last and _is_free(part):
             return "TEXT" if kind == "any_text" else self._triggered(part)
@@ -125,7 +125,7 @@ class StructuralTag:
         ends = tag["end"] if isinstance(tag["end"], list) else [tag["end"]]
         if not all(isinstance(marker, str) for marker in (tag["begin"], *ends)):
             raise self._cannot_mix(tag)
-        begin, end = _literal(tag["begin"][len(trigger) :]), f"({' | '.join(map(_literal, ends))})"
+        begin, end = literal(tag["begin"][len(trigger) :]), f"({' | '.join(map(literal, ends))})"
         if tag["content"]["type"] == "any_text" and _is_free(tag["content"]) and all(ends):
             return f"({begin} {self._rule(f'TEXT {end}', '[lazy]')})"
         if tag["content"]["type"] == "regex" and all(ends):
@@ -139,7 +139,7 @@ class StructuralTag:
             begin = tag["begin"] if isinstance(tag["begin"], str) else ""
             if len(triggers := [each for each in part["triggers"] if each and begin.startswith(each)]) != 1:
                 raise refuse("begin", self._paths[id(tag)], "must start with exactly one of the triggers")
-            trigger, rest = _literal(triggers[0]), self._rule(self._tag(tag, triggers[0]))
+            trigger, rest = literal(triggers[0]), self._rule(self._tag(tag, triggers[0]))
             opening.append(f"{trigger} {rest}")
             later.append(f"{self._rule(f'TEXT {trigger}', '[lazy]')} {rest}")
         first, more = f"({' | '.join(opening)})", f"({' | '.join(later)})"
@@ -151,10 +151,6 @@ class StructuralTag:
 def _is_free(part: Format) -> bool:
     limited = part.get("excludes") or part.keys() & {"max_tokens", "max_chars"}
     return part["type"] in ("any_text", "triggered_tags") and not limited
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 def _validated(given: Any) -> Format:

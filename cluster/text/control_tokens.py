@@ -5,6 +5,7 @@ its own. They are then renamed to aliases, the users' text is put back, and the 
 once by a copy of the tokenizer that knows the control tokens only by their aliases.
 """
 
+import dataclasses
 import re
 import secrets
 from collections.abc import Iterable
@@ -31,9 +32,11 @@ class ControlTokens:
         self._placeholders = re.compile(rf"{self._hidden}(\d{{8}})")
 
     def hide(self, value: Any) -> Any:
-        """JSON data with every spelling replaced."""
+        """JSON data, or dataclasses of it, with every spelling replaced."""
         if isinstance(value, str):
             return self._spellings.sub(lambda match: f"{self._hidden}{self._ids[match[0]]:08}", value)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return dataclasses.replace(value, **{name: self.hide(each) for name, each in vars(value).items()})
         if isinstance(value, dict):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,10 +1,14 @@
-"""One choice's text, made one token record at a time: bytes, then UTF-8, then stop strings, then events."""
+"""One choice's text, made one token record at a time: bytes, UTF-8, stop strings, a parser, events."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from seriatim.cluster.text.parsers.dialect import Syntax
+from seriatim.cluster.text.parsers.harmony import HarmonyParser
+from seriatim.cluster.text.parsers.parser import FINISH, Parser, Part, Section, merged
+from seriatim.cluster.text.parsers.tagged import TaggedParser
 from seriatim.cluster.text.stops import StopMatch, StopMatcher
 from seriatim.cluster.text.vocabulary import Vocabulary, utf8_decoder
 from seriatim.workers.params import SamplingParams
@@ -18,31 +22,36 @@ class TextOptions:
     skip_special_tokens: bool = True
     # The field that gave a constraint. A control token before the end is then one that its grammar names.
     constrained_by: str | None = None
+    syntax: Syntax | None = None  # With none, all the text is content.
 
 
 class Token(NamedTuple):
     record: TokenRecord
     piece: bytes  # What it adds to the text: nothing, if it is not printed.
     offset: int  # The character of the choice's text at which it starts.
+    section: Section = "content"
 
 
 class Delta(NamedTuple):
-    """A step forward in one choice. Its text is that of its tokens, so the two are never out of step."""
+    """A step forward in one choice. With no parser its text is that of its tokens, and a parser may lag."""
 
     choice: int
-    text: str = ""
+    text: str = ""  # Of the content.
     tokens: tuple[Token, ...] = ()
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
     stop_reason: str | int | None = None
     # Set on a choice's first event, and only there: the prompt's records, if it was scored.
     prompt: tuple[TokenRecord, ...] | None = None
+    parts: tuple[Part, ...] | None = None  # What a parser made of it, the content too.
+    is_cut: bool = False  # The text ended the choice, and the model does not know.
 
 
 def join(deltas: Iterable[Delta]) -> Delta:
     """All of one choice's events as a single one. A non-streamed reply is made of these."""
     events = list(deltas)
     text, tokens = "".join(e.text for e in events), tuple(token for e in events for token in e.tokens)
-    return events[-1]._replace(text=text, tokens=tokens, prompt=events[0].prompt)
+    parts = None if events[-1].parts is None else merged(part for e in events for part in e.parts or ())
+    return events[-1]._replace(text=text, tokens=tokens, prompt=events[0].prompt, parts=parts)
 
 
 class _Held(NamedTuple):
@@ -62,11 +71,20 @@ class TextPipeline:
         self._decoder, self._stops = utf8_decoder(), StopMatcher(options.stop)
         self._held: deque[_Held] = deque()
         self._length = self._num_records = 0
+        self._markers: dict[int, str] = {}
+        self._parser: Parser | None = None
+        if syntax := options.syntax:
+            self._markers = {token: marker for marker, token in syntax.dialect.markers.items()}
+            unprinted = self._markers.keys() & vocabulary.special_ids if options.skip_special_tokens else ()
+            kind = HarmonyParser if syntax.dialect.is_harmony else TaggedParser
+            self._parser = kind(syntax, frozenset(map(self._markers.__getitem__, unprinted)))
 
     def feed(self, record: TokenRecord) -> Delta | None:
         piece = self._piece(record)
         unfinished = self._decoder.getstate()[0]
-        text = self._decoder.decode(piece, final=record.finish is not None)
+        text = self._decoder.decode(
+            piece, final=record.finish is not None or record.token_id in self._markers
+        )
         # Bytes left by earlier tokens may prove to be no character, whose U+FFFD then comes first.
         offset = self._length + bool(unfinished and text[:1] == "\ufffd" and not _continues(piece))
         self._length += len(text)
@@ -78,20 +96,22 @@ class TextPipeline:
             return self._cut(match)
         if record.finish is not None:
             named = record.finish == "stop" and record.token_id in self._params.stop_token_ids
-            return self._release(len(self._held))._replace(
-                finish_reason=record.finish, stop_reason=record.token_id if named else None
+            ending = Delta(
+                self._choice, finish_reason=record.finish, stop_reason=record.token_id if named else None
             )
+            return self._release(self._held, ending)
         count, safe_length = 0, self._stops.safe_length
         for index, held in enumerate(self._held, 1):
             if held.end > safe_length:
                 break
             count = index if held.whole else count
-        return self._release(count) if count else None
+        return self._release([self._held.popleft() for _ in range(count)]) if count else None
 
     def _piece(self, record: TokenRecord) -> bytes:
         if record.finish == "stop" and not self._options.include_stop:
             return b""
         named = self._options.constrained_by is not None and record.finish != "stop"
+        named &= record.token_id not in self._markers
         if (
             self._options.skip_special_tokens
             and not named
@@ -103,15 +123,45 @@ class TextPipeline:
     def _cut(self, match: StopMatch) -> Delta:
         """End the text at the stop. Tokens that start at the cut or after it go with the text they held."""
         cut = match.end if self._options.include_stop else match.start
-        text = "".join(held.text for held in self._held)
-        tokens = tuple(held.token for held in self._held if held.token.offset < cut)
-        return Delta(self._choice, text[: cut - (self._length - len(text))], tokens, "stop", match.stop)
+        kept = [
+            held._replace(text=held.text[: max(0, len(held.text) - (held.end - cut))]) for held in self._held
+        ]
+        ending = Delta(self._choice, finish_reason="stop", stop_reason=match.stop, is_cut=True)
+        return self._release(kept, ending, sum(held.token.offset < cut for held in kept))
 
-    def _release(self, count: int) -> Delta:
-        released = [self._held.popleft() for _ in range(count)]
-        return Delta(
-            self._choice, "".join(held.text for held in released), tuple(held.token for held in released)
-        )
+    def _release(self, held: Sequence[_Held], ending: Delta | None = None, count: int | None = None) -> Delta:
+        """All the text, and the first `count` tokens. Broken bytes show only in a later token's text."""
+        delta, listed = ending or Delta(self._choice), held[:count] if count is not None else held
+        if self._parser is None:
+            return delta._replace(
+                text="".join(each.text for each in held), tokens=tuple(each.token for each in listed)
+            )
+        tail = "".join(each.text for each in held[len(listed) :]) if count is not None else ""
+        return self._parse(self._parser, listed, tail, delta)
+
+    def _parse(self, parser: Parser, held: Sequence[_Held], tail: str, delta: Delta) -> Delta:
+        tokens, parts = list[Token](), list[Part]()
+        for token, text, *_ in held:
+            before, marker = parser.section, self._markers.get(token.record.token_id)
+            parts += (
+                own := parser.feed([*text.removesuffix(token.piece.decode()), marker] if marker else text)
+            )
+            section = parser.section if parser.is_holding or not text else "framing"
+            section = "content" if any(part.kind == "content" for part in own) else section
+            tokens.append(
+                token._replace(section="reasoning" if "reasoning" in (before, parser.section) else section)
+            )
+            if parser.is_done and token.record.finish is None:
+                delta, tail = Delta(self._choice, finish_reason="stop", is_cut=True), ""
+                break
+        if delta.finish_reason is not None:
+            parts += parser.feed([*tail, FINISH])
+            if parser.num_whole_calls < parser.num_calls:
+                delta = delta._replace(finish_reason="length")
+            elif parser.is_done or (parser.num_calls and delta.finish_reason == "stop"):
+                delta = delta._replace(finish_reason="tool_calls")
+        text = "".join(part.text for part in parts if part.kind == "content")
+        return delta._replace(text=text, tokens=tuple(tokens), parts=merged(parts))
 
 
 def _continues(piece: bytes) -> bool:

@@ -1,6 +1,7 @@
 """Chat templates, rendered by transformers with the date as an input."""
 
 import datetime
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,11 @@ class ChatTemplate:
 
         self._source, self._special_tokens = _PINNED_CLOCK + source, special_tokens
         self.knows_developer_role = "developer" in source
+        self.knows_tools, self.knows_tool_calls = (
+            bool(re.search(r"\btools\b", source)),
+            "tool_calls" in source,
+        )
+        self.speaks_harmony, self.text = "<|channel|>" in source, source
         try:
             self.render([{"role": "user", "content": ""}], datetime.date.today())
         except TemplateSyntaxError as error:

@@ -45,13 +45,27 @@ class Tokenizer:
         self._backend.no_padding()
         self.vocabulary = read_vocabulary(self._backend)
         self.control_tokens = ControlTokens(self._backend, loaded.unk_token_id)
+        self.added_tokens = {
+            token.content: i for i, token in self._backend.get_added_tokens_decoder().items()
+        }
         self.eos_token_id: int | None = loaded.eos_token_id
 
         template = read_template(chat_template) if chat_template else loaded.chat_template
-        template = template.get("default") if isinstance(template, dict) else template
+        by_name = template if isinstance(template, dict) else {"default": template}
+        template, for_tools = by_name.get("default"), by_name.get("tool_use")
         self.template = ChatTemplate(template, loaded.special_tokens_map) if template else None
+        # Hermes keeps a second template for conversations with tools.
+        self.tool_template = (
+            ChatTemplate(for_tools, loaded.special_tokens_map) if for_tools else self.template
+        )
         libraries = [version(name) for name in ("tokenizers", "transformers", "jinja2")]
-        identity = (libraries, self._backend.to_str(), template, sorted(loaded.special_tokens_map.items()))
+        identity = (
+            libraries,
+            self._backend.to_str(),
+            template,
+            for_tools,
+            sorted(loaded.special_tokens_map.items()),
+        )
         self.digest = hashlib.sha256(ascii(identity).encode()).hexdigest()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:

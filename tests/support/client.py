@@ -1,23 +1,19 @@
 """One small client for a real server and for the same routes in this process."""
 
 import asyncio
+import copy
 import json
 
 import httpx
 
+from tests.support.responses import RESPONSES, events_in, final_of
+from tests.support.strict_json import strict_json
+
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 
-def _refuse_constant(name):
-    raise AssertionError(f"{name} is not JSON")
-
-
-def strict_json(text):
-    return json.loads(text, parse_constant=_refuse_constant)
-
-
 def route_of(body):
-    return CHAT if "messages" in body else COMPLETIONS
+    return CHAT if "messages" in body else RESPONSES if "input" in body else COMPLETIONS
 
 
 def user(text):
@@ -43,6 +39,17 @@ def collect(chunks):
             choice = choices.setdefault(part["index"], {})
             assert choice.get("finish_reason") is None, "a chunk came after the finish"
             _merge(choice, {"message" if key == "delta" else key: value for key, value in part.items()})
+    for message in (
+        choice["message"] for choice in choices.values() if "tool_calls" in choice.get("message", ())
+    ):
+        calls = {}
+        for part in message["tool_calls"]:
+            _merge(
+                calls.setdefault(part["index"], {}),
+                {key: each for key, each in part.items() if key != "index"},
+            )
+        assert list(calls) == list(range(len(calls)))
+        message["tool_calls"], message["content"] = list(calls.values()), message["content"] or None
     reply["object"] = reply["object"].removesuffix(".chunk")
     return {**reply, "choices": [choices[index] for index in sorted(choices)]}
 
@@ -50,11 +57,16 @@ def collect(chunks):
 def _merge(total, part):
     for key, value in part.items():
         if total.get(key) is None:
-            total[key] = value
+            total[key] = copy.deepcopy(value)
         elif isinstance(value, dict):
             _merge(total[key], value)
         elif isinstance(value, str | list):
             total[key] = total[key] + value
+
+
+def _collected(response):
+    is_chunks = not response.url.path.endswith(RESPONSES)
+    return collect(events_of(response)) if is_chunks else final_of(events_in(response))
 
 
 def text_of(reply, index=0):
@@ -102,4 +114,4 @@ class Client:
         responses = asyncio.run(send_all())
         for response in responses:
             assert response.status_code == 200, response.text
-        return [collect(events_of(r)) if stream else strict_json(r.text) for r in responses]
+        return [_collected(r) if stream else strict_json(r.text) for r in responses]

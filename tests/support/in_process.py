@@ -1,13 +1,16 @@
 """The real routes with no Ray, over a real model or a scripted one."""
 
 import asyncio
+import itertools
 
+from seriatim.cluster.api.responses_service import ResponsesService
 from seriatim.cluster.api.routes import build_routes
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.service import Service
 from seriatim.cluster.checkpoint import open_checkpoint
 from seriatim.cluster.engine.local import LocalEngine
 from seriatim.cluster.output.chunk import Chunk
+from seriatim.cluster.responses.store import Store
 from seriatim.cluster.settings import Settings
 from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.workers.cache_size import Room, count_blocks
@@ -74,7 +77,7 @@ class ModelSource:
 
 
 class ScriptedSource:
-    """A model that says `tokens`, `group` at a time, and then raises `error` if one is set."""
+    """A model that says `tokens`, in groups of a size or of sizes in turn, and then raises any `error`."""
 
     def __init__(self):
         self.tokens, self.group, self.error, self.requests = [], 1, None, []
@@ -83,10 +86,16 @@ class ScriptedSource:
         self.requests.append(reply.request)
         for index, choice in enumerate(reply.request.choices):
             records = self._records(choice.params)
-            for start in range(0, len(records), self.group):
-                yield reply.feed(Chunk("", 0, index, start, tuple(records[start : start + self.group])))
+            start, sizes = 0, itertools.cycle(self.group if isinstance(self.group, list) else [self.group])
+            while group := tuple(records[start : start + next(sizes)]):
+                await self.pace(start)
+                yield reply.feed(Chunk("", 0, index, start, group))
+                start += len(group)
         if self.error:
             raise self.error
+
+    async def pace(self, position):
+        pass
 
     def _records(self, params):
         records = []
@@ -106,10 +115,13 @@ class InProcess(Client):
         settings = Settings(model=str(model), served_model_name="tiny", **settings)
         self.model, self.source = ServedModel(settings), source or ModelSource(local_engine(settings))
         self.model.grammars = _COMPILERS.setdefault(
-            (self.model.tokenizer.digest, self.model.vocab_limit, settings.grammar_timeout_s),
+            (tuple(self.model.vocabulary.pieces), self.model.vocab_limit, settings.grammar_timeout_s),
             self.model.grammars,
         )
-        super().__init__(app=build_routes(Service(self.model, self.source)))
+        self.now, service = 0.0, Service(self.model, self.source)
+        self.store = Store(settings.response_store_bytes, settings.response_store_ttl_s, lambda: self.now)
+        responses = ResponsesService(service, lambda name, *given: getattr(self.store, name)(*given))
+        super().__init__(app=build_routes(service, responses))
 
     def num_preemptions(self):
         return self.source.engine.scheduler.num_preemptions

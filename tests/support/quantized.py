@@ -4,14 +4,13 @@ import importlib
 import json
 import shutil
 import sys
-from pathlib import Path
 from types import ModuleType
 
-import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from seriatim.kernels.matrices import FourBit, int4_scales
+from tests.support.wheels import wheel
 
 
 def rewrite(folder, convert, quantization):
@@ -117,13 +116,10 @@ def random_matrix(kind, columns, depth):
 
 def autogptq(module):
     """A module of AutoGPTQ's, straight from its wheel. The package itself would import much that we lack."""
-    wheels = list(Path(sys.prefix, "oracles").glob("auto_gptq-*.whl"))
-    if not wheels:
-        pytest.skip("needs the AutoGPTQ wheel that `make test` fetches")
     parts = f"auto_gptq.{module}".split(".")
     for depth in range(1, len(parts)):
         package = sys.modules.setdefault(name := ".".join(parts[:depth]), ModuleType(name))
-        package.__path__ = ["/".join([str(wheels[0]), *parts[:depth]])]
+        package.__path__ = ["/".join([str(wheel("auto_gptq")), *parts[:depth]])]
     return importlib.import_module(".".join(parts))
 
 

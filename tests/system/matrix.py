@@ -7,7 +7,9 @@ import json
 import random
 
 from tests.support.client import user
+from tests.support.dialects import DIAL, PING, tools
 from tests.support.grammars import closed
+from tests.support.responses import essence_of
 
 _draw = random.Random(0)
 _LONG = [_draw.randrange(3, 360) for _ in range(270)]
@@ -23,9 +25,11 @@ _CALL = {
     "end": ".",
 }
 _COMMON = {"seed": 7, "max_tokens": 24, "return_token_ids": True}
+_RESPONSE = {"seed": 7, "max_output_tokens": 24}
+_GO = {**_CHAT, "messages": user("Go.")}
 
 REQUESTS = {
-    name: {**_COMMON, **body}
+    name: {**(_RESPONSE if "input" in body else _COMMON), **body}
     for name, body in {
         "greedy chat": {**_CHAT, "temperature": 0},
         "seeded chat": {**_CHAT, "seed": -(2**63)},
@@ -82,9 +86,29 @@ REQUESTS = {
             },
             "logit_bias": {"30": 9},
         },
+        "required call": {**_GO, "tools": tools(PING), "tool_choice": "required", "max_tokens": 45},
+        "response": {"input": _STORY, "top_logprobs": 2, "template_date": "2030-01-02"},
         "salted": {**_TEXT, "cache_salt": "pepper"},
     }.items()
 }
+# For models that have parsers.
+PARSED_REQUESTS = [
+    *(
+        {**_COMMON, **_GO, "n": 3, "max_tokens": 90, **body}
+        for body in [
+            {"tools": tools(DIAL), "reasoning_effort": "low"},
+            {"tools": tools(DIAL), "tool_choice": "required"},
+            {"tools": tools(DIAL, strict=True), "parallel_tool_calls": False},
+            {"guided_json": _WORD},
+        ]
+    ),
+    {
+        **REQUESTS["response"],
+        "tools": tools(DIAL, flat=True),
+        "tool_choice": "required",
+        "max_output_tokens": 90,
+    },
+]
 CROWD = [
     {
         "prompt": _LONG[start : start + _draw.randint(1, 90)],
@@ -146,6 +170,8 @@ EXPERT_LAYOUTS = {
 
 def essence(reply):
     """All of a reply but its id, time and cache count. Floats compare as text, which keeps every bit."""
+    if reply["object"] == "response":
+        return json.dumps(essence_of(reply), sort_keys=True, indent=0)
     counts = {key: value for key, value in reply["usage"].items() if key != "prompt_tokens_details"}
     kept = {key: value for key, value in reply.items() if key not in ("id", "created")}
     for choice in kept["choices"]:

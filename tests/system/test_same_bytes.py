@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from tests.support import simulated_gpu
+from tests.support import dialects, simulated_gpu
 from tests.support.client import user
 from tests.support.in_process import InProcess
 from tests.support.on_ray import App, Server, listeners, users_environment
@@ -91,20 +91,9 @@ def test_experts_windows_and_four_bits(checkpoint, family, layout):
     matrix.check(InProcess(model, **matrix.SHARED, **settings), baseline(model), settings)
 
 
-@pytest.mark.parametrize(
-    ("family", "layout"),
-    [
-        pytest.param(
-            family,
-            layout,
-            marks=[]
-            if (family, layout) == ("gpt-oss, MXFP4", "4 ranks, experts spread")
-            else [pytest.mark.long],
-        )
-        for family in ("gpt-oss, MXFP4", "gpt-oss", "qwen3-moe")
-        for layout in matrix.EXPERT_LAYOUTS
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("layout", matrix.EXPERT_LAYOUTS)
+@pytest.mark.parametrize("family", ["gpt-oss, MXFP4", "gpt-oss", "qwen3-moe"])
 def test_experts_on_real_actors(cluster, checkpoint, family, layout):
     model, settings = checkpoint(family), matrix.EXPERT_LAYOUTS[layout]
     with App(cluster, "matrix", model, **matrix.SHARED, **settings) as app:
@@ -145,6 +134,24 @@ def test_greedy_output_ignores_the_number_of_neighbours(api):
     expected = repr(api.ask(body)["choices"])
     for count in (8, 32, 100):
         assert repr(api.ask_together([*(matrix.CROWD * 5)[:count], body])[-1]["choices"]) == expected
+
+
+@pytest.mark.parametrize("dialect", ["harmony", "r1"])
+def test_reasoning_calls_and_responses_join_the_matrix(checkpoint, dialect):
+    tokenizer, parsers = dialects.DIALECTS[dialect]
+    plain, tight = (
+        InProcess(checkpoint("llama", tokenizer), max_model_len=640, **parsers, **settings)
+        for settings in (matrix.PLAIN, {"num_gpu_blocks_override": 48, "max_num_batched_tokens": 61})
+    )
+    likely = {"logit_bias": dict.fromkeys(plain.model.dialect.markers.values(), 3)}
+    bodies = [body | likely for body in matrix.PARSED_REQUESTS]
+    expected = [plain.ask(body) for body in bodies]
+    said = [dialects.said_in(reply, index) for reply in expected[:-1] for index in range(3)]
+    assert all(map(any, zip(*said, strict=True))), "content, reasoning and calls must all have come about"
+    for stream in (True, False):
+        replies = tight.ask_together([*bodies, *matrix.CROWD], stream)
+        assert list(map(matrix.essence, replies[: len(bodies)])) == list(map(matrix.essence, expected))
+    assert tight.num_preemptions()
 
 
 def test_chat_and_completions_agree_on_the_same_tokens(api):

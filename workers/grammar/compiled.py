@@ -32,3 +32,4 @@ class CompiledGrammar:
     control_ids: tuple[int, ...]  # Those that it names. Every other control token is ruled out.
     can_stall: bool  # Nothing bounds the time of one mask.
     alphabet: Alphabet
+    marker_ids: tuple[int, ...] = ()  # Tokens that it names by slot, and never takes as text.

@@ -1,7 +1,8 @@
 """xgrammar and llguidance behind one interface.
 
 Both see every token as plain bytes, and one token more that stands for the end. Which of the model's tokens
-end an answer, and which control tokens may be in it, is thus decided in one place for both.
+end an answer, and which control tokens may be in it, is thus decided in one place for both. After it,
+llguidance has a few slots: special tokens that stand for whichever tokens a grammar uses as markers.
 """
 
 import zlib
@@ -14,12 +15,13 @@ import xgrammar
 
 from seriatim.workers.grammar.compiled import Alphabet, CompiledGrammar
 from seriatim.workers.grammar.matcher import Grammar, GrammarFailure, Matcher
-from seriatim.workers.masks import Mask, mask_of, mask_words
+from seriatim.workers.masks import Mask, clear_bits, has_bit, mask_of, mask_words, set_bits
 
 # They bound the work of each mask. xgrammar has no such limits.
 LLGUIDANCE_LIMITS = llguidance.LLParserLimits(
     initial_lexer_fuel=5_000_000, step_lexer_fuel=1_000_000, max_items_in_row=10_000, verbose_errors=False
 )
+_NUM_SLOTS = 8
 
 
 class Tables:
@@ -30,7 +32,7 @@ class Tables:
         pieces, self.control_ids = alphabet.unpack()
         # No text holds the byte 0xFF, and to llguidance it would mark a special token.
         self.pieces = [b"" if 0xFF in piece else piece for piece in pieces]
-        self.end = len(pieces)
+        self.end, self.first_slot = len(pieces), len(pieces) + 1
         text_ids = {token for token, piece in enumerate(self.pieces) if piece} - {*self.control_ids}
         self._text = mask_of(text_ids, self.end)
 
@@ -47,12 +49,16 @@ class Tables:
 
     def load(self, compiled: CompiledGrammar) -> Grammar:
         source = zlib.decompress(compiled.packed).decode()
-        shared = (self._text | mask_of(compiled.control_ids, self.end), self.end, compiled.control_ids)
+        usable, named = self._text | mask_of(compiled.control_ids, self.end), compiled.control_ids
         if compiled.engine == "xgrammar":
             tables = xgrammar.CompiledGrammar.deserialize_json(source, self.for_xgrammar)
+            shared = (usable, self.first_slot, named)
             return Grammar(lambda: _Xgrammar(xgrammar.GrammarMatcher(tables), *shared), compiled.can_stall)
         fresh = llguidance.LLMatcher(self.for_llguidance, source, log_level=0, limits=LLGUIDANCE_LIMITS)
-        return Grammar(lambda: _Llguidance(fresh.deep_copy(), *shared), compiled.can_stall)
+        slots = {token: slot for slot, token in enumerate(compiled.marker_ids, self.first_slot)}
+        clear_bits(usable, slots)
+        shared = (usable, self.first_slot + _NUM_SLOTS, (*named, *slots))
+        return Grammar(lambda: _Llguidance(fresh.deep_copy(), *shared, slots), compiled.can_stall)
 
 
 @lru_cache(maxsize=1)
@@ -66,17 +72,17 @@ class _NoTokenizer:
     bos_token_id = None
 
     def __init__(self, pieces: list[bytes]) -> None:
-        self.eos_token_id, self.special_token_ids = len(pieces), [len(pieces)]
-        self.tokens = [*pieces, b"\xff<end>"]
+        self.tokens = [*pieces, b"\xff<end>", *(b"\xff<slot %d>" % slot for slot in range(_NUM_SLOTS))]
+        self.eos_token_id, self.special_token_ids = len(pieces), list(range(len(pieces), len(self.tokens)))
 
     def __call__(self, text: bytes) -> list[int]:
         return []
 
 
 class _EngineMatcher(Matcher):
-    def __init__(self, matcher: Any, usable: Mask, end: int, control_ids: tuple[int, ...]) -> None:
+    def __init__(self, matcher: Any, usable: Mask, num_tokens: int, control_ids: tuple[int, ...]) -> None:
         self._matcher, self._usable, self.control_ids = matcher, usable, control_ids
-        self._own = np.empty((1, mask_words(end + 1)), np.int32)
+        self._own = np.empty((1, mask_words(num_tokens)), np.int32)
 
     def _narrow(self, mask: Mask) -> None:
         known = len(self._usable)
@@ -108,12 +114,18 @@ class _Xgrammar(_EngineMatcher):
 
 
 class _Llguidance(_EngineMatcher):
+    def __init__(
+        self, matcher: Any, usable: Mask, num_tokens: int, control_ids: tuple[int, ...], slots: dict[int, int]
+    ) -> None:
+        super().__init__(matcher, usable, num_tokens, control_ids)
+        self._slots = slots
+
     def _check(self) -> None:
         if self._matcher.is_error():
             raise GrammarFailure(self._matcher.get_error())
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._matcher.consume_token(self._slots.get(token, token))
         self._check()
 
     def retreat(self) -> None:
@@ -125,4 +137,7 @@ class _Llguidance(_EngineMatcher):
     def narrow(self, mask: Mask) -> None:
         self._matcher.unsafe_compute_mask_ptr(self._own.ctypes.data, self._own.nbytes)
         self._check()
+        markers = [t for t, slot in self._slots.items() if has_bit(mask, t) and has_bit(self._own[0], slot)]
         self._narrow(mask)
+        if markers:
+            set_bits(mask, markers)

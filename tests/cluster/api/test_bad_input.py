@@ -111,10 +111,10 @@ def test_a_long_wrong_list_costs_no_more_errors_than_a_short_one(body):
 
 def test_deeply_nested_tool_arguments_stay_text(api):
     call = {"function": {"name": "f", "arguments": "[" * 1000 + "]" * 1000}}
-    assert (
-        api.post({"messages": [{"role": "assistant", "tool_calls": [call]}], "max_tokens": 1}).status_code
-        == 200
-    )
+    tokens = api.post({"messages": [{"role": "assistant", "tool_calls": [call]}]}, "/tokenize").json()[
+        "tokens"
+    ]
+    assert f'"{call["function"]["arguments"]}"' in api.model.vocabulary.decode(tokens)[0]
 
 
 def test_a_typed_request_keeps_what_was_changed_in_place():

@@ -1,0 +1,41 @@
+"""What chat and Responses share: the way from a dialogue to a request for the engine."""
+
+import hashlib
+from array import array
+from functools import cached_property
+
+from seriatim.cluster.api.constraints import has_fixed_whitespace, read_constraint
+from seriatim.cluster.api.conversation import Dialogue, render
+from seriatim.cluster.api.fields import GenerationRequest
+from seriatim.cluster.api.reply_form import reply_form
+from seriatim.cluster.api.sampling import Budget, fit_prompt, make_choices
+from seriatim.cluster.api.served_model import ServedModel
+from seriatim.cluster.api.view import View
+
+
+class DialogueView(View):
+    is_dialogue = True
+
+    def __init__(
+        self,
+        model: ServedModel,
+        request: GenerationRequest,
+        dialogue: Dialogue,
+        budget: Budget,
+        logprobs: int | None,
+    ) -> None:
+        answer, prompt = read_constraint(model, request), render(model, dialogue)
+        ids = fit_prompt(model, request, budget, prompt.ids, dialogue.param)
+        choices = make_choices(model, request, budget, [ids], logprobs, request.prompt_logprobs)
+        form = reply_form(model, dialogue.tools, prompt.opening, answer, has_fixed_whitespace(model, request))
+        super().__init__(model, request, choices, form)
+        self._date = prompt.date.isoformat()
+
+    @cached_property
+    def _origin(self) -> bytes:
+        first = self._choices[0]
+        return hashlib.sha256(array("q", (first.params.seed, *first.prompt)).tobytes()).digest()
+
+    def _call_id(self, choice: int, call: int) -> str:
+        """A replay gives the same ids, and each turn of a conversation gives others."""
+        return "call_" + hashlib.sha256(self._origin + b"%d %d" % (choice, call)).hexdigest()[:24]

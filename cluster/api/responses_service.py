@@ -1,0 +1,190 @@
+"""The Responses endpoints, apart from how they are reached: running a response, and keeping it."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any
+
+import orjson
+
+from seriatim.cluster.api.responses import ResponseView
+from seriatim.cluster.api.responses_types import InputItem, ResponsesRequest
+from seriatim.cluster.api.service import Service, as_request_error
+from seriatim.cluster.api.view import Json
+from seriatim.cluster.background import Background
+from seriatim.cluster.errors import RequestError, brief
+from seriatim.cluster.log import logger
+from seriatim.cluster.responses.log import home_of
+from seriatim.cluster.responses.store import LEASE_S
+
+MAX_BACKGROUND_RESPONSES = 1024  # That one ingress replica runs at once.
+RENEW_S = 1.0  # This is also how long a cancelled response that has no token yet may go on waiting.
+Batches = AsyncGenerator[list[Json], None]
+StoreCall = Callable[..., Awaitable[Any]]  # The name of a method of the store, then its arguments.
+
+
+class ResponsesService:
+    """Make it outside any request."""
+
+    def __init__(self, service: Service, call_store: StoreCall) -> None:
+        self._service, self._call_store = service, call_store
+        self._background, self._num_background = Background(), 0
+
+    async def accept(self, body: Any) -> tuple[ResponseView, list[str]]:
+        request, unknown = await self._service.accept(ResponsesRequest, lambda model, request: request, body)
+        earlier: list[Json] = []
+        if request.previous_response_id is not None:
+            history, response = await self._store("conversation", request.previous_response_id)
+            earlier = [*orjson.loads(history), *orjson.loads(response)["output"]]
+        given = await self._items(request)
+        return await asyncio.to_thread(ResponseView, self._service.model, request, earlier, given), unknown
+
+    async def whole(self, view: ResponseView) -> Json:
+        if view.request.background:
+            return await self._start(view)
+        async for _ in view.stream(self._service.events(view)):
+            pass
+        response: Json = (await self._keep(view, view.last_event()))["response"]
+        return response
+
+    async def stream(self, view: ResponseView) -> Batches:
+        """It raises only before its first event. After that, a failure is the last event."""
+        if view.request.background:
+            batches = self.resume((await self._start(view))["id"], -1)
+        else:
+            batches = self._in_foreground(view)
+        async with aclosing(batches):
+            async for batch in batches:
+                yield batch
+
+    async def retrieve(self, response_id: str) -> Json:
+        return dict(orjson.loads(await self._store("get", response_id)))
+
+    async def resume(self, response_id: str, starting_after: int) -> Batches:
+        """A batch may be empty. If the store is lost on the way, the last event is an `error`."""
+        first, is_all, has_begun = starting_after + 1, False, False
+        while not is_all:
+            try:
+                events, is_all = await self._store("read", response_id, first)
+            except RequestError as error:
+                if not has_begun:
+                    raise
+                yield [{**error.body()["error"], "type": "error", "sequence_number": first}]
+                return
+            first, has_begun = first + len(events), True
+            yield list(map(orjson.loads, events))
+
+    async def cancel(self, response_id: str) -> Json:
+        return dict(orjson.loads(await self._store("cancel", response_id)))
+
+    async def delete(self, response_id: str) -> Json:
+        await self._store("delete", response_id)
+        return {"id": response_id, "object": "response", "deleted": True}
+
+    async def _store(self, method: str, *arguments: Any) -> Any:
+        try:
+            async with asyncio.timeout(LEASE_S):
+                result = await self._call_store(method, *arguments)
+        except Exception as error:
+            raise RequestError(f"the response store did not answer ({brief(error)})", status=503) from None
+        if isinstance(result, RequestError):
+            raise result
+        return result
+
+    async def _items(self, request: ResponsesRequest) -> list[InputItem]:
+        """With each reference replaced by the output item that it names."""
+        if isinstance(request.input, str):
+            return [InputItem(role="user", content=request.input)]
+        items, outputs = list(request.input), dict[str, list[Json]]()
+        for index, item in enumerate(items):
+            if item.type == "item_reference":
+                home, place = home_of(item.id or "") or ("", 0)
+                try:
+                    outputs[home] = outputs.get(home) or (await self.retrieve(home))["output"]
+                    items[index] = InputItem.model_validate(outputs[home][place])
+                except (RequestError, IndexError) as error:
+                    if isinstance(error, RequestError) and error.status != 404:
+                        raise
+                    problem = f"input[{index}].id: names no item of a response that is still stored"
+                    raise RequestError(problem, f"input[{index}].id", 404, "response_not_found") from None
+        return items
+
+    async def _in_foreground(self, view: ResponseView) -> Batches:
+        try:
+            async with aclosing(view.stream(self._service.events(view))) as batches:
+                async for batch in batches:
+                    yield batch
+            last = view.last_event()
+        except Exception as error:
+            if not view.log.num_events:
+                raise
+            last = _failure(view, error)
+        yield [await self._keep(view, last)]
+
+    async def _keep(self, view: ResponseView, last: Json) -> Json:
+        """It is stored before the client can know that it ended. If it cannot be, its `store` says false."""
+        if not view.request.store:
+            return last
+        try:
+            if await self._store(
+                "put", view.log.id, orjson.dumps(last["response"]), orjson.dumps(view.history)
+            ):
+                return last
+            logger.warning("A response was not stored: there is no room for it within --response-store-bytes")
+        except RequestError as error:
+            logger.warning("A response was not stored: %s", error)
+        return last | {"response": last["response"] | {"store": False}}
+
+    async def _start(self, view: ResponseView) -> Json:
+        """Whatever is wrong with the request is still raised here, before it is queued."""
+        await self._service.compile(view)
+        if self._num_background >= MAX_BACKGROUND_RESPONSES:
+            raise RequestError(
+                f"{MAX_BACKGROUND_RESPONSES} background responses are running already; try later",
+                "background",
+                429,
+            )
+        self._num_background += 1
+        try:
+            await self._store("open", events := view.log.queue(), orjson.dumps(view.history))
+        except BaseException:
+            self._num_background -= 1
+            raise
+        self._background.start(self._in_background(view))
+        return dict(events[-1]["response"])
+
+    async def _in_background(self, view: ResponseView) -> None:
+        """One call to the store at a time keeps events in order, and those made meanwhile go in the next."""
+        unsent: list[Json] = []
+        news = asyncio.Event()
+
+        async def generate() -> None:
+            try:
+                async with aclosing(view.stream(self._service.events(view))) as batches:
+                    async for batch in batches:
+                        unsent.extend(batch)
+                        news.set()
+                unsent.append(view.last_event())
+            except Exception as error:
+                unsent.append(_failure(view, error))
+            news.set()
+
+        generating, wanted = asyncio.create_task(generate()), True
+        try:
+            while wanted:
+                timer = asyncio.get_running_loop().call_later(RENEW_S, news.set)
+                await news.wait()
+                timer.cancel()
+                news.clear()
+                batch, unsent[:] = unsent[:], []
+                wanted = await self._store("append", view.log.id, batch)
+        except RequestError as error:
+            logger.warning("A background response was given up: %s", error)
+        finally:
+            generating.cancel()
+            self._num_background -= 1
+
+
+def _failure(view: ResponseView, error: Exception) -> Json:
+    failure = as_request_error(error)
+    return view.log.fail(failure.message, failure.status < 500)

@@ -1,0 +1,167 @@
+"""The bodies of /v1/responses."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from seriatim.cluster.api.chat_types import UNSUPPORTED_IN_PROMPTS, Effort, PromptOptions
+from seriatim.cluster.api.fields import (
+    BOOKKEEPING,
+    UNSUPPORTED,
+    Fields,
+    GenerationRequest,
+    Int,
+    Items,
+    TokenCount,
+)
+from seriatim.cluster.api.tools import MAX_TOOLS, ResponsesTool, ToolChoice, only_functions
+
+_PART_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
+_ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
+
+
+def _text_part(part: Any) -> Any:
+    if isinstance(part, dict) and part.get("type", "text") not in _PART_TYPES:
+        raise ValueError(f"content of type {part['type']!r} is not supported, only text")
+    return {"text": part.get("refusal")} if isinstance(part, dict) and part.get("type") == "refusal" else part
+
+
+def _known_item(item: Any) -> Any:
+    if not isinstance(item, dict):
+        return item
+    if item.get("type") not in (None, *_ITEM_TYPES):
+        raise ValueError(f"an item of type {item['type']!r} is not supported")
+    return {"type": "item_reference", **item} if item.keys() == {"id"} else item
+
+
+class ContentPart(Fields):
+    bookkeeping = frozenset({"type", "annotations", "logprobs", "parsed"})
+
+    text: str
+
+
+Parts = Items[Annotated[ContentPart, BeforeValidator(_text_part)]]
+
+
+class InputItem(Fields):
+    """Which fields it needs depends on its type."""
+
+    bookkeeping = frozenset({"status", "phase", "encrypted_content", "parsed_arguments"})
+
+    type: Literal["message", "reasoning", "function_call", "function_call_output", "item_reference"] = (
+        "message"
+    )
+    id: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | Parts | None = None
+    summary: Parts = []
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: str | Parts | None = None
+
+
+class TextFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "answer"
+    description: str | None = None
+    strict: bool | None = None  # Every schema is enforced strictly.
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+    def described(self) -> dict[str, Any]:
+        own = {"name", "description", "strict", "schema_"} if self.type == "json_schema" else set()
+        return self.model_dump(include={"type", *own})
+
+
+class TextConfig(Fields):
+    unsupported = {"verbosity": ("medium",)}
+
+    format: TextFormat = TextFormat(schema=None)
+
+
+class ReasoningConfig(Fields):
+    bookkeeping = frozenset({"summary", "generate_summary"})  # Reasoning is given whole.
+
+    effort: Effort | None = None
+
+
+class ResponsesRequest(GenerationRequest, PromptOptions):
+    unsupported = {
+        **UNSUPPORTED,
+        **UNSUPPORTED_IN_PROMPTS,
+        "conversation": (),
+        "prompt": (),
+        "truncation": ("disabled",),
+        "context_management": ([],),
+        "moderation": (),
+        "messages": (),
+        "max_tokens": (),
+        "reasoning_effort": (),
+    }
+    bookkeeping = BOOKKEEPING | {"max_tool_calls", "prompt_cache_options"}
+
+    input: str | Items[Annotated[InputItem, BeforeValidator(_known_item)]] = []
+    instructions: str | None = None
+    tools: Items[Annotated[ResponsesTool, BeforeValidator(only_functions)]] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: ReasoningConfig = Field(default_factory=ReasoningConfig)
+    text: TextConfig = Field(default_factory=TextConfig)
+    max_output_tokens: TokenCount | None = Field(None, ge=1)
+    include: Items[str] = []
+    top_logprobs: Int = Field(0, ge=0)
+    previous_response_id: str | None = None
+    store: bool = True
+    background: bool = False
+    metadata: dict[str, str] = {}
+
+
+class _Open(BaseModel):
+    """OpenAI's object of that name. Fields that are not declared are attributes too."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class OutputText(_Open):
+    type: Literal["output_text", "reasoning_text"]
+    text: str
+
+
+class OutputItem(_Open):
+    type: Literal["message", "reasoning", "function_call"]
+    id: str
+    status: Literal["in_progress", "completed", "incomplete"]
+    content: list[OutputText] = []
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+
+
+class ResponseUsage(_Open):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+
+
+class Response(_Open):
+    id: str
+    object: Literal["response"]
+    status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
+    output: list[OutputItem]
+    usage: ResponseUsage | None
+    error: dict[str, Any] | None
+    seed: int
+    template_date: str
+    system_fingerprint: str | None
+
+    @property
+    def output_text(self) -> str:
+        return "".join(part.text for item in self.output if item.type == "message" for part in item.content)
+
+
+class ResponseEvent(_Open):
+    type: str
+    sequence_number: int
+    delta: str | None = None
+    item: OutputItem | None = None
+    response: Response | None = None

@@ -1,0 +1,39 @@
+"""What a whole chat reply has to match: free reasoning, then enforced calls or a constrained answer."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from seriatim.cluster.grammar.constraint import Constraint
+from seriatim.cluster.text.parsers.dialect import Dialect, Opening
+
+
+@dataclass(frozen=True)
+class ToolRule:
+    name: str
+    schema: str  # As JSON.
+    param: str  # The field that gave it.
+
+
+@dataclass(frozen=True)
+class ReplyRules:
+    dialect: Dialect
+    opening: Opening
+    answer: Constraint | None  # With none, the answer is free text.
+    tools: tuple[ToolRule, ...]
+    must_call: bool
+    parallel: bool
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), ensure_ascii=False)
+
+    @staticmethod
+    def from_json(source: str) -> "ReplyRules":
+        given = json.loads(source)
+        return ReplyRules(
+            **given
+            | {
+                "dialect": Dialect(**given["dialect"]),
+                "answer": given["answer"] and Constraint(**given["answer"]),
+                "tools": tuple(ToolRule(**tool) for tool in given["tools"]),
+            }
+        )

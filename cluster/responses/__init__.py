@@ -1,0 +1,1 @@
+"""Responses as numbered events, and the store that every ingress replica shares."""

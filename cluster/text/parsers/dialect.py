@@ -1,0 +1,116 @@
+"""How a model marks its reasoning and its tool calls, and how that is told from its files."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from seriatim.workers.errors import StartupError
+
+THINK, END_THINK = "<think>", "</think>"
+START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
+HARMONY_MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls as JSON objects, in a block: an opener, `before`, the calls, `after` and any closer."""
+
+    openers: tuple[str, ...]  # We write the first.
+    before: str = ""
+    separator: str = ""  # Between calls. With none, each has a block of its own, on a new line.
+    after: str = ""
+    closer: str = ""
+    bare: bool = False  # A block at the start of the answer needs no opener.
+    arguments_key: str = "arguments"
+
+    def write(self, calls: Sequence[tuple[str, Any]]) -> str:
+        objects = [
+            json.dumps({"name": name, self.arguments_key: each}, ensure_ascii=False) for name, each in calls
+        ]
+        blocks = [self.separator.join(objects)] if self.separator else objects
+        return "\n".join(
+            f"{self.openers[0]}{self.before}{block}{self.after}{self.closer}" for block in blocks
+        )
+
+
+CALL_FORMATS = {
+    "hermes": CallFormat(("<tool_call>",), before="\n", after="\n", closer="</tool_call>"),
+    "granite": CallFormat(("<|tool_call|>", "<tool_call>"), before="[", separator=", ", after="]", bare=True),
+    "llama3_json": CallFormat(("<|python_tag|>",), separator="; ", bare=True, arguments_key="parameters"),
+}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The names are vLLM's. Harmony, which is gpt-oss's, has both parsers or neither."""
+
+    reasoning: str | None = None
+    tools: str | None = None
+    # Markers that are tokens of their own are known by id alone, so their spelling in other tokens is text.
+    markers: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def is_harmony(self) -> bool:
+        return self.tools == "openai"
+
+    @property
+    def calls(self) -> CallFormat:
+        """A model with no format of its own can still be made to call, by a grammar."""
+        return CALL_FORMATS[self.tools or "hermes"]
+
+
+# Where a reply begins: in reasoning that the prompt opened, before any that it may have, or in the answer.
+Opening = Literal["reasoning", "undecided", "answer"]
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """What one request's replies can hold."""
+
+    dialect: Dialect
+    opening: Opening = "answer"
+    tool_names: frozenset[str] = frozenset()  # A call of anything else is text.
+    bare_calls: bool = True  # Off when they could be taken for a constrained answer.
+    one_call: bool = False  # The reply ends with its first call.
+
+
+def _detect_tools(template: str) -> str | None:
+    if "<|tool_call|>" in template:
+        return "granite"
+    if "<tool_call>" in template and not (
+        "<function=" in template or "<arg_key>" in template
+    ):  # Those are XML.
+        return "hermes"
+    return "llama3_json" if "<|start_header_id|>" in template and "ipython" in template else None
+
+
+def read_dialect(
+    template: str, added_tokens: Mapping[str, int], reasoning: str = "auto", tools: str = "auto"
+) -> Dialect:
+    missing = [marker for marker in HARMONY_MARKERS if marker not in added_tokens]
+    for flag, name, own in [
+        ("--reasoning-parser", reasoning, "openai_gptoss"),
+        ("--tool-call-parser", tools, "openai"),
+    ]:
+        if name == own and missing:
+            raise StartupError(f"{flag} {name} reads harmony, but the tokenizer has no {missing[0]}")
+        if name not in ("auto", own) and not missing:
+            raise StartupError(f"this model writes harmony, so {flag} can only be {own}, not {name}")
+    if not missing:
+        return Dialect(
+            "openai_gptoss", "openai", {marker: added_tokens[marker] for marker in HARMONY_MARKERS}
+        )
+
+    detected = "qwen3" if THINK in template or END_THINK in template else None
+    named = Dialect(
+        {"auto": detected, "none": None}.get(reasoning, reasoning),
+        {"auto": _detect_tools(template), "none": None}.get(tools, tools),
+    )
+    used = [*named.calls.openers, named.calls.closer, *((THINK, END_THINK) if named.reasoning else ())]
+    return Dialect(
+        named.reasoning,
+        named.tools,
+        {marker: added_tokens[marker] for marker in used if marker in added_tokens},
+    )

@@ -1,0 +1,101 @@
+"""What the parsers share.
+
+A parser is a generator that reads one symbol at a time: a character, a marker's token, or the end. It cannot
+tell how they were grouped, it only moves forward, and whatever it cannot read becomes text.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Generator, Iterable
+from typing import Literal, NamedTuple, TypeVar
+
+from seriatim.cluster.text.parsers.dialect import Syntax
+
+_T = TypeVar("_T")
+Reading = Generator[None, None, _T]  # It yields when it needs more symbols.
+Section = Literal["reasoning", "content", "call", "framing"]
+FINISH = ""  # The symbol after the last.
+
+
+class Part(NamedTuple):
+    """A step forward in the reasoning, the content or a call's arguments. A call's first has its name."""
+
+    kind: Section
+    text: str
+    call: int = 0
+    name: str | None = None
+
+
+def merged(parts: Iterable[Part]) -> tuple[Part, ...]:
+    """With each run of one kind, or of one call, as a single part."""
+    runs: list[tuple[Part, list[str]]] = []
+    for part in parts:
+        if not runs or (part.kind, part.call) != (runs[-1][0].kind, runs[-1][0].call):
+            runs.append((part, []))
+        runs[-1][1].append(part.text)
+    return tuple(first._replace(text="".join(texts)) for first, texts in runs)
+
+
+class Parser(ABC):
+    """`unprinted` has the markers that leave no text where they mark nothing."""
+
+    def __init__(self, syntax: Syntax, unprinted: frozenset[str]) -> None:
+        self._syntax, self._unprinted = syntax, unprinted
+        self._symbols: deque[str] = deque()
+        self._parts: list[Part] = []
+        self.section: Section = "framing"
+        self.num_calls = self.num_whole_calls = 0
+        self._reading = self._read()
+        next(self._reading)
+
+    @property
+    def is_done(self) -> bool:
+        return self._syntax.one_call and self.num_whole_calls > 0
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._symbols)
+
+    def feed(self, symbols: Iterable[str]) -> list[Part]:
+        self._symbols.extend(symbols)
+        next(self._reading, None)
+        parts, self._parts = self._parts, []
+        return parts
+
+    @abstractmethod
+    def _read(self) -> Reading[None]:
+        """The whole reply."""
+
+    def _peek(self, ahead: int = 0) -> Reading[str]:
+        """Never look past a FINISH."""
+        while len(self._symbols) <= ahead:
+            yield
+        return self._symbols[ahead]
+
+    def _take(self, count: int = 1) -> str:
+        """Symbols that have been peeked at, as they print."""
+        symbols = (self._symbols.popleft() for _ in range(count))
+        return "".join(symbol for symbol in symbols if symbol not in self._unprinted)
+
+    def _spaces(self, start: int = 0) -> Reading[int]:
+        """Where the whitespace from `start` ends."""
+        while (yield from self._peek(start)).isspace():
+            start += 1
+        return start
+
+    def _length_of(self, marker: str, start: int = 0) -> Reading[int]:
+        """How many symbols from `start` are the marker, or 0 if they are not."""
+        symbols = [marker] if marker in self._syntax.dialect.markers else marker
+        for index, symbol in enumerate(symbols, start):
+            if (yield from self._peek(index)) != symbol:
+                return 0
+        return len(symbols)
+
+    def _emit(self, kind: Section, text: str) -> None:
+        self.section = kind
+        if text:
+            self._parts.append(Part(kind, text, self.num_calls - 1 if kind == "call" else 0))
+
+    def _open_call(self, name: str) -> None:
+        self._parts.append(Part("call", "", self.num_calls, name))
+        self.section, self.num_calls = "call", self.num_calls + 1

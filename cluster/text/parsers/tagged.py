@@ -1,0 +1,180 @@
+"""Reasoning in <think> tags, and calls as JSON objects in any of the `CALL_FORMATS`.
+
+The parser looks ahead without taking anything until it knows a call's name and has come to its arguments.
+So a block that goes wrong before then is still all there, and is read again as text.
+"""
+
+import json
+
+from seriatim.cluster.text.parsers.dialect import END_THINK, THINK
+from seriatim.cluster.text.parsers.parser import FINISH, Parser, Reading
+
+CALL_KEYS = ("name", "arguments", "parameters", "type", "id")
+
+
+class _Brackets:
+    """Finds where a JSON object or string ends, and no more: what lies between is the model's own affair."""
+
+    def __init__(self) -> None:
+        self._depth, self._quoted, self._escaped = 0, False, False
+
+    def admits(self, symbol: str) -> bool:
+        return symbol != FINISH and (self._quoted or symbol[0] != "<")
+
+    def is_closed_by(self, symbol: str) -> bool:
+        if self._escaped:
+            self._escaped = False
+        elif self._quoted:
+            self._escaped, self._quoted = symbol == "\\", symbol != '"'
+        else:
+            self._quoted = symbol == '"'
+            self._depth += (symbol in ("{", "[")) - (symbol in ("}", "]"))
+        return not self._quoted and self._depth == 0
+
+
+class TaggedParser(Parser):
+    def _read(self) -> Reading[None]:
+        yield from self._reasoning()
+        yield from self._answer()
+
+    def _reasoning(self) -> Reading[None]:
+        if (opening := self._syntax.opening) == "answer":
+            return
+        self.section = "reasoning" if opening == "reasoning" else "framing"
+        start = yield from self._spaces()
+        if length := (yield from self._length_of(THINK, start)):
+            self._take(start + length)
+            self.section = "reasoning"
+            yield from self._skip_newlines(1)
+        elif opening == "undecided":
+            return
+        while (symbol := (yield from self._peek())) != FINISH:
+            start = int(symbol == "\n")
+            if length := (yield from self._length_of(END_THINK, start)):
+                self._take(start + length)
+                self.section = "framing"
+                yield from self._skip_newlines(2)
+                return
+            self._emit("reasoning", self._take())
+
+    def _skip_newlines(self, most: int) -> Reading[None]:
+        for _ in range(most):
+            if (yield from self._peek()) == "\n":
+                self._take()
+
+    def _answer(self) -> Reading[None]:
+        """Whitespace round a block is its framing, unless it is all that parts two pieces of text."""
+        syntax, has_text, after_call = self._syntax, False, False
+        while not syntax.tool_names and (yield from self._peek()) != FINISH:
+            self._emit("content", self._take())
+        may_be_bare = syntax.bare_calls and syntax.dialect.calls.bare
+        while not self.is_done:
+            self.section = "framing" if after_call else "content"
+            start = yield from self._spaces()
+            if (yield from self._block(start, may_be_bare)):
+                after_call, may_be_bare = True, False
+                continue
+            finished = (yield from self._peek(start)) == FINISH
+            gap = self._take(start)
+            self._emit("content", gap if not after_call or (has_text and not finished) else "")
+            if finished:
+                return
+            self._emit("content", self._take())
+            has_text, after_call, may_be_bare = True, False, False
+
+    def _block(self, start: int, may_be_bare: bool) -> Reading[bool]:
+        """Read the calls from `start`, if there are any."""
+        form, length = self._syntax.dialect.calls, 0
+        for opener in form.openers:
+            length = length or (yield from self._length_of(opener, start))
+        if not (length or may_be_bare):
+            return False
+        start = yield from self._past(form.before.strip(), start + length)
+        if not (yield from self._call(start)):
+            return False
+        while not self.is_done:
+            start = yield from self._past(form.separator.strip())
+            if not (yield from self._call(start)):
+                break
+        for ending in filter(None, (form.after.strip(), form.closer)) if not self.is_done else ():
+            yield from self._skip_ending(ending)
+        return True
+
+    def _past(self, punctuation: str, start: int = 0) -> Reading[int]:
+        """Past the whitespace from `start`, and past the punctuation and more whitespace if it is there."""
+        start = yield from self._spaces(start)
+        if punctuation and (yield from self._peek(start)) == punctuation:
+            start = yield from self._spaces(start + 1)
+        return start
+
+    def _skip_ending(self, ending: str) -> Reading[None]:
+        """Or as much of it as there is before the reply ends."""
+        end = yield from self._spaces()
+        for symbol in [ending] if ending in self._syntax.dialect.markers else ending:
+            if (found := (yield from self._peek(end))) == FINISH:
+                break
+            if found != symbol:
+                return
+            end += 1
+        self._take(end)
+
+    def _value(self, start: int) -> Reading[tuple[str, int] | None]:
+        """The text of the string or object at `start`, and where it ends."""
+        brackets, end = _Brackets(), start
+        if (yield from self._peek(start)) not in ('"', "{"):
+            return None
+        while brackets.admits(symbol := (yield from self._peek(end))):
+            end += 1
+            if brackets.is_closed_by(symbol):
+                symbols = (self._symbols[index] for index in range(start, end))
+                return "".join(each for each in symbols if each not in self._unprinted), end
+        return None
+
+    def _call(self, start: int) -> Reading[bool]:
+        if (yield from self._peek(start)) != "{":
+            return False
+        members: dict[str, str] = {}
+        at = yield from self._spaces(start + 1)
+        while (yield from self._peek(at)) != "}":
+            found = yield from self._value(at)
+            if not found or (key := _unquoted(found[0])) not in CALL_KEYS:
+                return False
+            key, at = key.replace("parameters", "arguments"), (yield from self._past(":", found[1]))
+            if key in members:
+                return False
+            if key == "arguments" and "name" in members and (yield from self._peek(at)) == "{":
+                self._take(at)
+                yield from self._stream_arguments(members["name"])
+                return True
+            if not (found := (yield from self._value(at))):
+                return False
+            members[key], at = _unquoted(found[0]), (yield from self._past(",", found[1]))
+            if key == "name" and members[key] not in self._syntax.tool_names:
+                return False
+        if "name" not in members:
+            return False
+        self._take(at + 1)
+        self._open_call(members["name"])
+        self._emit("call", members.get("arguments") or "{}")
+        self.section, self.num_whole_calls = "framing", self.num_whole_calls + 1
+        return True
+
+    def _stream_arguments(self, name: str) -> Reading[None]:
+        self._open_call(name)
+        brackets = _Brackets()
+        while brackets.admits(symbol := (yield from self._peek())):
+            self._emit("call", self._take())
+            if brackets.is_closed_by(symbol):
+                self.section, self.num_whole_calls = "framing", self.num_whole_calls + 1
+                yield from self._skip_ending("}")
+                return
+
+
+def _unquoted(text: str) -> str:
+    """What a JSON string says. Anything else stays as it is."""
+    try:
+        said = json.loads(text) if text[0] == '"' else text
+        said.encode()  # JSON can spell half a surrogate pair.
+    except ValueError:
+        return text
+    return str(said)

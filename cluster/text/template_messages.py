@@ -1,0 +1,61 @@
+"""A conversation as a chat template expects it. What it would leave out is written into the text."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from seriatim.cluster.text.messages import Function, Turn
+from seriatim.cluster.text.parsers.dialect import Dialect
+from seriatim.cluster.text.template import ChatTemplate
+
+
+def template_messages(
+    turns: Sequence[Turn], tools: Sequence[Function], template: ChatTemplate, dialect: Dialect
+) -> list[dict[str, Any]]:
+    if tools and not template.knows_tools:
+        turns = _with_tools_described(turns, tools, dialect)
+    return [_message(each, template) for turn in turns for each in _adapted(turn, template, dialect)]
+
+
+def _with_tools_described(turns: Sequence[Turn], tools: Sequence[Function], dialect: Dialect) -> list[Turn]:
+    listing = "\n".join(json.dumps(tool.described()["function"], ensure_ascii=False) for tool in tools)
+    example = dialect.calls.write([("NAME", {"PARAMETER": "VALUE"})])
+    text = f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}"
+    if turns[0].role in ("system", "developer"):
+        return [replace(turns[0], content=f"{turns[0].content}\n\n{text}"), *turns[1:]]
+    return [Turn("system", text), *turns]
+
+
+def _adapted(turn: Turn, template: ChatTemplate, dialect: Dialect) -> Iterator[Turn]:
+    if turn.calls and not template.knows_tool_calls:
+        written = dialect.calls.write([(call.name, call.parsed) for call in turn.calls])
+        yield replace(turn, content="\n".join(filter(None, (turn.content, written))), calls=())
+    elif turn.calls and dialect.tools == "llama3_json":  # Its template takes one call, and no text beside it.
+        if turn.content:
+            yield replace(turn, calls=())
+        yield from (replace(turn, content="", calls=[call]) for call in turn.calls)
+    elif turn.role == "tool" and not (template.knows_tools or template.knows_tool_calls):
+        yield Turn("user", f"<tool_response>\n{turn.content}\n</tool_response>")
+    else:
+        yield (
+            replace(turn, role="system")
+            if turn.role == "developer" and not template.knows_developer_role
+            else turn
+        )
+
+
+def _message(turn: Turn, template: ChatTemplate) -> dict[str, Any]:
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.parsed}}
+        for call in turn.calls
+    ]
+    optional = {
+        "name": turn.name,
+        "thinking" if template.speaks_harmony else "reasoning_content": turn.reasoning,
+        "tool_calls": calls,
+        "tool_call_id": turn.call_id,
+    }
+    return {"role": turn.role, "content": turn.content} | {
+        key: each for key, each in optional.items() if each
+    }
