@@ -49,7 +49,7 @@ def reply_form(
     )
     param = answer.param if answer and not plan.is_enforced else "tools"
     source = check_size(rules.to_json(), param) if tools else rules.to_json()
-    syntax = Syntax(dialect, opening, names, bare_calls=rules.answer is None)
+    syntax = Syntax(dialect, opening, names, has_set_answer=rules.answer is not None)
     return ReplyForm(syntax, Constraint("reply", source, fixed_whitespace, param), rules)
 
 

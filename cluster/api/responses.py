@@ -37,6 +37,16 @@ def _check(model: ServedModel, request: ResponsesRequest) -> None:
     check_top_count(model, "top_logprobs", request.top_logprobs)
 
 
+def _tokens_of(part: Part, tokens: Sequence[Token]) -> list[Token]:
+    """Those of the content, with any that a parser held as framing and that have proved to be its text."""
+    if part.kind != "content":
+        return []
+    rest, first = part.text.encode(), len(tokens)
+    while first and rest.endswith(tokens[first - 1].piece):
+        rest, first = rest.removesuffix(tokens[first - 1].piece), first - 1
+    return [token for index, token in enumerate(tokens) if index >= first or token.section == "content"]
+
+
 class ResponseView(DialogueView):
     """`earlier` is the conversation of the previous response, and `given` the request's own items."""
 
@@ -65,7 +75,7 @@ class ResponseView(DialogueView):
 
         self.request, self.history = request, [*earlier, *map(kept, given)]
         self.log = ResponseLog(json.loads(json.dumps(self._settings(request)), parse_int=_writable))
-        self._unlisted: list[Token] = []  # Of the content, whose text a parser still holds.
+        self._unlisted: list[Token] = []  # Since the last part.
         self._kind: str | None = None
         self._is_whole = False
 
@@ -115,14 +125,14 @@ class ResponseView(DialogueView):
     def _events(self, delta: Delta) -> Iterator[Json]:
         self._count(delta)
         if self._wants_logprobs:
-            self._unlisted += (token for token in delta.tokens if token.section == "content" and token.piece)
+            self._unlisted += (token for token in delta.tokens if token.piece)
         for part in (
             ([Part("content", delta.text)] if delta.text else []) if delta.parts is None else delta.parts
         ):
             if part.kind != self._kind or part.name is not None:
                 yield from self.log.close_item("completed")
                 yield from self._open(part)
-            logprobs = self._formats.chat(self._unlisted)["content"] if part.kind == "content" else []
+            logprobs = self._formats.chat(_tokens_of(part, self._unlisted))["content"]
             self._unlisted = []
             if part.text:
                 yield self.log.add_text(part.text, logprobs)

@@ -1,13 +1,12 @@
 """From a Responses request's input items to a conversation's turns."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from seriatim.cluster.api.conversation import past_call
 from seriatim.cluster.api.responses_types import ContentPart, InputItem
 from seriatim.cluster.errors import bad_field
-from seriatim.cluster.text.messages import Turn
+from seriatim.cluster.text.messages import PastCall, Turn
 
 _NEEDS = {
     "message": ("role", "content"),
@@ -22,12 +21,16 @@ def _text(content: str | Sequence[ContentPart] | None) -> str:
 
 def kept(item: InputItem) -> dict[str, Any]:
     """All that a later turn needs of an item."""
-    return item.model_dump(exclude_defaults=True, exclude={"id", *(item.model_extra or ())})
+    fields = item.model_dump(exclude_defaults=True, include=InputItem.model_fields.keys() - {"id"})
+    return {
+        name: [{"text": part["text"]} for part in value] if isinstance(value, list) else value
+        for name, value in fields.items()
+    }
 
 
 def turns_of(earlier: Sequence[InputItem], given: Sequence[InputItem]) -> list[Turn]:
     """The items that one reply gave, its reasoning, text and calls, become one turn again."""
-    turns: list[Turn] = []
+    turns: list[Turn | _Reply] = []
     names: dict[str | None, str] = {}
     for index, item in enumerate([*earlier, *given], -len(earlier)):
         for field in _NEEDS.get(item.type, ()):
@@ -40,21 +43,28 @@ def turns_of(earlier: Sequence[InputItem], given: Sequence[InputItem]) -> list[T
         elif item.type == "message" and item.role != "assistant":
             turns.append(Turn(str(item.role), _text(item.content)))
         else:
-            if not (turns and _goes_on(turns[-1], item)):
-                turns.append(Turn("assistant"))
-            turns[-1] = _with(turns[-1], item)
-            names.update((call.id, call.name) for call in turns[-1].calls[-1:])
-    return turns
+            if not (turns and isinstance(reply := turns[-1], _Reply) and reply.goes_on_with(item)):
+                turns.append(reply := _Reply())
+            reply.add(item)
+            names.update((call.id, call.name) for call in reply.calls[-1:])
+    return [turn.joined() if isinstance(turn, _Reply) else turn for turn in turns]
 
 
-def _goes_on(turn: Turn, item: InputItem) -> bool:
-    """An answer ends a turn, unless calls follow it."""
-    return turn.role == "assistant" and (item.type == "function_call" or bool(turn.calls) or not turn.content)
+class _Reply:
+    def __init__(self) -> None:
+        self._texts, self._thoughts, self.calls = list[str](), list[str](), list[PastCall]()
 
+    def goes_on_with(self, item: InputItem) -> bool:
+        """An answer ends a turn, unless calls follow it."""
+        return item.type == "function_call" or bool(self.calls) or not self._texts
 
-def _with(turn: Turn, item: InputItem) -> Turn:
-    if item.type == "function_call":
-        return replace(turn, calls=[*turn.calls, past_call(item.call_id, str(item.name), item.arguments)])
-    if item.type == "reasoning":
-        return replace(turn, reasoning=turn.reasoning + _text(item.content or item.summary))
-    return replace(turn, content=turn.content + _text(item.content))
+    def add(self, item: InputItem) -> None:
+        if item.type == "function_call":
+            self.calls.append(past_call(item.call_id, str(item.name), item.arguments))
+        elif item.type == "reasoning":
+            self._thoughts.append(_text(item.content or item.summary))
+        elif text := _text(item.content):
+            self._texts.append(text)
+
+    def joined(self) -> Turn:
+        return Turn("assistant", "".join(self._texts), reasoning="".join(self._thoughts), calls=self.calls)

@@ -7,12 +7,13 @@ from typing import Any
 
 import orjson
 
+from seriatim.cluster.api.http import MAX_BODY_BYTES
 from seriatim.cluster.api.responses import ResponseView
 from seriatim.cluster.api.responses_types import InputItem, ResponsesRequest
 from seriatim.cluster.api.service import Service, as_request_error
 from seriatim.cluster.api.view import Json
 from seriatim.cluster.background import Background
-from seriatim.cluster.errors import RequestError, brief
+from seriatim.cluster.errors import RequestError, bad_field, brief
 from seriatim.cluster.log import logger
 from seriatim.cluster.responses.log import home_of
 from seriatim.cluster.responses.store import LEASE_S
@@ -95,7 +96,7 @@ class ResponsesService:
         """With each reference replaced by the output item that it names."""
         if isinstance(request.input, str):
             return [InputItem(role="user", content=request.input)]
-        items, outputs = list(request.input), dict[str, list[Json]]()
+        items, outputs, size = list(request.input), dict[str, list[Json]](), 0
         for index, item in enumerate(items):
             if item.type == "item_reference":
                 home, place = home_of(item.id or "") or ("", 0)
@@ -107,6 +108,8 @@ class ResponsesService:
                         raise
                     problem = f"input[{index}].id: names no item of a response that is still stored"
                     raise RequestError(problem, f"input[{index}].id", 404, "response_not_found") from None
+                if (size := size + len(orjson.dumps(outputs[home][place]))) > MAX_BODY_BYTES:
+                    raise bad_field("input", f"refers to more than {MAX_BODY_BYTES} bytes of items")
         return items
 
     async def _in_foreground(self, view: ResponseView) -> Batches:

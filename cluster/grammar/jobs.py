@@ -111,7 +111,7 @@ def _xgrammar(tables: Tables, source: str, is_tag: bool = False) -> Built:
     except RuntimeError as error:
         if "bad_alloc" in str(error):
             raise MemoryError from None
-        raise Refusal(" ".join(re.sub(r"^\[[\d:]+\] \S+: ", "", str(error)).split())[:500]) from None
+        raise notation.xgrammars_refusal(error) from None
 
 
 def _llguidance(lark: str, is_users: bool = False) -> Built:

@@ -1,9 +1,11 @@
-"""Regexes and Lark as users write them, respelt for the engines."""
+"""Regexes, EBNF and Lark as users write them, respelt for the engines."""
 
 import json
 import re
 
 import llguidance
+import xgrammar
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from seriatim.cluster.grammar.constraint import Refusal
 
@@ -16,6 +18,9 @@ _RESPELT = {r"\Z": r"\z", r"\<": "<", r"\>": ">", "{": r"\{", "}": r"\}"}
 _RESPELT_IN_CLASS = {r"\<": "<", r"\>": ">", r"\b": r"\x08", "[": r"\[", "&": r"\&", "~": r"\~"}
 # No engine looks ahead. These are the lookaheads of zod's email and pydantic's Decimal, as plain patterns.
 _LOOKAHEADS = {r"(?!\.)": "^[^.]", r"(?!.*\.\.)": r"^\.?([^.]+\.?)*$", r"(?!^[-+.]*$)": "[^-+.]"}
+_EBNF_PIECE = re.compile(r""""(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|\{\d+, -?\d+\}|[\w.-]+""")
+_EBNF_ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8}|.)")
+_CONTROLS = dict(zip("0abtnvfre", "\0\a\b\t\n\v\f\r\x1b", strict=True))
 
 
 def is_ebnf(grammar: str) -> bool:
@@ -81,3 +86,30 @@ def lark_with_start(source: str) -> str:
     )
     rules = re.findall(r"(?m)^[ \t]*[?!]?([a-z_][\w-]*)(?:\[.*\])?[ \t]*:", source)
     return source if "start" in rules or not rules else f"{source}\nstart: {rules[0]}"
+
+
+def ebnf_in_lark(source: str) -> str:
+    """By way of xgrammar's normal form, since llguidance reads less of EBNF than xgrammar does."""
+    names = {"root": "root"}
+
+    def character(escape: re.Match[str]) -> str:
+        letter, digits = escape[0][1], escape[0][2:]
+        code = int(digits, 16) if digits else ord(_CONTROLS.get(letter, letter))
+        return f"\\x{code:02x}" if code < 128 else chr(code)
+
+    def respelt(piece: re.Match[str]) -> str:
+        if piece[0][0] in '"[':
+            return _EBNF_ESCAPE.sub(character, piece[0])
+        if piece[0][0] == "{":
+            return piece[0].replace(" ", "").replace("-1", "")
+        return names.setdefault(piece[0], f"rule{len(names)}")
+
+    try:
+        normal = str(xgrammar.Grammar.from_ebnf(source))
+    except RuntimeError as error:
+        raise xgrammars_refusal(error) from None
+    return str(gbnf_to_lark(_EBNF_PIECE.sub(respelt, normal)))
+
+
+def xgrammars_refusal(error: RuntimeError) -> Refusal:
+    return Refusal(" ".join(re.sub(r"^\[[\d:]+\] \S+: ", "", str(error)).split())[:500])

@@ -1,9 +1,8 @@
 """A reply's rules in Lark. Whatever the parsers would read as a call is one that the rules allow."""
 
 import json
+import re
 from collections.abc import Sequence
-
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from seriatim.cluster.grammar import notation
 from seriatim.cluster.grammar.constraint import Constraint, Refusal
@@ -16,6 +15,8 @@ from seriatim.cluster.grammar.structural_tag import StructuralTag
 from seriatim.cluster.text.parsers import dialect
 from seriatim.cluster.text.parsers.harmony import RECIPIENT_PREFIX
 from seriatim.cluster.text.parsers.tagged import CALL_KEYS
+
+_KIND = '"type": "function", '  # Llama may put this before a call's name.
 
 
 def _either(options: Sequence[str]) -> str:
@@ -56,7 +57,7 @@ class ReplyGrammar:
             return "CHOICE"
         if answer.kind == "grammar":
             is_ebnf = notation.is_ebnf(answer.source)
-            inner = gbnf_to_lark(answer.source) if is_ebnf else notation.lark_with_start(answer.source)
+            inner = (notation.ebnf_in_lark if is_ebnf else notation.lark_with_start)(answer.source)
             return f"%lark {{\n{inner}\n}}"
         tag = StructuralTag(answer.source, self._fixed_whitespace)
         try:
@@ -84,21 +85,22 @@ class ReplyGrammar:
         rest = f"{mentions} {self._until(dialect.END_THINK)} {literal(chr(10) * 2)}"
         return rest if self._rules.opening == "reasoning" else f"({self._marker(dialect.THINK)} {rest})?"
 
-    def _calls(self) -> str:
-        """A block, less its opener. It starts with one long literal, which free text cannot run on past."""
+    def _calls(self, lead: str = "") -> str:
+        """A block, less its opener. It starts with one long terminal, which free text cannot run on past."""
         form = self._rules.dialect.calls
+        kind = f"{literal(_KIND)}?" if form.bare else ""
 
-        def call(before: str) -> str:
-            heads = {
-                name: f'{before}{{"name": "{name}", "{form.arguments_key}": ' for name in self._arguments
-            }
-            return self._rule(
-                " | ".join(f'{literal(head)} {self._arguments[name]} "}}"' for name, head in heads.items())
-            )
+        def call(before: str, lead: str = "") -> str:
+            options = []
+            for name, arguments in self._arguments.items():
+                head, rest = f"HEAD{len(self._lines)}", f'"name": "{name}", "{form.arguments_key}": '
+                self._lines.append(f"{head}: {lead} {literal(before + '{')} {kind} {literal(rest)}")
+                options.append(f'{head} {arguments} "}}"')
+            return self._rule(" | ".join(options))
 
         more = f"{call(form.separator)}*" if form.separator and self._rules.parallel else ""
         endings = [self._marker(ending) for ending in (form.after, form.closer) if ending]
-        return self._rule(" ".join([call(form.before), more, *endings]))
+        return self._rule(" ".join([call(form.before, lead), more, *endings]))
 
     def _tagged(self) -> str:
         rules, form = self._rules, self._rules.dialect.calls
@@ -111,12 +113,15 @@ class ReplyGrammar:
             return _either([f"{block} {more}", *([self._answer] if self._answer else [])])
 
         # What the first text may not start with, since a parser would not take it for text.
-        starts = [rf'\s*(?:\[\s*)?\{{\s*"(?:{"|".join(CALL_KEYS)})"'] if bare else []
-        starts += [dialect.THINK] if rules.opening == "undecided" else []
+        names = "|".join(re.escape(name).replace("/", r"\/") for name in self._arguments)
+        others = rf'(?:"(?:{"|".join(key for key in CALL_KEYS if key != "name")})"(?s:.*))?'
+        starts = [rf'\s*(?:\[\s*)?\{{\s*{others}"name"\s*(?::\s*)?"(?:{names})"'] if bare else []
+        starts += [rf"\s*{dialect.THINK}"] if rules.opening == "undecided" else []
         self._lines.append("FIRST: TEXT" + "".join(f" & ~/{start}(?s:.*)/" for start in starts))
         first, later = ([self._until(opener, text) for opener in form.openers] for text in ("FIRST", "TEXT"))
         rest = f"({_either(later)} {calls})* TEXT?" if rules.parallel and (form.after or form.closer) else ""
-        return f"({_either(first)}{'?' if bare else ''} {calls} {rest} | FIRST?)"
+        blocks = [f"{_either(first)} {calls}", *([self._calls(r"/[ \n]*/")] if bare else [])]
+        return f"({_either(blocks)} {rest} | FIRST?)"
 
     def _harmony(self) -> str:
         start, channel, constrain, message, end, call, finish = (

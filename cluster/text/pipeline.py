@@ -143,9 +143,8 @@ class TextPipeline:
         tokens, parts = list[Token](), list[Part]()
         for token, text, *_ in held:
             before, marker = parser.section, self._markers.get(token.record.token_id)
-            parts += (
-                own := parser.feed([*text.removesuffix(token.piece.decode()), marker] if marker else text)
-            )
+            is_marker = marker and text.endswith(spelling := token.piece.decode())  # Unless a stop cut it.
+            parts += (own := parser.feed([*text.removesuffix(spelling), str(marker)] if is_marker else text))
             section = parser.section if parser.is_holding or not text else "framing"
             section = "content" if any(part.kind == "content" for part in own) else section
             tokens.append(

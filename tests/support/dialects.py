@@ -109,6 +109,12 @@ _QWEN = [
         calls=[("set_dial", '{"level": ')],
         finish="length",
     ),
+    Transcript('<tool_call>{"name": "ping", "arguments": {}, "id": "1"}</tool_call>', calls=[("ping", "{}")]),
+    Transcript(
+        hermes(("set_dial", '{"note": "5" nail"}'), dial(1)),
+        calls=[("set_dial", '{"note": "5" nail"}}'), dial(1)],
+        finish="length",
+    ),
     as_text(" \n<thin <tool <tool_call> is a tag. </tool_call> "),
     as_text(hermes(("launch", "{}"))),
     as_text('<tool_call>\n{"name": "set_dial", "args": {"level": 1}}\n</tool_call>'),
@@ -147,6 +153,9 @@ TRANSCRIPTS = {
         Transcript("<|channel|>musing<|message|>Yes.<|message|> No.<|return|>", "musingYes. No."),
         Transcript("<|channel|>analysis to=python<|message|>1 + 1<|call|>", "analysis to=python1 + 1"),
         Transcript(f"{FINAL}Hi.<|end|><|start|>user<|message|>Bye.<|return|>", "Hi.\nuserBye."),
+        Transcript(
+            f'{TO_DIAL}{{"le{FINAL}No.<|return|>', "No.", calls=[("set_dial", '{"le')], finish="length"
+        ),
         as_text("a plain answer"),
     ],
     "qwen3": _QWEN,

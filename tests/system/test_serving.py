@@ -7,11 +7,20 @@ import socket
 import pytest
 from ray import serve
 
-from seriatim.cluster import ChatCompletion, ChatCompletionChunk, ChatRequest, CompletionRequest, RequestError
+from seriatim.cluster import (
+    ChatCompletion,
+    ChatCompletionChunk,
+    ChatRequest,
+    CompletionRequest,
+    RequestError,
+    ResponsesRequest,
+)
 from seriatim.cluster.cli.main import main
 from tests.support.bad_requests import BAD_REQUESTS
 from tests.support.client import COMPLETIONS, collect, events_of, route_of, user
+from tests.support.dialects import DIAL, tools
 from tests.support.on_ray import App, descendants, wait_until
+from tests.support.responses import final_of, respond, said_in_response
 from tests.system.matrix import REQUESTS, essence
 
 # Far more work than any test waits for, so that only an abort can end it.
@@ -41,7 +50,8 @@ def send(cluster, app, body):
 
 
 def test_the_parts_run_under_their_own_names(app):
-    for title in ("ServeReplica:serving:Ingress", "ServeReplica:serving:Engine", "Worker", "OrderedOutput"):
+    replicas = [f"ServeReplica:serving:{name}" for name in ("Ingress", "Engine", "ResponseStore")]
+    for title in (*replicas, "Worker", "OrderedOutput"):
         assert descendants(f"ray::{title}"), title
 
 
@@ -68,6 +78,28 @@ def test_a_handles_replies_and_errors_are_typed(app):
         with pytest.raises(RequestError) as caught:
             app.handle.chat.remote({**body, field: value}).result()
         assert (caught.value.param, caught.value.status) == (field, status)
+
+
+def test_a_handle_makes_keeps_and_resumes_responses(app):
+    body = {
+        "input": "Go.",
+        "tools": tools(DIAL, flat=True),
+        "tool_choice": {"type": "function", "name": "set_dial"},
+        "seed": 2,
+    }
+    expected, streaming = said_in_response(respond(app, body)), app.handle.options(stream=True)
+    whole = app.handle.responses.remote(ResponsesRequest(**body)).result()
+    assert expected[2] == [(item.name, item.arguments) for item in whole.output] != []
+    assert app.handle.retrieve_response.remote(whole.id).result() == whole
+
+    events = list(streaming.responses_stream.remote(body | {"background": True}))
+    final = final_of([event.model_dump(exclude_unset=True) for event in events])
+    assert said_in_response(final) == expected
+    assert list(streaming.resume_response.remote(final["id"], 4)) == events[5:]
+    assert app.handle.cancel_response.remote(final["id"]).result().status == "completed"
+    app.handle.delete_response.remote(final["id"]).result()
+    with pytest.raises(RequestError, match="was deleted"):
+        app.handle.retrieve_response.remote(final["id"]).result()
 
 
 def test_bad_requests_harm_no_other(app):

@@ -72,7 +72,7 @@ class Syntax:
     dialect: Dialect
     opening: Opening = "answer"
     tool_names: frozenset[str] = frozenset()  # A call of anything else is text.
-    bare_calls: bool = True  # Off when they could be taken for a constrained answer.
+    has_set_answer: bool = False  # A constrained one, which may hold anything. Calls can only replace it.
     one_call: bool = False  # The reply ends with its first call.
 
 

@@ -42,8 +42,8 @@ class HarmonyParser(Parser):
             could_be_one = "\ud800" in header or "to=" in header or _begins_plainly(header)
             if symbol == "\n" or length > _MOST_HEADER_SYMBOLS or not could_be_one:
                 break
-        if symbol == FINISH and _begins_plainly(header):  # Cut short, and it has said nothing yet.
-            self._take(length)
+        if symbol == FINISH and (_begins_plainly(header) or self._begins_a_call(header)):
+            self._take(length)  # Cut short, and it has said nothing yet.
             return
 
         found = _HEADER.fullmatch(header) if symbol == MESSAGE else None
@@ -58,8 +58,18 @@ class HarmonyParser(Parser):
             return
         self._open_call(name)
         is_empty = (yield from self._peek()) in _ENDS
-        if (yield from self._body("call", "{}" if is_empty else "")) != FINISH:
+        if (yield from self._body("call", "{}" if is_empty else "")) in _ENDS:
             self.num_whole_calls += 1
+
+    def _begins_a_call(self, header: str) -> bool:
+        return any(
+            f"{role}{address} {kind}".startswith(header)
+            for name in self._syntax.tool_names
+            for to in [f" to={RECIPIENT_PREFIX}{name}"]
+            for role in ("", "assistant")
+            for address in (f"\ud800commentary{to}", f"{to}\ud800commentary")
+            for kind in ("\ud801json", "json")
+        )
 
     def _body(self, kind: Section, text: str = "") -> Reading[str]:
         """Up to the symbol that ends it, which is returned. A newline parts two of one kind."""

@@ -15,6 +15,7 @@ _T = TypeVar("_T")
 Reading = Generator[None, None, _T]  # It yields when it needs more symbols.
 Section = Literal["reasoning", "content", "call", "framing"]
 FINISH = ""  # The symbol after the last.
+_SPACES = frozenset(" \t\n\r")
 
 
 class Part(NamedTuple):
@@ -79,7 +80,7 @@ class Parser(ABC):
 
     def _spaces(self, start: int = 0) -> Reading[int]:
         """Where the whitespace from `start` ends."""
-        while (yield from self._peek(start)).isspace():
+        while (yield from self._peek(start)) in _SPACES:
             start += 1
         return start
 

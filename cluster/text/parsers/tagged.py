@@ -9,7 +9,8 @@ import json
 from seriatim.cluster.text.parsers.dialect import END_THINK, THINK
 from seriatim.cluster.text.parsers.parser import FINISH, Parser, Reading
 
-CALL_KEYS = ("name", "arguments", "parameters", "type", "id")
+_IDLE_KEYS = ("type", "id")
+CALL_KEYS = ("name", "arguments", "parameters", *_IDLE_KEYS)
 
 
 class _Brackets:
@@ -65,10 +66,12 @@ class TaggedParser(Parser):
     def _answer(self) -> Reading[None]:
         """Whitespace round a block is its framing, unless it is all that parts two pieces of text."""
         syntax, has_text, after_call = self._syntax, False, False
-        while not syntax.tool_names and (yield from self._peek()) != FINISH:
-            self._emit("content", self._take())
-        may_be_bare = syntax.bare_calls and syntax.dialect.calls.bare
+        may_be_bare = syntax.dialect.calls.bare and not syntax.has_set_answer
         while not self.is_done:
+            if not syntax.tool_names or (has_text and syntax.has_set_answer):
+                while (yield from self._peek()) != FINISH:
+                    self._emit("content", self._take())
+                return
             self.section = "framing" if after_call else "content"
             start = yield from self._spaces()
             if (yield from self._block(start, may_be_bare)):
@@ -137,7 +140,7 @@ class TaggedParser(Parser):
         at = yield from self._spaces(start + 1)
         while (yield from self._peek(at)) != "}":
             found = yield from self._value(at)
-            if not found or (key := _unquoted(found[0])) not in CALL_KEYS:
+            if not found or (key := found[0][1:-1]) not in CALL_KEYS:
                 return False
             key, at = key.replace("parameters", "arguments"), (yield from self._past(":", found[1]))
             if key in members:
@@ -148,7 +151,8 @@ class TaggedParser(Parser):
                 return True
             if not (found := (yield from self._value(at))):
                 return False
-            members[key], at = _unquoted(found[0]), (yield from self._past(",", found[1]))
+            members[key] = _unquoted(found[0]) if key == "arguments" else found[0][1:-1]
+            at = yield from self._past(",", found[1])
             if key == "name" and members[key] not in self._syntax.tool_names:
                 return False
         if "name" not in members:
@@ -161,13 +165,25 @@ class TaggedParser(Parser):
 
     def _stream_arguments(self, name: str) -> Reading[None]:
         self._open_call(name)
-        brackets = _Brackets()
+        brackets, closer = _Brackets(), self._syntax.dialect.calls.closer
         while brackets.admits(symbol := (yield from self._peek())):
+            if symbol == "\n" and closer and (yield from self._length_of(closer, 1)):
+                return  # No JSON string holds a newline, so a stray quote cannot swallow the next call.
             self._emit("call", self._take())
             if brackets.is_closed_by(symbol):
                 self.section, self.num_whole_calls = "framing", self.num_whole_calls + 1
+                yield from self._skip_idle_members()
                 yield from self._skip_ending("}")
                 return
+
+    def _skip_idle_members(self) -> Reading[None]:
+        while (yield from self._peek(at := (yield from self._spaces()))) == ",":
+            key = yield from self._value((yield from self._spaces(at + 1)))
+            if not key or key[0][1:-1] not in _IDLE_KEYS:
+                return
+            if not (value := (yield from self._value((yield from self._past(":", key[1]))))):
+                return
+            self._take(value[1])
 
 
 def _unquoted(text: str) -> str:

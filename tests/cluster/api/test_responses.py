@@ -3,6 +3,7 @@ import json
 import pytest
 from openai.types.responses import Response
 
+from seriatim.cluster.api import responses_service
 from seriatim.cluster.errors import unavailable
 from tests.support.client import user
 from tests.support.dialects import ANALYSIS, DIAL, FINAL, NEXT, TO_DIAL, dial, script, tools
@@ -53,15 +54,29 @@ def test_text_format_constrains_the_answer(api):
     assert response["text"]["format"]["schema"]["required"] == ["ok", "n"]
 
 
-def test_logprobs_are_those_of_the_answers_own_tokens(speaking):
-    script(api := speaking("qwen3"), "<think>\nHm.\n</think>\n\nOne <t two")
+@pytest.mark.parametrize(
+    ("before", "text"), [("<think>\nHm.\n</think>\n\n", "One <t two"), ("", " \n <thin air")]
+)
+def test_logprobs_are_those_of_the_answers_own_tokens(speaking, before, text):
+    script(api := speaking("qwen3"), before + text)
     response = respond(
         api, {"input": "Go.", "tools": tools(flat=True), "include": ["message.output_text.logprobs"]}
     )
-    (part,) = response["output"][1]["content"]
-    assert (
-        b"".join(bytes(each["bytes"]) for each in part["logprobs"]).decode() == part["text"] == "One <t two"
-    )
+    (part,) = response["output"][-1]["content"]
+    assert b"".join(bytes(each["bytes"]) for each in part["logprobs"]).decode() == part["text"] == text
+
+
+def test_references_cannot_outgrow_a_body(scripted, monkeypatch):
+    script(scripted, "Hi.")
+    reference = {"id": respond(scripted, {"input": "Go."})["output"][0]["id"]}
+    monkeypatch.setattr(responses_service, "MAX_BODY_BYTES", 1000)
+    assert "refers to" in scripted.post({"input": [reference] * 9}, RESPONSES).json()["error"]["message"]
+
+
+def test_what_a_part_holds_beside_its_text_is_not_stored(scripted):
+    script(scripted, "Hi.")
+    part = {"type": "input_text", "text": "Go.", "annotations": [2**70]}
+    assert respond(scripted, {"input": [{"role": "user", "content": [part]}]})["store"] is True
 
 
 def test_a_call_cut_short_is_incomplete(speaking):

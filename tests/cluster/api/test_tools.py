@@ -28,6 +28,10 @@ from tests.support.responses import respond, said_in_response
 SCHEMAS = {each["name"]: each["parameters"] for each in FUNCTIONS}
 OK = closed(ok={"type": "boolean"})
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "t", "schema": OK}}}
+SPREAD_EBNF = r"""root ::= "\u5c71" a.b{2,} "\U0001F989\e"  # A comment.
+    | Start
+a.b ::= [\-/"]
+Start ::= "<" (Start | ">")"""
 
 
 def ask(api, **fields):
@@ -103,10 +107,11 @@ def test_a_schema_binds_the_answer_and_leaves_reasoning_and_calls_free(model):
         ({"guided_regex": r"\n[a-c]{2}"}, r"\n[a-c]{2}"),
         ({"guided_choice": ["maple", "山"]}, "maple|山"),
         ({"guided_grammar": 'root ::= "(" [0-9] ")"'}, r"\(\d\)"),
+        ({"guided_grammar": SPREAD_EBNF}, r'山[-/"]{2,}🦉\x1b|(<)+>'),
         ({"guided_grammar": 'start: "<" TEXT ">"\nTEXT: /[xy]/'}, "<[xy]>"),
         ({"structural_tag": {"format": {"type": "const_string", "value": "fixed"}}}, "fixed"),
     ],
-    ids=["regex", "choice", "ebnf", "lark", "tag"],
+    ids=["regex", "choice", "ebnf", "spread ebnf", "lark", "tag"],
 )
 def test_every_kind_of_constraint_follows_the_reasoning(speaking, dialect, constraint, pattern):
     samples = ask(speaking(dialect, scripted=False), **constraint)
@@ -163,10 +168,62 @@ def test_the_grammar_takes_what_models_write_of_their_own_accord(speaking, diale
     api, transcript = speaking(dialect), TRANSCRIPTS[dialect][index]
     script(api, transcript.said.replace("</think><", "</think>\n\n<"))
     reply = api.post({"messages": user("Go."), "tools": [*tools(DIAL), *tools(FUNCTIONS[1], strict=True)]})
-    if transcript.content.startswith('{"name"'):  # It would have had to be a call.
-        assert reply.json()["error"]["code"] == "invalid_output"
-    else:
-        assert said_in(reply.json())[:3] == (transcript.content, transcript.reasoning, transcript.calls)
+    assert said_in(reply.json())[:3] == (transcript.content, transcript.reasoning, transcript.calls)
+
+
+@pytest.mark.parametrize(
+    ("said", "status"),
+    [
+        ('\n{"type": "function", "name": "ping", "parameters": {}}', 200),
+        ('{"id": "7", "name": "Ada"}', 200),
+        ('{"id": "7", "name": "set_dial", "parameters": {"level": 77}}', 500),
+    ],
+)
+def test_only_what_would_be_read_as_a_call_is_held_to_a_strict_tool(speaking, said, status):
+    script(api := speaking("llama"), said)
+    assert api.post({"messages": user("Go."), "tools": tools(strict=True)}).status_code == status
+
+
+def test_a_call_inside_a_constrained_answer_is_its_text(speaking):
+    script(api := speaking("qwen3, spelt out"), said := f"See {hermes(dial(77))}")
+    reply = api.ask({"messages": user("Go."), "tools": tools(strict=True), "guided_regex": "See(?s:.*)"})
+    assert said_in(reply) == (said, "", [], "stop")
+
+
+def test_a_stop_inside_a_marker_repeats_nothing(speaking):
+    script(api := speaking("qwen3"), "One <tool_call>")
+    assert said_in(api.ask({"messages": user("Go."), "stop": "call"}))[0] == "One <tool_"
+
+
+def test_a_cut_in_a_calls_header_leaves_no_text(speaking):
+    api = speaking("harmony")
+    for transcript in TRANSCRIPTS["harmony"][1:3]:
+        for length in range(1, len(script(api, transcript.said))):
+            content = said_in(api.ask({"messages": user("Go."), "tools": tools(), "max_tokens": length}))[0]
+            assert transcript.content.startswith(content)
+
+
+def test_any_object_can_follow_the_reasoning(speaking):
+    api = speaking("r1", scripted=False)
+    bias = dict.fromkeys([*api.model.dialect.markers.values(), *api.encode("}"), *api.encode('"')], 5)
+    samples = ask(api, response_format={"type": "json_object"}, logit_bias=bias)
+    assert {type(json.loads(content)) for content, *_ in samples} == {dict}
+    assert any(reasoning for _, reasoning, _, _ in samples)
+
+
+def test_harmony_at_random_is_never_an_error(speaking):
+    api = speaking("harmony", scripted=False)
+    bias = dict.fromkeys(api.model.dialect.markers.values(), 5)
+    body = {
+        "messages": user("Go."),
+        "tools": tools(),
+        "temperature": 2,
+        "n": 64,
+        "seed": 1,
+        "logit_bias": bias,
+    }
+    whole, streamed = (api.ask(body | {"max_tokens": 60}, stream) for stream in (False, True))
+    assert [said_in(whole, i) for i in range(64)] == [said_in(streamed, i) for i in range(64)]
 
 
 def test_a_call_that_breaks_its_schema_is_never_passed_as_finished(speaking):

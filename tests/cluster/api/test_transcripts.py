@@ -83,7 +83,7 @@ def test_cut_at_every_length_and_under_every_grouping_streams_and_wholes_agree(s
                 for (name, part), (right, arguments) in zip(
                     said_in(whole)[2], transcript.calls, strict=False
                 ):
-                    assert name == right and arguments.startswith(part.rstrip("\ufffd"))
+                    assert name == right and f"{arguments}\n</tool_call>".startswith(part.rstrip("\ufffd"))
             streams = []
             for api.source.group in (*range(1, 9), len(tokens)):
                 streams.append((await replay(api))[1])
