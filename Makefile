@@ -14,8 +14,9 @@ ORACLES := auto-gptq==0.7.1 litellm==1.114.2 trl==1.20.0 \
 run: $(INSTALLED)
 	exec $(BIN)/seriatim serve $(MODEL) $(ARGS)
 
+# The two halves share the cores, so a kernel's idle threads must sleep and not spin.
 test: lint $(FETCHED)
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-long: $(FETCHED)
 	$(BIN)/pytest -m long --timeout 1800 $(ARGS)

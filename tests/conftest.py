@@ -60,7 +60,7 @@ def scripted(tiny):
 
 @pytest.fixture(scope="session")
 def cluster():
-    """One Ray and one Serve for the whole run."""
+    """One Ray and one Serve for all the tests of this process."""
     from ray import serve
 
     from tests.support.on_ray import free_port

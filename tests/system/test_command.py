@@ -186,6 +186,7 @@ def test_serve_deploy_takes_the_example_config(cluster, smollm2, tmp_path):
         serve.delete("default")
 
 
+@pytest.mark.long
 def test_a_wheel_serves_from_outside_the_checkout(tiny, tmp_path):
     """The new environment borrows this one's dependencies, but not its editable Seriatim."""
     venv.create(tmp_path / "env", symlinks=True)

@@ -103,7 +103,9 @@ def test_experts_on_real_actors(cluster, checkpoint, family, layout):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        *(("llama", layout) for layout in matrix.RAY_LAYOUTS),
+        ("llama", "1 rank, synchronous"),
+        ("llama", "2 ranks, preemption"),
+        pytest.param("llama", "3 ranks, small chunks", marks=pytest.mark.long),
         ("qwen2", "3 ranks, small chunks"),  # More ranks than KV heads.
         pytest.param("qwen3", "3 ranks, small chunks", marks=pytest.mark.long),
     ],

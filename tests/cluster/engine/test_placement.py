@@ -28,7 +28,7 @@ def test_workers_take_gpus_when_ray_has_them(given, gpus, bundle):
 def test_auto_never_falls_to_the_cpu_beside_a_gpu(monkeypatch):
     monkeypatch.setattr("ray.is_initialized", lambda: True)
     monkeypatch.setattr("ray.cluster_resources", lambda: {"GPU": 1})
-    settings, _ = build_app({"model": "m"})._bound_deployment.init_args
+    settings, *_ = build_app({"model": "m"})._bound_deployment.init_args
     assert settings.device == "cuda"  # So a replacement waits for a GPU, if the only one has gone.
     with pytest.raises(StartupError, match="Ray does not list it"):
         with_device(Settings(model="m"), {}, True)
