@@ -63,7 +63,7 @@ def cluster():
     """One Ray and one Serve for all the tests of this process."""
     from ray import serve
 
-    from tests.support.on_ray import free_port
+    from seriatim.cluster.ports import free_port
 
     dashboard, port = free_port(), free_port()
     with local_ray(dashboard_port=dashboard) as address:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from seriatim.cluster.checkpoint import open_checkpoint
 from seriatim.cluster.engine.placement import check_fit, machine_has_gpu
 from seriatim.cluster.log import logger
+from seriatim.cluster.ports import free_port
 from seriatim.cluster.private_ray import local_ray
 from seriatim.cluster.settings import Settings
 from seriatim.workers.cache_size import Room, count_blocks
@@ -20,7 +21,7 @@ from seriatim.workers.sharding import shard
 
 @contextlib.contextmanager
 def own_ray(settings: Settings, arguments: argparse.Namespace) -> Iterator[None]:
-    arguments.port = _free_port(arguments.host, arguments.port)
+    arguments.port = free_port(arguments.host, arguments.port)
     _fetch(settings)
     os.environ["HF_HUB_OFFLINE"] = "1"  # Everything is here now, so Ray's processes need not ask again.
     logger.info("Starting Ray on loopback")
@@ -50,7 +51,7 @@ def joined(arguments: argparse.Namespace) -> Iterator[None]:
                 f"the cluster already runs the application {name!r} at {application['route_prefix']}; "
                 "choose another --app-name and --route-prefix"
             )
-    arguments.port = arguments.port or _free_port(arguments.host, 0)
+    arguments.port = arguments.port or free_port(arguments.host, 0)
     try:
         yield
     finally:
@@ -78,15 +79,6 @@ def _check_listening(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
     except (OSError, OverflowError) as error:
         raise StartupError(f"cannot reach Ray at {address}: {error}") from None
-
-
-def _free_port(host: str, port: int) -> int:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.create_server((host, port), family=family) as probe:
-            return int(probe.getsockname()[1])
-    except (OSError, OverflowError) as error:
-        raise StartupError(f"cannot listen on {host} port {port} ({error}); see --host and --port") from None
 
 
 def _fetch(settings: Settings) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import ipaddress
 import os
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -19,11 +18,6 @@ from tests.support.client import COMPLETIONS, Client, strict_json
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def users_environment(**extra):

@@ -15,13 +15,13 @@ import pytest
 import yaml
 from ray import serve
 
+from seriatim.cluster.ports import free_port
 from tests.support.checkpoints import edit_json
 from tests.support.client import Client, text_of, user
 from tests.support.on_ray import (
     BIN,
     ROOT,
     Server,
-    free_port,
     is_gone,
     last_event_after,
     listeners,
