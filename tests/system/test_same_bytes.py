@@ -103,9 +103,10 @@ def test_experts_on_real_actors(cluster, checkpoint, family, layout):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("llama", "1 rank, synchronous"),
-        ("llama", "2 ranks, preemption"),
-        pytest.param("llama", "3 ranks, small chunks", marks=pytest.mark.long),
+        *(
+            pytest.param("llama", layout, marks=pytest.mark.long if layout == "3 ranks, small chunks" else ())
+            for layout in matrix.RAY_LAYOUTS
+        ),
         ("qwen2", "3 ranks, small chunks"),  # More ranks than KV heads.
         pytest.param("qwen3", "3 ranks, small chunks", marks=pytest.mark.long),
     ],
