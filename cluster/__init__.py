@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from seriatim.cluster.api.chat_types import ChatRequest as ChatRequest
     from seriatim.cluster.api.completion_types import Completion as Completion
     from seriatim.cluster.api.completion_types import CompletionRequest as CompletionRequest
+    from seriatim.cluster.api.generate_types import GenerateRequest as GenerateRequest
+    from seriatim.cluster.api.generate_types import GenerateResponse as GenerateResponse
     from seriatim.cluster.api.responses_types import Response as Response
     from seriatim.cluster.api.responses_types import ResponseEvent as ResponseEvent
     from seriatim.cluster.api.responses_types import ResponsesRequest as ResponsesRequest
@@ -23,6 +25,8 @@ _HOMES = {
     "ChatRequest": "api.chat_types",
     "Completion": "api.completion_types",
     "CompletionRequest": "api.completion_types",
+    "GenerateRequest": "api.generate_types",
+    "GenerateResponse": "api.generate_types",
     "RequestError": "errors",
     "Response": "api.responses_types",
     "ResponseEvent": "api.responses_types",

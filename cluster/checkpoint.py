@@ -9,6 +9,7 @@ from seriatim.cluster.settings import Settings
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.errors import StartupError
 from seriatim.workers.models.read_spec import OPTIONAL_KEYS, read_spec
+from seriatim.workers.models.read_vision import flatten
 from seriatim.workers.models.spec import ModelSpec
 from seriatim.workers.params import MAX_SCALE
 from seriatim.workers.sharding import shard
@@ -42,7 +43,7 @@ class Checkpoint:
 def open_checkpoint(settings: Settings) -> Checkpoint:
     """Reads only the small JSON files. A device that is still `auto` is taken for the CPU."""
     source = ModelSource(settings.model, settings.revision, settings.download_dir).pinned()
-    model_config = _override(read_json(source.require("config.json")), settings.hf_overrides)
+    model_config = _override(flatten(read_json(source.require("config.json"))), settings.hf_overrides)
     spec = _read_spec(source, model_config, settings.quantization)
     shard(spec, settings.tensor_parallel_size, settings.enable_expert_parallel)
     max_model_len = settings.max_model_len or spec.max_positions
@@ -70,6 +71,8 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
         gpu_memory_utilization=settings.gpu_memory_utilization,
         gpus_per_worker=settings.gpus_per_worker,
         expert_parallel=settings.enable_expert_parallel,
+        processed_logprobs=settings.logprobs_mode == "processed_logprobs",
+        image_encoder_threads=settings.image_encoder_threads,
     )
 
     generation = read_json(path) if (path := source.find(_GENERATION_CONFIG)) else {}

@@ -13,6 +13,9 @@ from seriatim.cluster.api.chat_types import ChatCompletion, ChatCompletionChunk,
 from seriatim.cluster.api.choices_view import ChoicesView
 from seriatim.cluster.api.completion_types import Completion, CompletionRequest
 from seriatim.cluster.api.completions import CompletionView
+from seriatim.cluster.api.generate import GenerateView
+from seriatim.cluster.api.generate_types import GenerateRequest, GenerateResponse
+from seriatim.cluster.api.render import render_chat, render_completions
 from seriatim.cluster.api.responses_service import ResponsesService
 from seriatim.cluster.api.responses_types import Response, ResponseEvent, ResponsesRequest
 from seriatim.cluster.api.routes import build_routes
@@ -63,6 +66,26 @@ class Ingress:
         async with aclosing(self._stream(CompletionRequest, CompletionView, request)) as chunks:
             async for chunk in chunks:
                 yield Completion.model_validate(chunk)
+
+    async def generate(self, request: GenerateRequest | Mapping[str, Any]) -> GenerateResponse:
+        return GenerateResponse.model_validate(await self._whole(GenerateRequest, GenerateView, request))
+
+    async def generate_stream(
+        self, request: GenerateRequest | Mapping[str, Any]
+    ) -> AsyncIterator[GenerateResponse]:
+        async with aclosing(self._stream(GenerateRequest, GenerateView, request)) as chunks:
+            async for chunk in chunks:
+                yield GenerateResponse.model_validate(chunk)
+
+    async def render_chat(self, request: ChatRequest | Mapping[str, Any]) -> GenerateRequest:
+        body, _ = await self._service.accept(ChatRequest, render_chat, request)
+        return GenerateRequest.model_validate(body)
+
+    async def render_completions(
+        self, request: CompletionRequest | Mapping[str, Any]
+    ) -> list[GenerateRequest]:
+        bodies, _ = await self._service.accept(CompletionRequest, render_completions, request)
+        return list(map(GenerateRequest.model_validate, bodies))
 
     async def responses(self, request: ResponsesRequest | Mapping[str, Any]) -> Response:
         view, _ = await self._responses.accept(request)

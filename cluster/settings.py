@@ -57,6 +57,32 @@ class StructuredOutputsConfig(BaseModel):
     disable_additional_properties: bool = False
 
 
+class MediaLimits(BaseModel):
+    """vLLM's keys. Videos and audio are refused whatever their limits."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    image: int = Field(default=32, ge=0, le=4096)
+    video: Any = 0
+    audio: Any = 0
+
+
+def _media_limits(value: Any) -> Any:
+    """vLLM also takes image=4,video=0, and {"image": {"count": 4}}."""
+    if isinstance(value, str) and re.fullmatch(r"\w+=\d+(,\w+=\d+)*", value):
+        return dict(pair.split("=") for pair in value.split(","))
+    if isinstance(value := _json_object(value), dict) and isinstance(image := value.get("image"), dict):
+        return {**value, "image": image.get("count")}
+    return value
+
+
+def _hosts(names: tuple[str, ...]) -> tuple[str, ...]:
+    for name in names:
+        if not re.fullmatch(r"[\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", name):
+            raise ValueError(f"{name!r} is not a host's name or address; give no scheme, port or wildcard")
+    return tuple(name.lower() for name in names)
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False)
 
@@ -121,12 +147,38 @@ class Settings(BaseModel):
     grammar_timeout_s: float = Field(
         5, gt=0, le=3600, description="Seconds of processor time in which a schema or grammar must compile."
     )
+    limit_mm_per_prompt: Annotated[MediaLimits, BeforeValidator(_media_limits)] = Field(
+        default_factory=MediaLimits,
+        description="A JSON object. Its `image` is the most images in a prompt, by default 32. With 0, no "
+        "vision tower is loaded.",
+    )
+    mm_processor_kwargs: Annotated[dict[str, Any], BeforeValidator(_json_object)] = Field(
+        {}, description="A JSON object of options for the image processor. A request's own win over them."
+    )
+    allowed_media_domains: Annotated[Names, AfterValidator(_hosts)] = Field(
+        (), description="The hosts from which images may be fetched. By default, none."
+    )
+    image_cache_bytes: Count = Field(
+        2 << 30, description="The memory for encoded images. New ones wait while those in use fill it."
+    )
+    image_encoder_threads: Count = Field(
+        2,
+        description="The vision tower's threads on a CPU. They can change its bits, and so the fingerprint.",
+    )
+    image_timeout_s: float = Field(
+        600, gt=0, description="Seconds that one image may take to encode, before the encoder is restarted."
+    )
     max_model_len: Count | None = Field(
         None,
         description="The most tokens of prompt plus output. By default, or with `auto`, the model's limit.",
     )
     max_logprobs: int = Field(
         20, ge=0, description="The most alternatives a request may ask for at each token."
+    )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = Field(
+        "raw_logprobs",
+        description="Which logprobs a sampled token gets: raw_logprobs, the model's own, or "
+        "processed_logprobs, those that it was drawn from.",
     )
     max_num_seqs: Count = Field(256, description="The most sequences running at once. Others wait.")
     max_num_batched_tokens: Count | None = Field(
@@ -203,6 +255,10 @@ class Settings(BaseModel):
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
+
+    @property
+    def max_images(self) -> int:
+        return self.limit_mm_per_prompt.image
 
     @property
     def plans_in_flight(self) -> int:

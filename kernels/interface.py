@@ -85,6 +85,10 @@ class KVCache:
 class Rope:
     cos: Tensor  # [max_model_len, head_dim / 2], float32
     sin: Tensor
+    rows: Tensor | None = None  # [tokens]: each one's row of those tables, if that is not its position.
+
+    def rows_for(self, batch: "Batch") -> Tensor:
+        return batch.positions if self.rows is None else self.rows
 
 
 @dataclass(frozen=True)
@@ -287,12 +291,21 @@ class Kernels(ABC):
 
     @abstractmethod
     def sample(
-        self, scores: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
+        self,
+        scores: Tensor,
+        seats: Tensor,
+        positions: Tensor,
+        state: SamplingState,
+        out: Tensor,
+        rewrite: bool = False,
     ) -> None:
         """Apply temperature, min-p, top-k and top-p in that order, and pick the Gumbel maximum.
 
         Tokens tied at a cut-off all stay, and a tie for the pick goes to the lower id. Token t's noise is
         word t % 4 of Philox-4x32-10, keyed by the seed, at counter (t // 4, position, choice, 0).
+
+        With `rewrite`, the scores become those that were drawn from: less their best, over the temperature,
+        and -inf for padding and for what a cut-off left out. A greedy row has no temperature or cut-off.
         """
 
     @abstractmethod

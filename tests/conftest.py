@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from seriatim.cluster import local_ray
 from seriatim.cluster.text.tokenizer import fetch_tokenizer
 from seriatim.workers.weights.source import ModelSource
-from tests.support import checkpoints
+from tests.support import checkpoints, vision
 from tests.support.in_process import InProcess, ScriptedSource
 
 settings.register_profile(
@@ -23,6 +23,8 @@ def checkpoint(tmp_path_factory):
 
     @functools.cache
     def folder(family, tokenizer):
+        if family in vision.FAMILIES:
+            return vision.build(tmp_path_factory.mktemp(family), family)
         return checkpoints.build(tmp_path_factory.mktemp(family), family, tokenizer)
 
     return lambda family, tokenizer=checkpoints.byte_level_tokenizer: folder(family, tokenizer)
@@ -51,6 +53,12 @@ def smollm2():
 @pytest.fixture(scope="session")
 def api(tiny):
     return InProcess(tiny, max_model_len=512)
+
+
+@pytest.fixture(scope="session")
+def seeing(checkpoint):
+    """The routes over a vision family's small checkpoint."""
+    return functools.cache(lambda family="qwen2.5-vl": InProcess(checkpoint(family), max_model_len=512))
 
 
 @pytest.fixture

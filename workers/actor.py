@@ -14,6 +14,7 @@ from seriatim.workers.plan import Plan, PlanResult
 if TYPE_CHECKING:
     from seriatim.workers.rendezvous import RayStore
     from seriatim.workers.startup import Startup
+    from seriatim.workers.vision.prompt_images import Embeddings
 
 # Added to a step's time limit while ranks start, and for gloo, whose own limit must not fire before ours.
 _GRACE_S = 300
@@ -82,6 +83,14 @@ class Worker:
 
     def drop_grammars(self, keys: Sequence[str]) -> None:
         self._startup.runner.grammars.drop(keys)
+
+    def add_image(self, key: str, embeddings: "Embeddings") -> None:
+        """The array lies in Ray's shared memory, so a node's ranks hold one copy."""
+        self._startup.runner.embeddings[key] = embeddings
+
+    def drop_images(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self._startup.runner.embeddings.pop(key, None)  # One that failed to encode never came.
 
     def execute(self, plan: Plan | None) -> PlanResult | None:
         """Every rank reaches the same result, so only rank 0 sends it."""

@@ -24,6 +24,8 @@ class WorkerConfig:
     gpu_memory_utilization: float = 0.9
     gpus_per_worker: float = 1.0
     expert_parallel: bool = False
+    processed_logprobs: bool = False
+    image_encoder_threads: int = 1
 
     @property
     def element_bytes(self) -> int:

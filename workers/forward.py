@@ -12,9 +12,10 @@ from seriatim.kernels.interface import Batch, KVCache
 from seriatim.workers.collectives import Communicator
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.devices.base import Device, Work
-from seriatim.workers.models.decoder import Decoder
+from seriatim.workers.models.decoder import NO_IMAGES, Decoder
 from seriatim.workers.seats import Seats
 from seriatim.workers.staging import IntBuffer
+from seriatim.workers.vision.staging import ImageStaging
 
 # Past the last of these, a step is long enough to hide its own launches.
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, *range(48, 256, 16), *range(256, 513, 32))
@@ -40,6 +41,7 @@ class Forward:
         self._token_seats = IntBuffer(config.max_num_batched_tokens, device)
         self._positions = IntBuffer(config.max_num_batched_tokens, device)
         self._query_starts = IntBuffer(config.max_num_seqs + 1, device)
+        self._images = ImageStaging(config, seats, device) if config.spec.vision else None
         self._padding = Span(seats.padding_seat, 0, 1)
         graphs = config.cuda_graphs and ranks.can_be_captured
         self.buckets = buckets(config.max_decode_rows) if graphs else []
@@ -62,11 +64,11 @@ class Forward:
         lengths = [span.stop - span.start for span in spans]
         num_decodes = next((index for index, length in enumerate(lengths) if length > 1), len(spans))
         bucket = bisect_left(self.buckets, len(spans))
-        if num_decodes == len(spans) and bucket < len(self.buckets):
-            self._stage([*spans, *[self._padding] * (self.buckets[bucket] - len(spans))])
+        is_graphed = num_decodes == len(spans) and bucket < len(self.buckets)
+        self._stage([*spans, *[self._padding] * (self.buckets[bucket] - len(spans))] if is_graphed else spans)
+        if is_graphed and not (self._images and self._images.num_embeddings):
             self._replays[bucket]()
         else:
-            self._stage(spans)
             self._compute(sum(lengths), len(spans), num_decodes)
 
     def _stage(self, spans: Sequence[Span]) -> None:
@@ -78,10 +80,13 @@ class Forward:
         self._token_seats.fill(seats)
         self._positions.fill(positions)
         self._query_starts.fill([0, *accumulate(stop - start for _, start, stop in spans)])
+        if self._images:
+            self._images.stage(spans, positions)
 
     def _compute(self, num_tokens: int, num_sequences: int, num_decodes: int) -> None:
         seats, positions = self._token_seats.tensor[:num_tokens], self._positions.tensor[:num_tokens]
         starts = self._query_starts.tensor[: num_sequences + 1]
         batches = [Batch(seats, positions, starts, table, num_decodes) for table in self._seats.block_tables]
         tokens: Tensor = self._seats.sampling.history[seats, positions]
-        self._model.forward(tokens, batches, self.caches, self._ranks)
+        images = self._images.inputs(num_tokens) if self._images else NO_IMAGES
+        self._model.forward(tokens, batches, self.caches, self._ranks, images)

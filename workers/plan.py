@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from seriatim.workers.params import SamplingParams
+from seriatim.workers.vision.images import ImageSpan
 
 FinishReason = Literal["stop", "length"]
 # Why a position has no token: the masks left none, the logits were not finite, or the grammar cost too much.
@@ -28,6 +29,7 @@ class Admission:
     next_record: int  # The position of the next token to report.
     choice: int  # Sets this sequence's noise apart from its siblings'.
     params: SamplingParams
+    images: tuple[ImageSpan, ...] = ()  # The workers hold their embeddings.
 
 
 class Row(NamedTuple):

@@ -47,12 +47,13 @@ class Runner:
 
         weights = weights or WeightReader(config.source.weight_files(), self._dtype)
         self.parameters = load_parameters(weights, config.spec, sharding, rank, kernels)
-        identity = (weights.digest(), config.spec, config.dtype, kernels.identity(), NUMERICS_VERSION)
+        arithmetic = (config.dtype, config.processed_logprobs, kernels.identity(), NUMERICS_VERSION)
+        identity = (weights.digest(), config.spec, *arithmetic)
         self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()
 
         self._model = Decoder(config, self.parameters, sharding, rank, kernels)
         self._seats = Seats(config, device)
-        self.grammars = self._seats.grammars
+        self.grammars, self.embeddings = self._seats.grammars, self._seats.embeddings
         self._forward = Forward(config, self._model, self._seats, device, communicator)
         self._sampler = Sampler(config, self._seats.sampling, device, communicator)
         self._logit_rows = IntBuffer(config.max_num_seqs, device)
@@ -108,7 +109,8 @@ class Runner:
             self._settle()  # Its tokens are there already, so a row that has stopped need not run.
         work = []
         for seated, count in sorted(shares, key=lambda share: share[1] > 1):  # Decodes lead the batch.
-            if not seated.finished:
+            # A prompt is finished even if scoring it has failed, since other choices may read its blocks.
+            if not seated.finished or seated.num_launched < seated.admission.prompt_len:
                 start, seated.num_launched = seated.num_launched, seated.num_launched + count
                 work.append((seated, Span(seated.admission.seat, start, seated.num_launched)))
         if work:

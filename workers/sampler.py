@@ -33,7 +33,7 @@ class Sampler:
     def __init__(
         self, config: WorkerConfig, state: SamplingState, device: Device, ranks: Communicator
     ) -> None:
-        self._ranks = ranks
+        self._ranks, self._processed = ranks, config.processed_logprobs
         self._state, self._device, self._kernels = state, device, device.kernels
         rows, vocab_size = config.max_num_seqs, config.spec.vocab_size
 
@@ -60,19 +60,21 @@ class Sampler:
         scores, picks = self._scores[: len(sequences)], self._picks[: len(sequences)]
         self._kernels.adjust_logits(logits, seats, positions, self._state, scores)
         self._mask(scores, sequences)
-        self._kernels.sample(scores, seats, positions, self._state, picks)
+        wanted = [seated.params.logprobs for seated in sequences]
+        rewrite = self._processed and any(top is not None for top in wanted)
+        self._kernels.sample(scores, seats, positions, self._state, picks, rewrite)
         if self._ranks.size > 1 and any(seated.grammar for seated in sequences):
             # The picks are equal, unless a rank gave up on a slow grammar. Its NO_TOKEN is then the least.
             gathered = self._all_picks[: self._ranks.size * len(picks)].view(self._ranks.size, -1)
             self._ranks.all_gather(picks, gathered)
             torch.amin(gathered, 0, out=picks)
         self._state.history[seats, positions] = picks
-        self._fetch(logits, picks, sequences, [seated.params.logprobs for seated in sequences])
+        self._fetch(logits, scores if rewrite else logits, picks, sequences, wanted)
 
     def score(self, logits: Tensor, sequences: Sequence[Seated], tokens: Sequence[int]) -> None:
         """Report prompt tokens. A sequence appears once for each of its rows, in order."""
         wanted = [seated.params.prompt_logprobs for seated in sequences]
-        self._fetch(logits, self._known.fill(tokens), sequences, wanted)
+        self._fetch(logits, logits, self._known.fill(tokens), sequences, wanted)
 
     def settle(self) -> None:
         reports, self._reports = self._reports, []
@@ -96,12 +98,18 @@ class Sampler:
             self._kernels.apply_mask(scores, self._masked_rows.fill(rows), masks, vocab_size)
 
     def _fetch(
-        self, logits: Tensor, tokens: Tensor, sequences: Sequence[Seated], wanted: Sequence[int | None]
+        self,
+        logits: Tensor,
+        scores: Tensor,
+        tokens: Tensor,
+        sequences: Sequence[Seated],
+        wanted: Sequence[int | None],
     ) -> None:
+        """Logprobs come from the scores. The logits are kept to tell why a row has no token."""
         out, results = self._logprobs, [tokens]
         if any(top is not None for top in wanted):
             num_top = self._num_top.fill([_NO_LOGPROBS if top is None else top for top in wanted])
-            self._kernels.logprobs(logits, tokens, num_top, out)
+            self._kernels.logprobs(scores, tokens, num_top, out)
             results += (field[: len(tokens)] for field in (out.chosen, out.rank, out.top_ids, out.top_values))
         self._reports.append(_Report(sequences, wanted, logits, self._device.download(*results)))
 
@@ -123,6 +131,6 @@ class Sampler:
                 chosen, rank, top_ids, top_values = (field[row] for field in logprobs)
                 if math.isfinite(chosen):
                     best = zip(top_ids[:top].tolist(), top_values[:top].tolist(), strict=True)
-                    seated.report(token, float(chosen), int(rank), tuple(best))
+                    seated.report(token, float(chosen), int(rank), tuple(b for b in best if b[1] > -math.inf))
                 else:
                     seated.fail("overflow")

@@ -14,6 +14,7 @@ from seriatim.workers.grammar.store import GrammarStore
 from seriatim.workers.masks import TokenFilter
 from seriatim.workers.params import MAX_LOGIT_BIASES, SamplingParams
 from seriatim.workers.plan import NULL_BLOCK, Admission, Failure, FinishReason, Plan, RowResult, TokenRecord
+from seriatim.workers.vision.prompt_images import Embeddings, PromptImages
 
 # The per-seat settings that are a request's own, under the same names.
 _SETTINGS = {
@@ -37,6 +38,7 @@ class Seated:
     next_record: int
     filter: TokenFilter | None
     grammar: GrammarFilter | None = None
+    images: PromptImages | None = None
     num_blocks: list[int] = field(default_factory=list)  # In each of its block tables.
     finished: bool = False
     records: list[TokenRecord] = field(default_factory=list)
@@ -75,7 +77,8 @@ class Seats:
             return torch.zeros((count, width), dtype=dtype, device=device.kernels.device)
 
         self._device, self._vocab_size = device, config.spec.vocab_size
-        self.grammars = GrammarStore()
+        self.grammars, self._vision = GrammarStore(), config.spec.vision
+        self.embeddings: dict[str, Embeddings] = {}  # By image key. The engine says which to hold.
         self._seated: dict[int, Seated] = {}
         # The host's copy of each seat's single values, so that one upload serves all of a plan's admissions.
         self._values = {name: np.zeros(count, dtype) for name, dtype in (_SETTINGS | _COUNTS).items()}
@@ -118,6 +121,9 @@ class Seats:
             tables.index_copy_(0, upload(np.array(places, np.int64)), upload(np.array(blocks, np.int32)))
         return sequences
 
+    def images_in(self, seat: int) -> PromptImages | None:
+        return None if seat == self.padding_seat else self._seated[seat].images
+
     def _admit(self, admission: Admission) -> None:
         seat, params, state, upload = admission.seat, admission.params, self.sampling, self._device.upload
         self._seated[seat] = Seated(
@@ -131,6 +137,10 @@ class Seats:
             grammar=self.grammars.new_filter(params),
             num_blocks=[0] * len(self.block_tables),
         )
+        if admission.images and self._vision:
+            self._seated[seat].images = PromptImages(
+                admission.images, admission.tokens, self._vision.image_token
+            )
         upload(np.array(admission.tokens, np.int32), state.history[seat, : len(admission.tokens)])
         values = self._values
         for name in _SETTINGS:

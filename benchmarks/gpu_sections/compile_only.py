@@ -98,7 +98,7 @@ class _Model:
         logits, top = self._decoder.logits(rows, SingleRank()), _ints(num_sequences, 20)
         kernels.adjust_logits(logits, rows, rows, state, logits)
         kernels.apply_mask(logits, rows, _ints(num_sequences, mask_words(logits.shape[1])), logits.shape[1])
-        kernels.sample(logits, rows, rows, state, rows)
+        kernels.sample(logits, rows, rows, state, rows, rewrite=True)
         kernels.logprobs(logits, rows, rows, Logprobs(rows.float(), rows, top, top.float()))
 
     def every_linear_tile(self) -> None:

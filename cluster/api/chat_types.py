@@ -3,18 +3,21 @@
 import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, Tag
 
 from seriatim.cluster.api.fields import (
     UNSUPPORTED,
     Fields,
     GenerationRequest,
+    ImageLink,
     Int,
     Items,
+    ModelRequest,
     PromptLogprobs,
     ReplyChoice,
     ReplyEnvelope,
     TokenCount,
+    text_or_image,
 )
 from seriatim.cluster.api.tools import MAX_TOOLS, ChatTool, ToolChoice, only_functions
 
@@ -23,14 +26,13 @@ UNSUPPORTED_IN_PROMPTS: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "documents": ([],),
     "chat_template": (),
-    "mm_processor_kwargs": ({},),
     "media_io_kwargs": ({},),
 }
 
 
-def _text_part(part: Any) -> Any:
-    if isinstance(part, dict) and part.get("type", "text") != "text":
-        raise ValueError(f"content of type {part['type']!r} is not supported, only text")
+def _known_part(part: Any) -> Any:
+    if isinstance(part, dict) and part.get("type") not in (None, "text", "image_url"):
+        raise ValueError(f"content of type {part['type']!r} is not supported, only text and image_url")
     return {"text": part} if isinstance(part, str) else part
 
 
@@ -53,6 +55,20 @@ class TextPart(Fields):
     text: str
 
 
+class ImagePart(Fields):
+    bookkeeping = frozenset({"cache_control", "uuid"})  # An image is known by its content alone.
+
+    type: Literal["image_url"] = "image_url"
+    image_url: Annotated[ImageLink, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)]
+
+
+Part = Annotated[
+    Annotated[TextPart, Tag("<text>")] | Annotated[ImagePart, Tag("<image>")],
+    text_or_image("image_url"),
+    BeforeValidator(_known_part),
+]
+
+
 class CalledFunction(Fields):
     bookkeeping = frozenset({"parsed_arguments"})
 
@@ -73,7 +89,7 @@ class Message(Fields):
     bookkeeping = frozenset({"refusal", "annotations", "parsed"})
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[Annotated[TextPart, BeforeValidator(_text_part)]] | None = None
+    content: str | Items[Part] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -86,6 +102,7 @@ class PromptOptions(Fields):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
     template_date: Annotated[datetime.date, BeforeValidator(_iso_date)] | None = None
 
     @property
@@ -93,7 +110,7 @@ class PromptOptions(Fields):
         return not self.continue_final_message and self.add_generation_prompt is not False
 
 
-class Conversation(PromptOptions):
+class Conversation(ModelRequest, PromptOptions):
     """The fields that decide a chat prompt."""
 
     messages: Items[Message] = Field(min_length=1)
@@ -101,6 +118,19 @@ class Conversation(PromptOptions):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+
+    def image_links(self) -> dict[str, ImageLink]:
+        return {
+            image_path(index, place): part.image_url
+            for index, message in enumerate(self.messages)
+            if isinstance(message.content, list)
+            for place, part in enumerate(message.content)
+            if isinstance(part, ImagePart)
+        }
+
+
+def image_path(message: int, part: int) -> str:
+    return f"messages[{message}].content[{part}].image_url.url"
 
 
 class ChatRequest(GenerationRequest, Conversation):

@@ -15,6 +15,7 @@ from seriatim.cluster.api.sampling import (
 )
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.view import Json
+from seriatim.cluster.media.prompt import Tokens
 from seriatim.cluster.text.pipeline import Delta
 from seriatim.workers.plan import TokenRecord
 
@@ -36,7 +37,7 @@ class CompletionView(ChoicesView):
         check_top_count(model, "prompt_logprobs", request.prompt_logprobs)
         budget = Budget.of(request, request.max_tokens, model.defaults.max_new_tokens)
 
-        prompts: list[list[int]] = []
+        prompts: list[Tokens] = []
         self._echoes: list[_Echo] = []
         for index, source in enumerate(sources):
             param, special = f"prompt[{index}]" if is_list else "prompt", request.add_special_tokens
@@ -45,13 +46,13 @@ class CompletionView(ChoicesView):
                 if isinstance(source, str)
                 else source
             )
-            prompts.append(fit_prompt(model, request, budget, ids, param))
+            prompts.append(fit_prompt(model, request, budget, Tokens(ids), param))
             if not request.echo:
                 self._echoes.append(_Echo("", []))
-            elif isinstance(source, str) and len(prompts[-1]) == len(ids):
+            elif isinstance(source, str) and len(prompts[-1].ids) == len(ids):
                 self._echoes.append(_Echo(source, model.tokenizer.offsets(source, special)))
             else:
-                self._echoes.append(_Echo(*model.vocabulary.decode(prompts[-1])))
+                self._echoes.append(_Echo(*model.vocabulary.decode(prompts[-1].ids)))
 
         counts = (request.prompt_logprobs, request.logprobs if request.echo else None)
         scored = max((count for count in counts if count is not None), default=None)

@@ -5,20 +5,25 @@ import datetime
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from seriatim.cluster.api.chat_types import Conversation, Message, PromptOptions
+from seriatim.cluster.api.chat_types import Conversation, Message, PromptOptions, TextPart, image_path
 from seriatim.cluster.api.parsing import check_json
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.tools import ToolPlan, plan_tools
 from seriatim.cluster.errors import RequestError, bad_field
+from seriatim.cluster.media.prompt import Tokens
+from seriatim.cluster.media.urls import read_data_url
 from seriatim.cluster.text import harmony_prompt
-from seriatim.cluster.text.messages import PastCall, Turn
+from seriatim.cluster.text.messages import PastCall, Picture, Turn, joined
 from seriatim.cluster.text.parsers.dialect import END_THINK, THINK, Opening
 from seriatim.cluster.text.template import RESERVED_NAMES
 from seriatim.cluster.text.template_messages import template_messages
+
+if TYPE_CHECKING:
+    from seriatim.cluster.media.reader import ReadImage
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Dialogue:
 
 @dataclass(frozen=True)
 class Prompt:
-    ids: list[int]
+    tokens: Tokens
     date: datetime.date  # What the template was told that it is.
     opening: Opening
 
@@ -60,25 +65,35 @@ def _turn(index: int, message: Message, names: dict[str | None, str]) -> Turn:
     """`names` gathers the function that each call so far was of."""
     if message.content is None and message.role != "assistant":
         raise bad_field(f"messages[{index}].content", f"is required in a {message.role} message")
-    content = message.content or ""
+    given = message.content or ""
+    content, images = joined(
+        [given]
+        if isinstance(given, str)
+        else [
+            part.text if isinstance(part, TextPart) else Picture(part.image_url.url, image_path(index, place))
+            for place, part in enumerate(given)
+        ]
+    )
     calls = [past_call(call.id, call.function.name, call.function.arguments) for call in message.tool_calls]
     names.update((call.id, call.name) for call in calls)
     return Turn(
         role=message.role,
-        content=content if isinstance(content, str) else "\n".join(part.text for part in content),
+        content=content,
         name=names.get(message.tool_call_id, message.name) if message.role == "tool" else message.name,
         reasoning=message.reasoning or message.reasoning_content or "",
         calls=calls,
         call_id=message.tool_call_id,
+        images=images,
     )
 
 
-def render(model: ServedModel, dialogue: Dialogue) -> Prompt:
+def render(model: ServedModel, dialogue: Dialogue, cache_salt: str | None = None) -> Prompt:
     options, tokenizer = dialogue.options, model.tokenizer
     if options.continue_final_message and options.add_generation_prompt:
         raise bad_field("continue_final_message", "cannot be true together with add_generation_prompt")
     if reserved := sorted(RESERVED_NAMES & options.chat_template_kwargs.keys()):
         raise bad_field("chat_template_kwargs", f"may not set {', '.join(reserved)}")
+    images = _read_images(model, dialogue, cache_salt)
     given = (dialogue.turns, dialogue.tools.shown, options.chat_template_kwargs)
     hidden = (
         given if model.settings.allow_control_tokens_in_messages else tokenizer.control_tokens.hide(given)
@@ -87,7 +102,16 @@ def render(model: ServedModel, dialogue: Dialogue) -> Prompt:
     is_harmony = model.dialect.is_harmony and not model.settings.chat_template
     rendered = (_in_harmony if is_harmony else _by_template)(model, dialogue, date, *hidden)
     ids = tokenizer.encode_rendered(model.bounded(dialogue.param, rendered), options.add_special_tokens)
-    return Prompt(ids, date, _opening(model, dialogue, rendered))
+    tokens = model.images.expand(ids, images, dialogue.param) if model.images and images else Tokens(ids)
+    return Prompt(tokens, date, _opening(model, dialogue, rendered))
+
+
+def _read_images(model: ServedModel, dialogue: Dialogue, cache_salt: str | None) -> "list[ReadImage]":
+    if not (pictures := [picture for turn in dialogue.turns for picture in turn.images]):
+        return []
+    reader = model.reader_of([picture.param for picture in pictures])
+    options = reader.options(dialogue.options.mm_processor_kwargs, "mm_processor_kwargs")
+    return reader.read(((p.param, read_data_url(p.url, p.param), options) for p in pictures), cache_salt)
 
 
 def _in_harmony(

@@ -24,11 +24,11 @@ class DialogueView(View):
         budget: Budget,
         logprobs: int | None,
     ) -> None:
-        answer, prompt = read_constraint(model, request), render(model, dialogue)
-        ids = fit_prompt(model, request, budget, prompt.ids, dialogue.param)
-        choices = make_choices(model, request, budget, [ids], logprobs, request.prompt_logprobs)
+        answer, prompt = read_constraint(model, request), render(model, dialogue, request.cache_salt)
+        tokens = fit_prompt(model, request, budget, prompt.tokens, dialogue.param)
+        choices = make_choices(model, request, budget, [tokens], logprobs, request.prompt_logprobs)
         form = reply_form(model, dialogue.tools, prompt.opening, answer, has_fixed_whitespace(model, request))
-        super().__init__(model, request, choices, form)
+        super().__init__(model, request, choices, form, [file for _, file in tokens.images])
         self._date = prompt.date.isoformat()
 
     @cached_property

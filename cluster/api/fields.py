@@ -8,6 +8,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
     StrictBool,
     StrictInt,
@@ -86,6 +87,7 @@ class Fields(BaseModel):
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     bookkeeping: ClassVar[frozenset[str]] = frozenset()
     keeps_null: ClassVar[frozenset[str]] = frozenset()
+    is_strict: ClassVar[bool] = False  # An unknown field in it, at any depth, is refused.
 
     @model_validator(mode="before")
     @classmethod
@@ -95,10 +97,33 @@ class Fields(BaseModel):
         return given
 
 
+def text_or_image(*image_types: str) -> Discriminator:
+    """Tells the two kinds of a message's part apart, as JSON or as models."""
+
+    def tag(part: Any) -> str:
+        fields = part if isinstance(part, Mapping) else vars(part) if isinstance(part, BaseModel) else {}
+        is_image = fields["type"] in image_types if fields.get("type") else "image_url" in fields
+        return "<image>" if is_image else "<text>"
+
+    return Discriminator(tag)
+
+
+class ImageLink(Fields):
+    """A part of a message that names an image. Once that is fetched, the URL is a data: one."""
+
+    bookkeeping = frozenset({"detail"})
+
+    url: str
+
+
 class ModelRequest(Fields):
     bookkeeping = BOOKKEEPING
 
     model: str | None = None
+
+    def image_links(self) -> dict[str, ImageLink]:
+        """By the path of each one's URL."""
+        return {}
 
 
 class StreamOptions(Fields):
@@ -137,11 +162,7 @@ class StructuredOutputs(Fields):
     disable_any_whitespace: bool = False
 
 
-class GenerationRequest(ModelRequest):
-    unsupported = UNSUPPORTED
-
-    stream: bool = False
-    stream_options: StreamOptions | None = None
+class SamplingFields(Fields):
     n: Int = Field(1, ge=1, le=MAX_CHOICES)
     best_of: Int | None = None
     seed: Annotated[Int, AfterValidator(_int64)] | None = None
@@ -166,9 +187,6 @@ class GenerationRequest(ModelRequest):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Int | None = Field(None, ge=-1)
     prompt_logprobs: Int | None = Field(None, ge=0)
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-    cache_salt: Phrase | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: JsonSchema | None = None
@@ -176,6 +194,19 @@ class GenerationRequest(ModelRequest):
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
     structural_tag: dict[str, Any] | str | None = None
+
+
+class DeliveryFields(ModelRequest):
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    cache_salt: Phrase | None = None
+
+
+class GenerationRequest(DeliveryFields, SamplingFields):
+    unsupported = UNSUPPORTED
+
+    return_tokens_as_token_ids: bool = False
 
 
 class PromptTokensDetails(BaseModel):

@@ -1,4 +1,4 @@
-"""Token records in each of the three logprob formats."""
+"""Token records in each of the logprob formats."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,6 +6,21 @@ from typing import Any
 from seriatim.cluster.text.pipeline import Token
 from seriatim.cluster.text.vocabulary import Vocabulary
 from seriatim.workers.plan import TokenRecord
+
+
+def by_id(records: Iterable[TokenRecord]) -> dict[str, Any]:
+    """As in vLLM, a position's list starts with its own token, and is as long as was asked, or one."""
+
+    def entry(record: TokenRecord) -> dict[str, Any]:
+        own = {"token_id": record.token_id, "logprob": record.logprob, "rank": record.rank}
+        others = [
+            {"token_id": token, "logprob": value, "rank": rank}
+            for rank, (token, value) in enumerate(record.top, 1)
+            if token != record.token_id
+        ]
+        return {**own, "top_logprobs": [own, *others][: max(1, len(record.top))]}
+
+    return {"content": list(map(entry, records))}
 
 
 class LogprobFormats:

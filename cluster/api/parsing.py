@@ -1,5 +1,6 @@
 """From a request's body to its typed model, or to an error that names the field."""
 
+import difflib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -87,19 +88,26 @@ def _wording(message: str) -> str:
     return message.removeprefix("Value error, ").replace(" after validation", "")
 
 
-def _unknown_fields(fields: Fields, steps: tuple[str | int, ...]) -> Iterator[str]:
+def _unknown_fields(fields: Fields, steps: tuple[str | int, ...], strict: bool = False) -> Iterator[str]:
     """Raises for a field that we know would change the output, and do not honour."""
+    strict |= fields.is_strict
     for name, value in (fields.model_extra or {}).items():
         if name in fields.unsupported:
             if value not in fields.unsupported[name]:
                 problem = "is not supported, and ignoring it would change the output"
                 raise bad_field(_path((*steps, name)), problem, "unsupported_parameter")
         elif name not in fields.bookkeeping:
+            if strict:
+                close = difflib.get_close_matches(name[:200], list(type(fields).model_fields), n=1)
+                problem = "is not a field that this server knows" + (
+                    f"; did you mean {close[0]}?" if close else ""
+                )
+                raise bad_field(_path((*steps, name)), problem, "unknown_parameter")
             yield _path((*steps, name))
     for name in type(fields).model_fields:
         value = getattr(fields, name)
         if isinstance(value, Fields):
-            yield from _unknown_fields(value, (*steps, name))
+            yield from _unknown_fields(value, (*steps, name), strict)
         elif isinstance(value, list) and value and isinstance(value[0], Fields):
             for index, item in enumerate(value):
-                yield from _unknown_fields(item, (*steps, name, index))
+                yield from _unknown_fields(item, (*steps, name, index), strict)

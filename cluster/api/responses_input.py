@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from seriatim.cluster.api.conversation import past_call
-from seriatim.cluster.api.responses_types import ContentPart, InputItem
+from seriatim.cluster.api.responses_types import ContentPart, InputImage, InputItem, Part
 from seriatim.cluster.errors import bad_field
-from seriatim.cluster.text.messages import PastCall, Turn
+from seriatim.cluster.text.messages import PastCall, Picture, Turn, joined
 
 _NEEDS = {
     "message": ("role", "content"),
@@ -15,15 +15,30 @@ _NEEDS = {
 }
 
 
-def _text(content: str | Sequence[ContentPart] | None) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content or ())
+def _text(content: str | Sequence[Part] | None) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.text for part in content or () if isinstance(part, ContentPart))
+
+
+def _said(item: InputItem, index: int) -> tuple[str, list[Picture]]:
+    """A negative index is that of an earlier response's item."""
+
+    def piece(path: str, part: str | Part) -> str | Picture:
+        if isinstance(part, InputImage):
+            return Picture(part.url, path if index >= 0 else "previous_response_id")
+        return part if isinstance(part, str) else part.text
+
+    return joined([piece(path, part) for path, part in item.parts(index).items()])
 
 
 def kept(item: InputItem) -> dict[str, Any]:
     """All that a later turn needs of an item."""
     fields = item.model_dump(exclude_defaults=True, include=InputItem.model_fields.keys() - {"id"})
     return {
-        name: [{"text": part["text"]} for part in value] if isinstance(value, list) else value
+        name: [{key: part[key] for key in ("text", "image_url") if key in part} for part in value]
+        if isinstance(value, list)
+        else value
         for name, value in fields.items()
     }
 
@@ -36,12 +51,15 @@ def turns_of(earlier: Sequence[InputItem], given: Sequence[InputItem]) -> list[T
         for field in _NEEDS.get(item.type, ()):
             if getattr(item, field) is None:
                 raise bad_field(f"input[{index}].{field}", f"is required in an item of type {item.type}")
+        content, images = _said(item, index)
         if item.type == "function_call_output":
             if item.call_id not in names:
                 raise bad_field(f"input[{index}].call_id", "is not the id of an earlier function_call")
-            turns.append(Turn("tool", _text(item.output), names[item.call_id], call_id=item.call_id))
+            turns.append(Turn("tool", content, names[item.call_id], call_id=item.call_id, images=images))
         elif item.type == "message" and item.role != "assistant":
-            turns.append(Turn(str(item.role), _text(item.content)))
+            turns.append(Turn(str(item.role), content, images=images))
+        elif images:
+            raise bad_field(images[0].param, "is an image, which the assistant's own items cannot hold")
         else:
             if not (turns and isinstance(reply := turns[-1], _Reply) and reply.goes_on_with(item)):
                 turns.append(reply := _Reply())

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Tag
 
 from seriatim.cluster.api.chat_types import UNSUPPORTED_IN_PROMPTS, Effort, PromptOptions
 from seriatim.cluster.api.fields import (
@@ -10,9 +10,11 @@ from seriatim.cluster.api.fields import (
     UNSUPPORTED,
     Fields,
     GenerationRequest,
+    ImageLink,
     Int,
     Items,
     TokenCount,
+    text_or_image,
 )
 from seriatim.cluster.api.tools import MAX_TOOLS, ResponsesTool, ToolChoice, only_functions
 
@@ -20,9 +22,11 @@ _PART_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_t
 _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
 
 
-def _text_part(part: Any) -> Any:
-    if isinstance(part, dict) and part.get("type", "text") not in _PART_TYPES:
-        raise ValueError(f"content of type {part['type']!r} is not supported, only text")
+def _known_part(part: Any) -> Any:
+    if isinstance(part, dict) and part.get("type", "text") not in (*_PART_TYPES, "input_image"):
+        raise ValueError(f"content of type {part['type']!r} is not supported, only text and input_image")
+    if isinstance(part, dict) and part.get("file_id") is not None:
+        raise ValueError("file_id is not supported, since no files are stored; give image_url")
     return {"text": part.get("refusal")} if isinstance(part, dict) and part.get("type") == "refusal" else part
 
 
@@ -40,7 +44,19 @@ class ContentPart(Fields):
     text: str
 
 
-Parts = Items[Annotated[ContentPart, BeforeValidator(_text_part)]]
+class InputImage(ImageLink):
+    type: Literal["input_image"] = "input_image"
+    url: str = Field(alias="image_url")
+
+
+Part = ContentPart | InputImage
+Parts = Items[
+    Annotated[
+        Annotated[ContentPart, Tag("<text>")] | Annotated[InputImage, Tag("<image>")],
+        text_or_image("input_image"),
+        BeforeValidator(_known_part),
+    ]
+]
 
 
 class InputItem(Fields):
@@ -59,6 +75,14 @@ class InputItem(Fields):
     name: str | None = None
     arguments: str | None = None
     output: str | Parts | None = None
+
+    def parts(self, index: int) -> dict[str, str | Part]:
+        """What a message or a function's output says. Each part is keyed by the path of its image, if any."""
+        field = "output" if self.type == "function_call_output" else "content"
+        said, path = getattr(self, field) or "", f"input[{index}].{field}"
+        if isinstance(said, str):
+            return {path: said}
+        return {f"{path}[{place}].image_url": part for place, part in enumerate(said)}
 
 
 class TextFormat(Fields):
@@ -114,6 +138,11 @@ class ResponsesRequest(GenerationRequest, PromptOptions):
     store: bool = True
     background: bool = False
     metadata: dict[str, str] = {}
+
+    def image_links(self) -> dict[str, ImageLink]:
+        items = [] if isinstance(self.input, str) else self.input
+        parts = (pair for index, item in enumerate(items) for pair in item.parts(index).items())
+        return {path: part for path, part in parts if isinstance(part, InputImage)}
 
 
 class _Open(BaseModel):

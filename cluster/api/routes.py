@@ -1,5 +1,7 @@
 """The HTTP routes."""
 
+import asyncio
+import json
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
@@ -15,6 +17,8 @@ from seriatim.cluster.api.chat_types import ChatCompletion, ChatRequest
 from seriatim.cluster.api.choices_view import ChoicesView
 from seriatim.cluster.api.completion_types import Completion, CompletionRequest
 from seriatim.cluster.api.completions import CompletionView
+from seriatim.cluster.api.generate import GenerateView
+from seriatim.cluster.api.generate_types import GenerateRequest, GenerateResponse
 from seriatim.cluster.api.http import (
     REFERENCE,
     EventStream,
@@ -24,6 +28,7 @@ from seriatim.cluster.api.http import (
     read_json,
     takes,
 )
+from seriatim.cluster.api.render import render_chat, render_completions
 from seriatim.cluster.api.responses_routes import add_response_routes
 from seriatim.cluster.api.responses_service import ResponsesService
 from seriatim.cluster.api.responses_types import ResponsesRequest
@@ -35,6 +40,7 @@ _BODIES = (
     ChatRequest,
     ResponsesRequest,
     CompletionRequest,
+    GenerateRequest,
     TokenizeTextRequest,
     TokenizeChatRequest,
     DetokenizeRequest,
@@ -63,6 +69,23 @@ def build_routes(service: Service, responses: ResponsesService) -> FastAPI:
     @app.post("/v1/completions", response_model=Completion, openapi_extra=takes(CompletionRequest))
     async def completions(http: Request) -> Response:
         return await generate(http, CompletionRequest, CompletionView)
+
+    @app.post("/inference/v1/generate", response_model=GenerateResponse, openapi_extra=takes(GenerateRequest))
+    async def generate_tokens(http: Request) -> Response:
+        return await generate(http, GenerateRequest, GenerateView)
+
+    async def render(http: Request, kind: Any, endpoint: Callable[..., Any]) -> Response:
+        """A tool's schema may hold integers that orjson cannot write."""
+        body, unknown = await service.accept(kind, endpoint, await read_json(http))
+        return Response(await asyncio.to_thread(json.dumps, body), 200, naming(unknown), "application/json")
+
+    @app.post("/v1/chat/completions/render", openapi_extra=takes(ChatRequest))
+    async def chat_render(http: Request) -> Response:
+        return await render(http, ChatRequest, render_chat)
+
+    @app.post("/v1/completions/render", openapi_extra=takes(CompletionRequest))
+    async def completions_render(http: Request) -> Response:
+        return await render(http, CompletionRequest, render_completions)
 
     add_response_routes(app, responses)
 

@@ -1,15 +1,15 @@
 """From a request's sampling fields to the choices that an engine runs."""
 
-import dataclasses
 import secrets
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from seriatim.cluster.api.fields import MAX_CHOICES, GenerationRequest
+from seriatim.cluster.api.fields import MAX_CHOICES, GenerationRequest, SamplingFields
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.engine.request import Choice
 from seriatim.cluster.errors import bad_field
+from seriatim.cluster.media.prompt import Tokens
 from seriatim.cluster.text.parsers.dialect import Syntax
 from seriatim.cluster.text.pipeline import TextOptions
 from seriatim.workers.params import MAX_BAD_WORD_TOKENS, SamplingParams
@@ -25,7 +25,7 @@ class Budget:
     param: str | None = None
 
     @staticmethod
-    def of(request: GenerationRequest, max_tokens: int | None, default: int | None) -> "Budget":
+    def of(request: SamplingFields, max_tokens: int | None, default: int | None) -> "Budget":
         if request.max_completion_tokens is not None:
             return Budget(request.max_completion_tokens, "max_completion_tokens")
         if max_tokens is not None and "max_tokens" in request.model_fields_set:
@@ -57,8 +57,8 @@ def check_top_count(model: ServedModel, param: str, count: int | None) -> None:
 
 
 def fit_prompt(
-    model: ServedModel, request: GenerationRequest, budget: Budget, ids: list[int], param: str
-) -> list[int]:
+    model: ServedModel, request: GenerationRequest, budget: Budget, tokens: Tokens, param: str
+) -> Tokens:
     """The prompt after any truncation, once it is known to fit the context beside its output."""
     limit = model.max_model_len
     wanted = budget.tokens if budget.param and budget.tokens is not None else 1
@@ -66,8 +66,8 @@ def fit_prompt(
         if keep == 0:
             raise bad_field("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
         reserved = wanted if budget.param else min(budget.tokens or limit, limit // 2)
-        ids = ids[-(max(1, limit - reserved) if keep == -1 else keep) :]
-    if not ids:
+        tokens = tokens.last(max(1, limit - reserved) if keep == -1 else keep)
+    if not (ids := tokens.ids):
         raise bad_field(param, "has no tokens")
     if len(ids) + wanted > limit:
         raise bad_field(
@@ -77,30 +77,34 @@ def fit_prompt(
             "context_length_exceeded",
         )
     model.check_ids(param, (min(ids), max(ids)))
-    return ids
+    return tokens
 
 
 def make_choices(
     model: ServedModel,
     request: GenerationRequest,
     budget: Budget,
-    prompts: Sequence[list[int]],
+    prompts: Sequence[Tokens],
     logprobs: int | None,
     prompt_logprobs: int | None,
 ) -> tuple[Choice, ...]:
     """n for each prompt. A prompt samples as it would alone, unless the list repeats it."""
-    shared = dataclasses.replace(_params(model, request), logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+    shared = replace(_params(model, request), logprobs=logprobs, prompt_logprobs=prompt_logprobs)
     choices: list[Choice] = []
     repeats: Counter[tuple[int, ...]] = Counter()
-    for prompt in map(tuple, prompts):
+    for tokens in prompts:
+        prompt = tuple(tokens.ids)
         room = model.max_model_len - len(prompt)
         max_tokens = room if budget.tokens is None else min(room, budget.tokens)
         if request.min_tokens > max_tokens:
             raise bad_field(
                 "min_tokens", f"is {request.min_tokens}, but at most {max_tokens} can be generated"
             )
-        params = dataclasses.replace(shared, max_tokens=max_tokens)
-        choices += (Choice(prompt, params, repeats[prompt] + sample) for sample in range(request.n))
+        params = replace(shared, max_tokens=max_tokens)
+        first = Choice(prompt, params, repeats[prompt], images=tuple(span for span, _ in tokens.images))
+        scored_by = None if prompt_logprobs is None else len(choices)
+        other = replace(first, params=replace(params, prompt_logprobs=None), scored_by=scored_by)
+        choices += [first, *(replace(other, noise=first.noise + sample) for sample in range(1, request.n))]
         repeats[prompt] += request.n
     return tuple(choices)
 

@@ -2,9 +2,9 @@
 
 import hashlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seriatim.cluster.checkpoint import open_checkpoint
 from seriatim.cluster.errors import RequestError, bad_field
@@ -12,14 +12,22 @@ from seriatim.cluster.grammar.compiler import GrammarCompiler
 from seriatim.cluster.settings import Settings
 from seriatim.cluster.text.parsers.dialect import CALL, RETURN, read_dialect
 from seriatim.cluster.text.tokenizer import Tokenizer
+from seriatim.workers.config import WorkerConfig
 from seriatim.workers.grammar.compiled import Alphabet
+
+if TYPE_CHECKING:
+    from seriatim.cluster.media.reader import ImageReader
 
 
 class ServedModel:
     def __init__(self, settings: Settings) -> None:
         checkpoint = open_checkpoint(settings)
         self.settings, self.names, self.defaults = settings, settings.model_names, checkpoint.defaults
-        self.tokenizer = Tokenizer(checkpoint.tokenizer, settings.chat_template)
+        has_vision = checkpoint.config.spec.vision is not None
+        self.tokenizer = Tokenizer(checkpoint.tokenizer, settings.chat_template, has_vision)
+        self.images: ImageReader | None = None
+        if has_vision:
+            self._expect_images(checkpoint.config)
         self.vocabulary = self.tokenizer.vocabulary
         self.vocab_size, self.max_model_len = (
             checkpoint.config.spec.vocab_size,
@@ -51,11 +59,30 @@ class ServedModel:
                 self.dialect,
                 bool(settings.chat_template) and self.dialect.is_harmony,
                 sorted(self.eos_token_ids),
+                self.images and self.images.defaults,
                 settings.allow_control_tokens_in_messages,
                 settings.structured_outputs_config.disable_any_whitespace,
                 [version(name) for name in ("xgrammar", "llguidance")],
             )
         )
+
+    def _expect_images(self, config: WorkerConfig) -> None:
+        from seriatim.cluster.media.reader import ImageReader  # It loads torch and the image processors.
+
+        self.images = ImageReader(config, self.settings, self.tokenizer)
+        for template in filter(None, (self.tokenizer.template, self.tokenizer.tool_template)):
+            template.expect_images(self.images.marker)
+
+    def reader_of(self, params: Sequence[str]) -> "ImageReader":
+        """What reads the images in these fields, unless they cannot be taken."""
+        if self.images is None:
+            raise bad_field(params[0], "is an image, and this model takes only text", "unsupported_parameter")
+        if len(params) > (limit := self.settings.max_images):
+            problem = (
+                f"is image {limit + 1} of the prompt, and the limit is {limit} (see --limit-mm-per-prompt)"
+            )
+            raise bad_field(params[limit], problem)
+        return self.images
 
     def system_fingerprint(self, engine_fingerprint: str) -> str:
         """The engine answers for the arithmetic, and the ingress for how text becomes a request to it."""

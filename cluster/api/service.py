@@ -6,13 +6,14 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
-from seriatim.cluster.api.fields import ModelRequest
+from seriatim.cluster.api.fields import ImageLink, ModelRequest
 from seriatim.cluster.api.parsing import parse
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.view import Events, View
 from seriatim.cluster.errors import RequestError
 from seriatim.cluster.grammar.constraint import Constraint
 from seriatim.cluster.log import logger
+from seriatim.cluster.media.urls import as_data_url, fetch_all, is_data_url
 from seriatim.cluster.text.pipeline import Delta, join
 from seriatim.cluster.text.reply import Reply
 
@@ -38,12 +39,27 @@ class Service:
     ) -> tuple[_Result, list[str]]:
         """Validate a body and hand it to an endpoint. Also returns the paths of its unknown fields."""
 
-        def work() -> tuple[_Result, list[str]]:
+        def check() -> tuple[_Request, list[str], dict[str, ImageLink], list[_Result]]:
             request, unknown = parse(kind, body)
             self.model.check_name(request.model)
-            return endpoint(self.model, request), unknown[:_MAX_NAMED_FIELDS]
+            if links := request.image_links():
+                self.model.reader_of(list(links))
+            remote = {param: link for param, link in links.items() if not is_data_url(link.url)}
+            return (
+                request,
+                unknown[:_MAX_NAMED_FIELDS],
+                remote,
+                [] if remote else [endpoint(self.model, request)],
+            )
 
-        result, unknown = await asyncio.to_thread(work)  # Streams keep flowing while a prompt is tokenised.
+        # Streams keep flowing while a prompt is tokenised.
+        request, unknown, remote, results = await asyncio.to_thread(check)
+        if remote:
+            urls = {param: link.url for param, link in remote.items()}
+            files = await fetch_all(urls, self.model.settings.allowed_media_domains)
+            for link, data in zip(remote.values(), files, strict=True):
+                link.url = await asyncio.to_thread(as_data_url, data)
+        result = results[0] if results else await asyncio.to_thread(endpoint, self.model, request)
         if unknown:
             logger.warning("Ignored unknown fields in a request: %r", unknown)
         return result, unknown

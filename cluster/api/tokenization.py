@@ -14,7 +14,7 @@ class TokenizeTextRequest(ModelRequest):
     return_token_strs: bool = False
 
 
-class TokenizeChatRequest(ModelRequest, Conversation):
+class TokenizeChatRequest(Conversation):
     unsupported = UNSUPPORTED_IN_PROMPTS
 
     prompt: None = None
@@ -29,7 +29,7 @@ def tokenize(model: ServedModel, request: TokenizeTextRequest | TokenizeChatRequ
     if isinstance(request, TokenizeTextRequest):
         ids = model.tokenizer.encode(model.bounded("prompt", request.prompt), request.add_special_tokens)
     else:
-        ids = render(model, chat_dialogue(request)).ids
+        ids = render(model, chat_dialogue(request)).tokens.ids
     spellings = [model.tokenizer.spelling(token) for token in ids] if request.return_token_strs else None
     return {"count": len(ids), "max_model_len": model.max_model_len, "tokens": ids, "token_strs": spellings}
 

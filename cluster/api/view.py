@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from seriatim.cluster.engine.request import Choice, EngineRequest
 from seriatim.cluster.errors import bad_field
 from seriatim.cluster.text.pipeline import Delta
 from seriatim.cluster.text.reply import Reply
+from seriatim.workers.vision.images import ImageFile
 
 Json = dict[str, Any]
 Events = AsyncGenerator[list[Delta], None]
@@ -25,7 +26,12 @@ class View:
     is_dialogue: ClassVar[bool] = False
 
     def __init__(
-        self, model: ServedModel, request: GenerationRequest, choices: tuple[Choice, ...], form: ReplyForm
+        self,
+        model: ServedModel,
+        request: GenerationRequest,
+        choices: tuple[Choice, ...],
+        form: ReplyForm,
+        images: Sequence[ImageFile] = (),
     ) -> None:
         if request.stream_options is not None and not request.stream:
             raise bad_field("stream_options", "is only allowed when stream is true")
@@ -40,7 +46,9 @@ class View:
         self._formats = LogprobFormats(model.vocabulary, request.return_tokens_as_token_ids)
         self.streamed, self._created = request.stream, int(time.time())
         self._num_tokens, self._num_reasoning_tokens = [0] * len(choices), 0
-        engine_request = EngineRequest(f"{self.id_prefix}{uuid.uuid4().hex}", choices, request.cache_salt)
+        engine_request = EngineRequest(
+            f"{self.id_prefix}{uuid.uuid4().hex}", choices, request.cache_salt, images=tuple(images)
+        )
         options = text_options(request, constraint.param if constraint else None, form.syntax)
         self.reply = Reply(engine_request, model.vocabulary, options)
 

@@ -24,6 +24,10 @@ IDLE_FLAGS = {
     "--structured-outputs-config.backend": (True, _OWN_ENGINE),
     "--enable-reasoning": (False, "reasoning is parsed unless --reasoning-parser is none"),
     "--exclude-tools-when-tool-choice-none": (False, "they are always left out then"),
+    "--mm-processor-cache-gb": (True, "encoded images are cached, within --image-cache-bytes"),
+    "--disable-mm-preprocessor-cache": (False, "encoded images are cached, within --image-cache-bytes"),
+    "--mm-encoder-tp-mode": (True, "one process runs the whole vision tower"),
+    "--chat-template-content-format": (True, "the template is tried out, to see which form it takes"),
     "--swap-space": (True, "a preempted sequence is computed again, not swapped"),
     "--enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),
     "--no-enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),
@@ -80,7 +84,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         options: dict[str, Any] = {"help": field.description, "default": None}
         if field.annotation is bool:
             options["action"] = argparse.BooleanOptionalAction
-        elif name == "served_model_name":
+        elif name in ("served_model_name", "allowed_media_domains"):
             options["nargs"] = "+"
         if isinstance(field.default, str | float | int) and field.default:
             options["help"] += f" Default: {field.default}."

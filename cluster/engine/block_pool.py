@@ -6,15 +6,17 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from seriatim.workers.plan import NULL_BLOCK
+from seriatim.workers.vision.images import ImageSpan
 
 
 def root_key(fingerprint: str, cache_salt: str | None) -> bytes:
     return hashlib.sha256(ascii((fingerprint, cache_salt)).encode()).digest()
 
 
-def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """A key stands for the block's tokens and everything before them."""
-    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+def block_key(parent: bytes, tokens: Sequence[int], images: Sequence[ImageSpan] = ()) -> bytes:
+    """A key stands for the block's tokens, the images that begin in it, and everything before them."""
+    key = hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+    return hashlib.sha256(ascii((key, images)).encode()).digest() if images else key
 
 
 class BlockPool:

@@ -36,9 +36,15 @@ class BlockTable:
         needed = keys[self._first_needed(len(keys) * self._block_size) :]
         return [block for key in needed if (block := self._pool.find(key + self._tag)) is not None]
 
-    def start_from(self, keys: Sequence[bytes]) -> None:
-        self._pool.hold(blocks := self.cached(keys))
-        self._first_held, self._num_published = len(keys) - len(blocks), len(keys)
+    def lend(self, count: int) -> list[int] | None:
+        """The same for a twin that skips `count` blocks, unless the window has left some of them."""
+        first = self._first_needed(count * self._block_size)
+        return self._blocks[first:count] if first >= self._first_held else None
+
+    def start_from(self, count: int, blocks: list[int]) -> None:
+        """Skip `count` blocks, of which these are the last."""
+        self._pool.hold(blocks)
+        self._first_held, self._num_published = count - len(blocks), count
         self._blocks = [NULL_BLOCK] * self._first_held + blocks
 
     def missing(self, num_positions: int) -> int:

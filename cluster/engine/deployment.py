@@ -25,6 +25,7 @@ class EngineStatus:
     num_waiting: int
     num_used_blocks: int
     num_preemptions: int
+    num_images_encoded: int
 
 
 class Engine:
@@ -41,7 +42,7 @@ class Engine:
         self._scheduler = Scheduler(
             config, workers.num_blocks, workers.fingerprint, settings.enable_prefix_caching
         )
-        self._loop = StepLoop(self._scheduler, workers, settings.plans_in_flight, settings.max_decode_steps)
+        self._loop = StepLoop(self._scheduler, workers, settings)
 
     async def generate(self, request: EngineRequest, output: Any) -> Outcome:
         return await self._loop.generate(request, output)
@@ -58,6 +59,7 @@ class Engine:
             num_waiting=len(scheduler.waiting),
             num_used_blocks=scheduler.pool.num_blocks - scheduler.pool.num_free,
             num_preemptions=scheduler.num_preemptions,
+            num_images_encoded=self._loop.images.num_encoded,
         )
 
     async def check_health(self) -> None:

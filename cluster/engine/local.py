@@ -2,11 +2,16 @@
 
 from collections import deque
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from seriatim.cluster.engine.fingerprint import engine_fingerprint
 from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.engine.scheduler import Progress, Scheduler
 from seriatim.workers.plan import Plan, TokenRecord
 from seriatim.workers.runner import Runner
+
+if TYPE_CHECKING:
+    from seriatim.workers.vision.tower import Tower
 
 
 class LocalEngine:
@@ -18,14 +23,22 @@ class LocalEngine:
         depth: int = 2,
         max_passes: int = 1,
         prefix_caching: bool = True,
+        tower: "Tower | None" = None,
     ) -> None:
         self.runner, self._depth, self._max_passes = runner, depth, max_passes
-        self.scheduler = Scheduler(runner.config, runner.num_blocks, runner.fingerprint, prefix_caching)
+        self.tower, self.fingerprint = (
+            tower,
+            engine_fingerprint(runner.fingerprint, tower.identity if tower else None),
+        )
+        self.scheduler = Scheduler(runner.config, runner.num_blocks, self.fingerprint, prefix_caching)
         self._unsent: deque[Plan] = deque()
 
     def add(self, request: EngineRequest) -> None:
         if request.grammar is not None:
             self.runner.grammars.add(request.grammar)
+        for image in request.images:
+            if self.tower and image.key not in self.runner.embeddings:
+                self.runner.embeddings[image.key] = self.tower.encode(image)
         self.scheduler.add(request)
 
     def step(self) -> Progress | None:

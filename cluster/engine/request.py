@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from seriatim.workers.config import WorkerConfig
 from seriatim.workers.grammar.compiled import CompiledGrammar
+from seriatim.workers.models.spec import VisionSpec
 from seriatim.workers.params import SamplingParams
+from seriatim.workers.vision.images import ImageFile, ImageSpan
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,6 +14,12 @@ class Choice:
     prompt: tuple[int, ...]
     params: SamplingParams
     noise: int = 0  # Choices with the same seed sample alike unless this differs.
+    scored_by: int | None = None  # An earlier choice that scores the same prompt, for this one too.
+    images: tuple[ImageSpan, ...] = ()
+
+    def has_prompt_of(self, other: "Choice") -> bool:
+        """The choices of one prompt share the object, so a long one is never compared."""
+        return self.prompt is other.prompt and self.images == other.images
 
     @property
     def num_prompt_records(self) -> int:
@@ -33,17 +42,21 @@ class EngineRequest:
     cache_salt: str | None = None
     attempt: int = 0
     grammar: CompiledGrammar | None = None  # It may be left out, for an engine that holds it already.
+    images: tuple[ImageFile, ...] = ()  # Those that the choices' spans name.
 
     @property
     def grammar_key(self) -> str | None:
         return self.choices[0].params.grammar if self.choices else None
 
-    def check(self, vocab_size: int, max_model_len: int, max_logprobs: int) -> None:
+    def check(self, config: WorkerConfig) -> None:
         """Raise ValueError unless every id, number and length is in range."""
+        vocab_size, max_model_len = config.spec.vocab_size, config.max_model_len
         # Choices share their long parts, which are walked once however large n is.
         for prompt in {id(choice.prompt): choice.prompt for choice in self.choices}.values():
             if not prompt or min(prompt) < 0 or max(prompt) >= vocab_size:
                 raise ValueError(f"a prompt needs at least one token, and ids from 0 to {vocab_size - 1}")
+        for choice in {(id(each.prompt), each.images): each for each in self.choices if each.images}.values():
+            self._check_images(choice, config.spec.vision)
         for params in {
             tuple(map(id, choice.params.lists)): choice.params for choice in self.choices
         }.values():
@@ -55,4 +68,16 @@ class EngineRequest:
                 raise ValueError(f"the noise index {choice.noise} is out of range")
             if choice.params.grammar != (self.grammar.key if self.grammar else self.grammar_key):
                 raise ValueError("the choices of a request must all follow its one grammar")
-            choice.params.check_numbers(vocab_size, max_logprobs)
+            choice.params.check_numbers(vocab_size, config.max_logprobs)
+
+    def _check_images(self, choice: Choice, vision: VisionSpec | None) -> None:
+        if vision is None:
+            raise ValueError("this model takes no images")
+        grids, end = {image.key: image.grid for image in self.images}, 0
+        for key, start, stop, grid in choice.images:
+            count = choice.prompt[start:stop].count(vision.image_token)
+            if not end <= start < stop <= len(choice.prompt) or grids.get(key) != grid or min(grid) < 1:
+                raise ValueError("an image's span is out of order or range, or names no image of the request")
+            if count != grid.size or (vision.rope_sections and count != stop - start):
+                raise ValueError(f"an image's span must hold its {grid.size} image tokens")
+            end = stop

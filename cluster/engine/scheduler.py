@@ -19,6 +19,9 @@ from seriatim.cluster.output.chunk import Chunk
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.plan import Admission, Plan, PlanResult, Row, RowResult
 
+# How many leading blocks a sequence can skip, and those of them that each of its tables then needs.
+_Reuse = tuple[int, list[list[int]]]
+
 
 @dataclass
 class Progress:
@@ -41,7 +44,7 @@ class Scheduler:
         self._sequence_numbers, self._plan_numbers = count(), count()
 
     def add(self, request: EngineRequest) -> None:
-        request.check(self._config.spec.vocab_size, self._config.max_model_len, self._config.max_logprobs)
+        request.check(self._config)
         if request.request_id in self._requests:
             raise ValueError(f"the request {request.request_id} is already running")
         if not any(choice.needs_model for choice in request.choices):
@@ -143,22 +146,44 @@ class Scheduler:
             return None
         sequence, block_size = next(iter(self.waiting.values())), self._config.block_size
         tables = [BlockTable(self.pool, block_size, window) for window in self._windows]
-        # The token before the next record must be computed, for its logits.
-        reusable = (sequence.next_record - 1) // block_size if self._prefix_caching else 0
-        keys = [sequence.block_key(index) for index in range(reusable)]
-        for table in tables:  # The full one comes first: any part of its hit is a hit too.
-            keys = keys[: table.longest_hit(keys)]
-        known, num_cached = len(sequence.tokens), len(keys) * block_size
+        num_skipped, reused = max(
+            self._cached(sequence, tables), self._borrowed(sequence), key=lambda r: r[0]
+        )
+        known, num_cached = len(sequence.tokens), num_skipped * block_size
         ends = [min(known, num_cached + budget) if table.window else known for table in tables]
-        taken = sum(self.pool.count_unheld(table.cached(keys)) for table in tables)
-        if taken + sum(-(-end // block_size) - len(keys) for end in ends) > self.pool.num_free:
+        taken = sum(map(self.pool.count_unheld, reused))
+        if taken + sum(-(-end // block_size) - num_skipped for end in ends) > self.pool.num_free:
             return None
-        for table in tables:
-            table.start_from(keys)
+        for table, blocks in zip(tables, reused, strict=True):
+            table.start_from(num_skipped, blocks)
         for table, end in zip(tables, ends, strict=True):
             table.extend(end)
         self.running[sequence.number] = self.waiting.pop(sequence.number)
         return sequence.admit(self._free_seats.pop(), tables, num_cached)
+
+    def _cached(self, sequence: Sequence, tables: list[BlockTable]) -> _Reuse:
+        # The token before the next record must be computed, for its logits.
+        reusable = (sequence.next_record - 1) // self._config.block_size if self._prefix_caching else 0
+        keys = [sequence.block_key(index) for index in range(reusable)]
+        for table in tables:  # The full one comes first: any part of its hit is a hit too.
+            keys = keys[: table.longest_hit(keys)]
+        return len(keys), [table.cached(keys) for table in tables]
+
+    def _borrowed(self, sequence: Sequence) -> _Reuse:
+        """The prompt's full blocks, from a running choice of the same prompt.
+
+        They need not be computed yet. A plan admits only once it covers every running prompt, and in a pass
+        each layer stores all its keys and values before it reads any.
+        """
+        prompt = sequence.choice.prompt
+        count = (min(sequence.next_record, len(prompt)) - 1) // self._config.block_size
+        if count and len(sequence.request.choices) > 1:
+            for twin in reversed(self.running.values()):
+                if twin.request is sequence.request and twin.choice.has_prompt_of(sequence.choice):
+                    lent = [blocks for table in twin.tables if (blocks := table.lend(count)) is not None]
+                    if len(lent) == len(twin.tables):
+                        return count, lent
+        return 0, []
 
     def _row(self, sequence: Sequence, num_tokens: int, max_passes: int) -> Row:
         if sequence.seat is None:

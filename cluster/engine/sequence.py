@@ -47,8 +47,9 @@ class Sequence:
 
     def block_key(self, index: int) -> bytes:
         while (known := len(self._keys) - 1) <= index:
-            tokens = self.tokens[known * self._block_size : (known + 1) * self._block_size]
-            self._keys.append(block_key(self._keys[-1], tokens))
+            start, stop = known * self._block_size, (known + 1) * self._block_size
+            images = [span for span in self.choice.images if start <= span.start < stop]
+            self._keys.append(block_key(self._keys[-1], self.tokens[start:stop], images))
         return self._keys[index + 1]
 
     def admit(self, seat: int, tables: list[BlockTable], num_cached: int) -> Admission:
@@ -68,4 +69,5 @@ class Sequence:
             next_record=self.next_record,
             choice=self.choice.noise,
             params=self.choice.params,
+            images=self.choice.images,
         )

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict, deque
 from collections.abc import Coroutine
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,16 @@ from ray.exceptions import RayError
 
 from seriatim.cluster.background import Background
 from seriatim.cluster.engine.grammar_cache import GrammarCache
+from seriatim.cluster.engine.image_cache import ImageCache
 from seriatim.cluster.engine.request import EngineRequest, GrammarWanted
 from seriatim.cluster.engine.scheduler import Progress, Scheduler
 from seriatim.cluster.engine.worker_group import WorkerGroup
-from seriatim.cluster.errors import RequestError, brief, output_actor_lost, unavailable
+from seriatim.cluster.errors import RequestError, bad_field, brief, output_actor_lost, unavailable
 from seriatim.cluster.log import logger
 from seriatim.cluster.output.chunk import Chunk
+from seriatim.cluster.settings import Settings
 from seriatim.workers.plan import PlanResult
+from seriatim.workers.vision.images import BadImage
 
 # Decode steps are grouped into plans of about this long: enough to spread Ray's cost per call, and little
 # enough that a stream looks smooth and a new request is not kept waiting. A GPU works through the calls.
@@ -35,14 +39,18 @@ class _Call:
 
 
 class StepLoop:
-    def __init__(self, scheduler: Scheduler, workers: WorkerGroup, depth: int, max_passes: int) -> None:
-        self._scheduler, self._workers, self._depth, self._max_passes = scheduler, workers, depth, max_passes
+    def __init__(self, scheduler: Scheduler, workers: WorkerGroup, settings: Settings) -> None:
+        self._scheduler, self._workers = scheduler, workers
+        self._depth, self._max_passes = settings.plans_in_flight, settings.max_decode_steps
         self._calls: dict[str, _Call] = {}
         self._results: deque[Coroutine[Any, Any, PlanResult | None]] = deque()
         self._launched = asyncio.Event()
         self._passes = 1
         self._background = Background()
         self._grammars = GrammarCache(workers, self._background)
+        self.images = ImageCache(
+            workers, self._background, settings.image_cache_bytes, workers.embedding_bytes
+        )
         self._ping: asyncio.Task[None] | None = None
         self._failure: str | None = None
         self._refusal: str | None = None
@@ -50,33 +58,61 @@ class StepLoop:
 
     async def generate(self, request: EngineRequest, output: Any) -> Outcome:
         """Open for the request's life. Cancelling it frees the request."""
-        if (key := request.grammar_key) is None or self._refusal:
-            return await self._generate(request, output)
-        if request.grammar is not None:
-            self._grammars.add(request.grammar)
-        if key not in self._grammars:
-            return GrammarWanted()
-        try:
-            async with self._grammars.held(key):
-                return await self._generate(request, output)
-        except RayError as error:
-            return unavailable(f"the workers could not load the grammar ({brief(error)})")
-
-    async def _generate(self, request: EngineRequest, output: Any) -> Outcome:
         if self._refusal:
             return unavailable(self._refusal)
+        call = _Call(request.attempt, output, asyncio.get_running_loop().create_future())
+        if self._calls.setdefault(request.request_id, call) is not call:
+            return RequestError(f"the request {request.request_id} is already running")
+        try:
+            async with AsyncExitStack() as held:
+                if request.grammar_key is not None or request.images:
+                    await self._until_ended(call, self._hold(request, held))
+                if not call.outcome.done():
+                    self._schedule(request, held)
+                return await call.outcome
+        finally:
+            del self._calls[request.request_id]
+
+    async def _until_ended(self, call: _Call, work: Coroutine[Any, Any, None]) -> None:
+        """Do the work, unless the call is ended first, as it is when the engine stops."""
+        task: asyncio.Future[Any] = asyncio.create_task(work)
+        try:
+            await asyncio.wait([task, call.outcome], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+
+    async def _hold(self, request: EngineRequest, held: AsyncExitStack) -> None:
+        """Have the workers hold the request's grammar and images, or end it."""
+        try:
+            if (key := request.grammar_key) is not None:
+                if request.grammar is not None:
+                    self._grammars.add(request.grammar)
+                if key not in self._grammars:
+                    self._end(request.request_id, GrammarWanted())
+                    return
+                await held.enter_async_context(self._grammars.held(key))
+            if request.images:
+                await held.enter_async_context(self.images.held(request.images))
+        except RayError as error:
+            self._end(
+                request.request_id, unavailable(f"the workers could not load the grammar ({brief(error)})")
+            )
+        except BadImage as error:  # Another request may have sent the same image first, in another field.
+            param = next(image.param for image in request.images if image.key == error.key)
+            self._end(request.request_id, bad_field(param, str(error)))
+        except RequestError as error:
+            self._end(request.request_id, error)
+
+    def _schedule(self, request: EngineRequest, held: AsyncExitStack) -> None:
         try:
             self._scheduler.add(request)
         except ValueError as error:
-            return RequestError(str(error))
-        call = _Call(request.attempt, output, asyncio.get_running_loop().create_future())
-        self._calls[request.request_id] = call
-        try:
+            self._end(request.request_id, RequestError(str(error)))
+        else:
+            held.callback(self._scheduler.abort, request.request_id)
             self._launch()
-            return await call.outcome
-        finally:
-            del self._calls[request.request_id]
-            self._scheduler.abort(request.request_id)
 
     def refuse(self, reason: str) -> int:
         """End every open request, and every later one, with this error. Returns how many were open."""

@@ -9,6 +9,8 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from seriatim.cluster.engine.fingerprint import engine_fingerprint
+from seriatim.cluster.engine.image_encoder import EncoderClient
 from seriatim.cluster.engine.placement import worker_bundle
 from seriatim.cluster.log import logger
 from seriatim.cluster.settings import Settings
@@ -17,6 +19,7 @@ from seriatim.workers.config import WorkerConfig
 from seriatim.workers.errors import StartupError
 from seriatim.workers.grammar.compiled import CompiledGrammar
 from seriatim.workers.plan import Plan, PlanResult
+from seriatim.workers.vision.images import BadImage, ImageFile
 
 _WAIT_NOTICE_S = 20
 _GRAMMAR_POLL_S = 0.01
@@ -25,9 +28,11 @@ _GRAMMAR_POLL_S = 0.01
 class WorkerGroup:
     num_blocks: int
     fingerprint: str
+    _encoder: EncoderClient | None = None
 
     def __init__(self, config: WorkerConfig, settings: Settings) -> None:
         self._config, self._settings, self.device = config, settings, config.device
+        self.embedding_bytes = 4 * config.spec.hidden_size
         size, self._bundle = settings.tensor_parallel_size, worker_bundle(settings)
         self._placement = placement_group([self._bundle] * size, strategy="PACK")
         actor: Any = ray.remote(Worker)
@@ -45,12 +50,21 @@ class WorkerGroup:
         while not (await asyncio.wait([placed], timeout=_WAIT_NOTICE_S))[0]:
             logger.warning("Waiting for Ray to find %d × %s", len(self._workers), self._bundle)
         logger.info("Loading weights and kernels. The first start on a machine also compiles the kernels")
-        loaded = await self._load()
+        places: list[Place] = await asyncio.gather(*(worker.place.remote() for worker in self._workers))
+        if self._config.spec.vision and self._settings.max_images:
+            beside_rank_0 = PlacementGroupSchedulingStrategy(self._placement, 0)
+            self._encoder = EncoderClient(
+                self._config, places[0].gpu, beside_rank_0, self._settings.image_timeout_s
+            )
+            if self.device == "cuda":  # Or the worker would take the tower's memory for part of its own.
+                await self._encoder.identity()
+        loaded = await self._load(places)
         if len({rank.fingerprint for rank in loaded}) > 1:
             raise StartupError(
                 "the workers' nodes differ in their weights, CPU architecture, GPU generation or compiler"
             )
-        self.fingerprint = loaded[0].fingerprint
+        tower = await self._encoder.identity() if self._encoder else None
+        self.fingerprint = engine_fingerprint(loaded[0].fingerprint, tower)
         self.num_blocks = min(
             await asyncio.gather(*(worker.count_blocks.remote() for worker in self._workers))
         )
@@ -63,8 +77,7 @@ class WorkerGroup:
             f"{self._config.tokens_in(self.num_blocks):,}",
         )
 
-    async def _load(self) -> list[Loaded]:
-        places: list[Place] = await asyncio.gather(*(worker.place.remote() for worker in self._workers))
+    async def _load(self, places: list[Place]) -> list[Loaded]:
         if self.device == "cuda" and len(set(places)) < len(places):
             logger.warning("Ranks share a GPU, so they talk through the host, slowly and with no CUDA graphs")
         cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
@@ -95,12 +108,26 @@ class WorkerGroup:
         for worker in self._workers:
             worker.drop_grammars.remote(keys)
 
+    async def load_image(self, image: ImageFile) -> None:
+        """A worker's calls run in turn, so any later plan finds the embeddings there."""
+        if self._encoder is None:
+            raise BadImage("is an image, and this engine takes none", image.key)
+        embeddings = await self._encoder.encode(image)
+        for worker in self._workers:
+            worker.add_image.remote(image.key, embeddings)
+
+    def drop_images(self, keys: Sequence[str]) -> None:
+        for worker in self._workers:
+            worker.drop_images.remote(keys)
+
     async def ping(self) -> None:
         await self._first_answer([worker.place.remote() for worker in self._workers])
 
     def close(self) -> None:
         for worker in self._workers:
             ray.kill(worker)
+        if self._encoder:
+            self._encoder.close()
         remove_placement_group(self._placement)
 
     async def _first_answer(self, calls: Iterable[Any]) -> Any:

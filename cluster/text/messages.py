@@ -2,7 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
+
+# An image's place in a turn's content. It is half a surrogate pair, which no request's text can hold.
+IMAGE_PLACE = "\ud800"
+
+
+class Picture:
+    """It is no dataclass, so that what rewrites a turn's text passes it by."""
+
+    def __init__(self, url: str, param: str) -> None:
+        self.url, self.param = url, param
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,16 @@ class Turn:
     reasoning: str = ""
     calls: Sequence[PastCall] = ()
     call_id: str | None = None
+    images: Sequence[Picture] = ()
+
+
+def joined(parts: Sequence[str | Picture]) -> tuple[str, list[Picture]]:
+    """A turn's content and images. Texts that follow each other are joined by newlines."""
+    content = "".join(
+        "\n".join(map(str, run)) if is_text else IMAGE_PLACE * len(list(run))
+        for is_text, run in groupby(parts, lambda part: isinstance(part, str))
+    )
+    return content, [part for part in parts if isinstance(part, Picture)]
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,12 @@ class Reply:
             TextPipeline(i, vocabulary, options, choice.params) for i, choice in enumerate(choices)
         ]
         self._prompts: list[list[TokenRecord]] = [[] for _ in choices]
+        # By a choice whose prompt is still being scored: the others that show those scores, and their chunks.
+        self._followers: dict[int, dict[int, list[Chunk]]] = {}
+        for index, choice in enumerate(choices):
+            if choice.scored_by is not None and choices[choice.scored_by].num_prompt_records:
+                self._prompts[index] = self._prompts[choice.scored_by]
+                self._followers.setdefault(choice.scored_by, {})[index] = []
         self.open_choices = set(range(len(choices)))
         self.num_records = [0] * len(choices)
         self.num_cached_tokens = [0] * len(choices)
@@ -44,11 +50,28 @@ class Reply:
 
     def start(self) -> list[Delta]:
         """The events of choices that ask nothing of the model."""
-        idle = [index for index, choice in enumerate(self.request.choices) if not choice.needs_model]
-        self.open_choices.difference_update(idle)
-        return [event for i in idle for event in (Delta(i, prompt=()), Delta(i, finish_reason="length"))]
+        waiting = {index for followers in self._followers.values() for index in followers}
+        return [event for i in sorted(self.open_choices - waiting) for event in self._end_if_idle(i)]
 
     def feed(self, chunk: Chunk) -> list[Delta]:
+        index, scorer = chunk.choice, self.request.choices[chunk.choice].scored_by
+        if scorer in self._followers:
+            self._followers[scorer][index].append(chunk)
+            return []
+        events = self._feed(chunk)
+        if len(self._prompts[index]) == self.request.choices[index].num_prompt_records:
+            for follower, chunks in self._followers.pop(index, {}).items():
+                events += self._end_if_idle(follower)
+                events += (event for early in chunks for event in self._feed(early))
+        return events
+
+    def _end_if_idle(self, index: int) -> list[Delta]:
+        if self.request.choices[index].needs_model:
+            return []
+        self.open_choices.remove(index)
+        return [Delta(index, prompt=tuple(self._prompts[index])), Delta(index, finish_reason="length")]
+
+    def _feed(self, chunk: Chunk) -> list[Delta]:
         index = chunk.choice
         if index not in self.open_choices:
             return []

@@ -46,6 +46,7 @@ class ChatTemplate:
             bool(re.search(r"\btools\b", source)),
             "tool_calls" in source,
         )
+        self.image_marker, self.knows_image_parts, self.knows_plain_content = "", False, True
         self.speaks_harmony, self.text = "<|channel|>" in source, source
         try:
             self.render([{"role": "user", "content": ""}], datetime.date.today())
@@ -55,6 +56,18 @@ class ChatTemplate:
             ) from None
         except Exception:  # It compiled. A template is free to refuse this conversation.
             return
+
+    def expect_images(self, marker: str) -> None:
+        """Try out how it takes them. `marker` is what it should write for one."""
+
+        def shows(content: Any, wanted: str) -> bool:
+            try:
+                return wanted in self.render([{"role": "user", "content": content}], datetime.date.today())
+            except Exception:
+                return False
+
+        self.image_marker, self.knows_plain_content = marker, shows("a trial text", "a trial text")
+        self.knows_image_parts = shows([{"type": "image"}], marker)
 
     def render(
         self,

@@ -1,11 +1,12 @@
 """A conversation as a chat template expects it. What it would leave out is written into the text."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from seriatim.cluster.text.messages import Function, Turn
+from seriatim.cluster.text.messages import IMAGE_PLACE, Function, Turn
 from seriatim.cluster.text.parsers.dialect import Dialect
 from seriatim.cluster.text.template import ChatTemplate
 
@@ -56,6 +57,15 @@ def _message(turn: Turn, template: ChatTemplate) -> dict[str, Any]:
         "tool_calls": calls,
         "tool_call_id": turn.call_id,
     }
-    return {"role": turn.role, "content": turn.content} | {
-        key: each for key, each in optional.items() if each
-    }
+    content = _content(turn.content, template)
+    return {"role": turn.role, "content": content} | {key: each for key, each in optional.items() if each}
+
+
+def _content(text: str, template: ChatTemplate) -> str | list[dict[str, str]]:
+    """A vision model's template may take only parts, or only a text."""
+    if not template.knows_image_parts:
+        return text.replace(IMAGE_PLACE, template.image_marker)
+    if IMAGE_PLACE not in text and template.knows_plain_content:
+        return text
+    pieces = list(filter(None, re.split(f"({IMAGE_PLACE})", text))) or [""]
+    return [{"type": "image"} if each == IMAGE_PLACE else {"type": "text", "text": each} for each in pieces]

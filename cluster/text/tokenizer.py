@@ -9,7 +9,7 @@ from seriatim.cluster.text.control_tokens import ControlTokens
 from seriatim.cluster.text.template import ChatTemplate, read_template
 from seriatim.cluster.text.vocabulary import read_vocabulary
 from seriatim.workers.errors import StartupError
-from seriatim.workers.weights.source import ModelSource
+from seriatim.workers.weights.source import ModelSource, read_json
 
 _SETTINGS_FILES = (
     "tokenizer_config.json",
@@ -32,7 +32,9 @@ def fetch_tokenizer(source: ModelSource) -> Path:
 
 
 class Tokenizer:
-    def __init__(self, source: ModelSource, chat_template: str | None = None) -> None:
+    def __init__(
+        self, source: ModelSource, chat_template: str | None = None, has_processor: bool = False
+    ) -> None:
         from transformers import AutoTokenizer
 
         folder = fetch_tokenizer(source)
@@ -51,6 +53,8 @@ class Tokenizer:
         self.eos_token_id: int | None = loaded.eos_token_id
 
         template = read_template(chat_template) if chat_template else loaded.chat_template
+        if has_processor and not chat_template and (path := source.find("chat_template.json")):
+            template = read_json(path).get("chat_template", template)  # The one that knows of images.
         by_name = template if isinstance(template, dict) else {"default": template}
         template, for_tools = by_name.get("default"), by_name.get("tool_use")
         self.template = ChatTemplate(template, loaded.special_tokens_map) if template else None

@@ -172,6 +172,7 @@ class CpuKernels(Kernels):
             norm.eps if norm else 0.0,
             _array(rope.cos),
             _array(rope.sin),
+            _array(rope.rows_for(batch)),
             _array(batch.seats),
             _array(batch.positions),
             _array(batch.block_tables),
@@ -227,9 +228,16 @@ class CpuKernels(Kernels):
         sampling.apply_mask(*_strided(scores), scores.shape[1], _array(rows), *_strided(masks), vocab_size)
 
     def sample(
-        self, scores: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
+        self,
+        scores: Tensor,
+        seats: Tensor,
+        positions: Tensor,
+        state: SamplingState,
+        out: Tensor,
+        rewrite: bool = False,
     ) -> None:
         sampling.sample(
+            rewrite,
             *_arrays(scores, seats, positions, state.vocab_limit, state.temperature),
             *_arrays(state.min_p, state.top_k, state.top_p, state.seed, state.choice, out),
             *[self._scratch(sampling.scratch_floats(scores.shape[1]))],

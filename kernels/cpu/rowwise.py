@@ -108,7 +108,7 @@ def _rope_row(
         if len(query_norm):
             _rms_norm(x, at(query_norm, 0) if head < heads else at(key_norm, 0), head_dim, eps, x)
         rotated = at(queries, head * head_dim) if head < heads else x
-        _rotate(x, at(cos, position * half), at(sin, position * half), half, rotated)
+        _rotate(x, at(cos, 0), at(sin, 0), half, rotated)
     for head in range(kv_heads):
         key = at(keys, (head * keys.shape[1] + slot // LANES) * head_dim * LANES + slot % LANES)
         value = at(values, (head * values.shape[1] + slot) * values.shape[2])
@@ -126,6 +126,7 @@ def rope_and_cache(
     eps: float,
     cos: Array,
     sin: Array,
+    rope_rows: Array,
     seats: Array,
     positions: Array,
     block_tables: Array,
@@ -137,8 +138,10 @@ def rope_and_cache(
     if len(qkv) < _PARALLEL_ROWS:
         for t in range(len(qkv)):
             x, position, table, q = qkv[t], positions[t], block_tables[seats[t]], queries[t]
-            _rope_row(x, query_norm, key_norm, eps, cos, sin, position, table, block_size, keys, values, q)
+            c, s = cos[rope_rows[t]], sin[rope_rows[t]]
+            _rope_row(x, query_norm, key_norm, eps, c, s, position, table, block_size, keys, values, q)
     else:
         for t in prange(len(qkv)):
             x, position, table, q = qkv[t], positions[t], block_tables[seats[t]], queries[t]
-            _rope_row(x, query_norm, key_norm, eps, cos, sin, position, table, block_size, keys, values, q)
+            c, s = cos[rope_rows[t]], sin[rope_rows[t]]
+            _rope_row(x, query_norm, key_norm, eps, c, s, position, table, block_size, keys, values, q)

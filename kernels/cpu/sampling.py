@@ -162,18 +162,19 @@ def _sample_row(
     position: int,
     choice: int,
     scratch: Array,
-) -> int:
+) -> tuple[int, int]:
+    """The pick, and how many candidates it had. Their gaps are left in the second third of `scratch`."""
     size = len(scores)
     peak = largest(at(scores, 0), size)
     if not np.isfinite(peak):
-        return NO_TOKEN
+        return NO_TOKEN, 0
     if temperature == 0:
         token = 0
         while not any_at_least(load_first(scores, token, size - token, -np.inf), peak):
             token += LANES
         while scores[token] != peak:
             token += 1
-        return token
+        return token, 0
 
     # A candidate's gap is how far its scaled logit lies below the best.
     ids, gaps, weights = scratch[:size].view(np.int32), scratch[size : 2 * size], scratch[2 * size :]
@@ -193,11 +194,26 @@ def _sample_row(
         count = _keep_best(ids, gaps, weights[:0], count, int64(top_k))
     if top_p < 1:
         count = _keep_top_p(ids, gaps, weights, count, top_p)
-    return _gumbel_max(ids, gaps, count, seed, position, choice)
+    return _gumbel_max(ids, gaps, count, seed, position, choice), count
+
+
+@routine
+def _rewrite_row(scores: Array, size: int, temperature: float, kept_gaps: Array) -> None:
+    """With no gaps given, nothing is cut off."""
+    peak, heat = largest(at(scores, 0), size), np.float32(temperature if temperature > 0 else 1)
+    cutoff = np.float32(0 if len(kept_gaps) else np.inf)
+    for gap in kept_gaps:
+        cutoff = max(cutoff, gap)
+    for token in range(size):
+        scaled = (scores[token] - peak) / heat
+        scores[token] = scaled if scaled >= -cutoff else -np.inf
+    for token in range(size, len(scores)):
+        scores[token] = -np.inf
 
 
 @kernel
 def sample(
+    rewrite: bool,
     scores: Array,
     seats: Array,
     positions: Array,
@@ -215,6 +231,9 @@ def sample(
         for row in range(int64(thread), len(scores), len(scratch)):
             s, own = seats[row], scratch[thread]
             live = scores[row, : vocab_limit[s]]
-            out[row] = _sample_row(
+            out[row], count = _sample_row(
                 live, temperature[s], min_p[s], top_k[s], top_p[s], seed[s], positions[row], choice[s], own
             )
+            if rewrite and out[row] != NO_TOKEN:
+                cuts = min_p[s] > 0 or top_k[s] > 0 or top_p[s] < 1
+                _rewrite_row(scores[row], len(live), temperature[s], own[len(live) :][: count * cuts])

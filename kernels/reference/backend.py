@@ -9,6 +9,7 @@ from torch import Tensor
 
 from seriatim.kernels.expert_tree import EXPERT_RANGES, experts_in
 from seriatim.kernels.interface import (
+    NO_TOKEN,
     Batch,
     Gate,
     HeadNorm,
@@ -95,7 +96,7 @@ class ReferenceKernels(Kernels):
         q, k, v = heads.tensor_split([-2 * cache.num_kv_heads, -cache.num_kv_heads], dim=1)
         if norm:
             q, k = _rms_norm(q, norm.query, norm.eps), _rms_norm(k, norm.key, norm.eps)
-        cos, sin = rope.cos[batch.positions, None], rope.sin[batch.positions, None]
+        cos, sin = rope.cos[rope.rows_for(batch), None], rope.sin[rope.rows_for(batch), None]
 
         def rotate(x: Tensor) -> Tensor:
             a, b = x.chunk(2, dim=-1)
@@ -185,10 +186,18 @@ class ReferenceKernels(Kernels):
         scores[rows] = torch.where(allowed, scores[rows], -math.inf)
 
     def sample(
-        self, scores: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
+        self,
+        scores: Tensor,
+        seats: Tensor,
+        positions: Tensor,
+        state: SamplingState,
+        out: Tensor,
+        rewrite: bool = False,
     ) -> None:
         for row in range(len(scores)):
             out[row] = sampling.pick(scores[row], int(seats[row]), int(positions[row]), state)
+            if rewrite and out[row] != NO_TOKEN:
+                scores[row] = sampling.drawn_from(scores[row], int(seats[row]), state)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, num_top: Tensor, out: Logprobs) -> None:
         for row, (token, count) in enumerate(zip(tokens.tolist(), num_top.tolist(), strict=True)):

@@ -42,15 +42,13 @@ def adjust(logits: Tensor, seat: int, position: int, state: SamplingState) -> Te
     return scores - state.frequency_penalty[seat] * uses - state.presence_penalty[seat] * (uses > 0)
 
 
-def pick(scores: Tensor, seat: int, position: int, state: SamplingState) -> int:
+def _live(scores: Tensor, seat: int, state: SamplingState) -> Tensor:
     scores = scores[: int(state.vocab_limit[seat])]
-    scores = torch.where(scores.isnan(), -math.inf, scores)
-    if not scores.max().isfinite():
-        return NO_TOKEN
-    if state.temperature[seat] == 0:
-        return int(scores.argmax())
+    return torch.where(scores.isnan(), -math.inf, scores)
 
-    scaled = (scores - scores.max()) / state.temperature[seat]
+
+def _candidates(live: Tensor, seat: int, state: SamplingState) -> Tensor:
+    scaled = (live - live.max()) / state.temperature[seat]
     scaled[scaled < max(-SAMPLING_WINDOW, float(state.min_p[seat].log()))] = -math.inf
     if 0 < (top_k := int(state.top_k[seat])) < len(scaled):
         scaled[scaled < scaled.topk(top_k).values[-1]] = -math.inf
@@ -58,5 +56,23 @@ def pick(scores: Tensor, seat: int, position: int, state: SamplingState) -> int:
         ranked = scaled.sort(descending=True).values
         mass = (ranked.exp() * 2.0**TOP_P_BITS).long().cumsum(0)
         scaled[scaled < ranked[mass >= math.ceil(top_p * int(mass[-1]))][0]] = -math.inf
-    noise = gumbel_noise(int(state.seed[seat]), int(state.choice[seat]), position, len(scaled))
-    return int((scaled + noise).argmax())
+    return scaled
+
+
+def pick(scores: Tensor, seat: int, position: int, state: SamplingState) -> int:
+    live = _live(scores, seat, state)
+    if not live.max().isfinite():
+        return NO_TOKEN
+    if state.temperature[seat] == 0:
+        return int(live.argmax())
+    noise = gumbel_noise(int(state.seed[seat]), int(state.choice[seat]), position, len(live))
+    return int((_candidates(live, seat, state) + noise).argmax())
+
+
+def drawn_from(scores: Tensor, seat: int, state: SamplingState) -> Tensor:
+    live, temperature = _live(scores, seat, state), state.temperature[seat]
+    if temperature > 0 and (state.min_p[seat] > 0 or state.top_k[seat] > 0 or state.top_p[seat] < 1):
+        scaled = _candidates(live, seat, state)
+    else:
+        scaled = (live - live.max()) / (temperature or 1)
+    return torch.cat([scaled, torch.full((len(scores) - len(live),), -math.inf)])

@@ -119,7 +119,7 @@ class TritonKernels(ExpertCalls, SamplerCalls):
         self.launch(
             rowwise.rope_and_cache,
             (cdiv(len(qkv), _ROPE_TOKENS), cache.num_kv_heads),
-            *(qkv, query_gains, key_gains, rope.cos, rope.sin),
+            *(qkv, query_gains, key_gains, rope.cos, rope.sin, rope.rows_for(batch)),
             *(batch.seats, batch.positions, batch.block_tables, cache.keys, cache.values, queries),
             *(eps, len(qkv), row_stride(qkv), row_stride(queries), row_stride(batch.block_tables)),
             KV_HEADS=cache.num_kv_heads,

@@ -87,7 +87,7 @@ def silu_and_mul(
 @triton.jit
 def _rotated(
     heads: tl.tensor,
-    positions: tl.tensor,
+    rows: tl.tensor,
     live: tl.tensor,
     gains: tl.tensor,
     eps: float,
@@ -99,7 +99,7 @@ def _rotated(
     dims = tl.arange(0, live.shape[1])[None, :]
     a = tl.load(heads + dims, live, 0.0).to(tl.float32)
     b = tl.load(heads + HALF + dims, live, 0.0).to(tl.float32)
-    angles = positions.to(tl.int64) * HALF + dims
+    angles = rows.to(tl.int64) * HALF + dims
     c, s = tl.load(cos + angles, live, 0.0), tl.load(sin + angles, live, 0.0)
     if gains is not None:
         scale = _inverse_rms(a * a + b * b, 2 * HALF, eps)
@@ -115,6 +115,7 @@ def rope_and_cache(
     key_gains: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
+    rope_rows: tl.tensor,
     seats: tl.tensor,
     positions: tl.tensor,
     block_tables: tl.tensor,
@@ -141,9 +142,9 @@ def rope_and_cache(
     query_tokens = (first + pairs // GROUP_TILE).to(tl.int64)
     columns = (kv_head * GROUP + pairs % GROUP_TILE) * 2 * HALF
     live_queries = (query_tokens < num_tokens) & (pairs % GROUP_TILE < GROUP) & (dims < HALF)
-    at = tl.load(positions + query_tokens, query_tokens < num_tokens, 0)
+    rows = tl.load(rope_rows + query_tokens, query_tokens < num_tokens, 0)
     heads = qkv + query_tokens * qkv_stride + columns
-    query_a, query_b = _rotated(heads, at, live_queries, query_gains, eps, cos, sin, HALF)
+    query_a, query_b = _rotated(heads, rows, live_queries, query_gains, eps, cos, sin, HALF)
 
     tokens = (first + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
     live = (tokens < num_tokens) & (dims < HALF)
@@ -151,7 +152,8 @@ def rope_and_cache(
     seat = tl.load(seats + tokens, tokens < num_tokens, 0).to(tl.int64)
     block = tl.load(block_tables + seat * table_stride + at // BLOCK_SIZE, tokens < num_tokens, 0)
     heads = qkv + tokens * qkv_stride + (KV_HEADS * GROUP + kv_head) * 2 * HALF
-    key_a, key_b = _rotated(heads, at, live, key_gains, eps, cos, sin, HALF)
+    rows = tl.load(rope_rows + tokens, tokens < num_tokens, 0)
+    key_a, key_b = _rotated(heads, rows, live, key_gains, eps, cos, sin, HALF)
     value_a = tl.load(heads + KV_HEADS * 2 * HALF + dims, live, 0.0).to(tl.float32)
     value_b = tl.load(heads + KV_HEADS * 2 * HALF + HALF + dims, live, 0.0).to(tl.float32)
 

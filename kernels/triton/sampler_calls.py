@@ -53,7 +53,13 @@ class SamplerCalls(Launcher):
         self.launch(penalties.apply_mask, (len(rows), num_tiles), *arguments, TILE=tile, num_warps=8)
 
     def sample(
-        self, scores: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
+        self,
+        scores: Tensor,
+        seats: Tensor,
+        positions: Tensor,
+        state: SamplingState,
+        out: Tensor,
+        rewrite: bool = False,
     ) -> None:
         (rows, vocab_size), stride = scores.shape, row_stride(scores)
         tile, num_tiles = _vocab_tiles(vocab_size)
@@ -87,6 +93,9 @@ class SamplerCalls(Launcher):
         )
         arguments = (best_scores, best_ids, out, num_tiles)
         self.launch(sampling.row_winner, (rows,), *arguments, TILES=tiled["TILES"], num_warps=1)
+        if rewrite:
+            arguments = (scores, seats, limit, state.temperature, *limits, peaks, cutoffs, vocab_size, stride)
+            self.launch(sampling.rewrite_scores, grid, *arguments, **tiled)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, num_top: Tensor, out: Logprobs) -> None:
         (rows, vocab_size), stride = logits.shape, row_stride(logits)

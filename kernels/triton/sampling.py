@@ -1,4 +1,4 @@
-"""Cut-offs and the Gumbel maximum, as five kernels in the order they run.
+"""Cut-offs and the Gumbel maximum, as kernels in the order they run.
 
 A token's gap is how far its scaled score lies below its row's best. Min-p, top-k and top-p each keep the
 tokens up to some gap, so together they come to one cut-off a row. Only integers are summed.
@@ -236,3 +236,34 @@ def row_winner(
     scores = row_of_tiles(best_scores, num_tiles, float("-inf"), TILES)
     _, token = _best(scores, row_of_tiles(best_ids, num_tiles, _NO_TOKEN, TILES))
     tl.store(out + tl.program_id(0), token)
+
+
+@triton.jit
+def rewrite_scores(
+    scores: tl.tensor,
+    seats: tl.tensor,
+    vocab_limit: tl.tensor,
+    temperature: tl.tensor,
+    min_p: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    peaks: tl.tensor,
+    cutoffs: tl.tensor,
+    vocab_size: int,
+    stride: int,
+    TILE: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    seat = tl.load(seats + row)
+    heat = tl.load(temperature + seat)
+    cuts = (tl.load(min_p + seat) > 0) | (tl.load(top_k + seat) > 0) | (tl.load(top_p + seat) < 1)
+    cutoff = tl.where(cuts & (heat > 0), tl.load(cutoffs + row), float("inf"))
+    peak = tl.max(row_of_tiles(peaks, tl.num_programs(1), float("-inf"), TILES), 0)
+    if tl.abs(peak) < float("inf"):
+        ids, own = _own_scores(scores, stride, tl.load(vocab_limit + seat), TILE)
+        gaps = _gaps(own, peak, tl.where(heat > 0, heat, 1.0))
+        tl.debug_barrier()  # Several threads may have loaded an element that one of them stores.
+        tl.store(
+            scores + row * stride + ids, tl.where(gaps <= cutoff, 0.0 - gaps, float("-inf")), ids < vocab_size
+        )

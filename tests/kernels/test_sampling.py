@@ -6,7 +6,7 @@ import torch
 from seriatim.kernels.interface import NO_TOKEN, Logprobs
 from seriatim.kernels.reference.sampling import philox
 from tests.support.bits import assert_same_bits, poisoned
-from tests.support.sampling import SETTINGS, make_state, pick
+from tests.support.sampling import SETTINGS, check_rewriting, make_state, pick
 
 
 def exact_distribution(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -104,3 +104,8 @@ def test_logprobs_agree_with_the_reference(kernels, reference, vocab):
         each.logprobs(logits, tokens, num_top, out)
         results.append(vars(out))
     torch.testing.assert_close(*results, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("settings", [*SETTINGS, {"temperature": 0.0, "top_k": 3}], ids=str)
+def test_rewrites_scores_as_the_reference_does(kernels, reference, settings):
+    check_rewriting(kernels, reference, settings)

@@ -27,7 +27,7 @@ TOKENIZER_SIZE = 360
 WIDE_TOKENIZER_SIZE = 151_665
 VOCAB_SIZE = 371  # Wider than the tokenizer, and no multiple of 16.
 
-_SHAPE = {
+SHAPE = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 72,
     "intermediate_size": 100,
@@ -46,16 +46,16 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-_PACKABLE = {**_SHAPE, "hidden_size": 96, "intermediate_size": 64, "head_dim": 16}
+_PACKABLE = {**SHAPE, "hidden_size": 96, "intermediate_size": 64, "head_dim": 16}
 WINDOW = 24
 _YARN = {"rope_type": "yarn", "rope_theta": 9000.0, "factor": 32.0, "original_max_position_embeddings": 128}
 FAMILIES = {
-    "llama": lambda: transformers.LlamaConfig(**_SHAPE, tie_word_embeddings=True),
+    "llama": lambda: transformers.LlamaConfig(**SHAPE, tie_word_embeddings=True),
     "llama3": lambda: transformers.LlamaConfig(
-        **_SHAPE, head_dim=32, rope_parameters=dict(_LLAMA3_ROPE), attention_bias=True, mlp_bias=True
+        **SHAPE, head_dim=32, rope_parameters=dict(_LLAMA3_ROPE), attention_bias=True, mlp_bias=True
     ),
-    "qwen2": lambda: transformers.Qwen2Config(**{**_SHAPE, "num_key_value_heads": 2}),
-    "qwen3": lambda: transformers.Qwen3Config(**{**_SHAPE, "num_key_value_heads": 1}, head_dim=48),
+    "qwen2": lambda: transformers.Qwen2Config(**{**SHAPE, "num_key_value_heads": 2}),
+    "qwen3": lambda: transformers.Qwen3Config(**{**SHAPE, "num_key_value_heads": 1}, head_dim=48),
     "gpt-oss": lambda: transformers.GptOssConfig(
         **_PACKABLE | {"num_hidden_layers": 3},
         num_local_experts=12,
@@ -72,7 +72,7 @@ FAMILIES = {
         rope_parameters=dict(_YARN),
     ),
     "granite-moe": lambda: transformers.GraniteMoeConfig(
-        **_SHAPE,
+        **SHAPE,
         num_local_experts=5,
         attention_multiplier=0.2,
         embedding_multiplier=0.02,  # So small that the norm's epsilon matters.
@@ -100,7 +100,7 @@ QUANTIZED = {
         functools.partial(quantized.to_gptq, desc_act=True),
     ),
 }
-_THIN = {**_SHAPE, "hidden_size": 24, "num_hidden_layers": 1}
+_THIN = {**SHAPE, "hidden_size": 24, "num_hidden_layers": 1}
 _WIDE = {
     "wide": lambda: transformers.LlamaConfig(**_THIN | {"vocab_size": WIDE_TOKENIZER_SIZE}),
     "wide and padded": lambda: transformers.LlamaConfig(**_THIN | {"vocab_size": 151_936}),
@@ -168,14 +168,17 @@ def build(folder, family, tokenizer=byte_level_tokenizer, seed=0):
     return folder
 
 
-def draw_model(config):
+def draw_model(config, kind=transformers.AutoModelForCausalLM):
     """Weights are drawn at 1/sqrt(fan-in): the default initialisation is too faint to show a fault."""
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = kind.from_config(config)
     for name, weight in model.named_parameters():
         if weight.dim() > 1 and not name.endswith("bias"):
-            torch.nn.init.normal_(
-                weight, std=weight.shape[1 if config.model_type == "gpt_oss" else -1] ** -0.5
+            fan_in = (
+                weight[0].numel()
+                if weight.dim() > 3
+                else weight.shape[1 if config.model_type == "gpt_oss" else -1]
             )
+            torch.nn.init.normal_(weight, std=fan_in**-0.5)
         else:
             torch.nn.init.normal_(weight, mean=float("norm" in name), std=2.0 if "sinks" in name else 0.3)
     return model

@@ -10,9 +10,12 @@ from tests.support.responses import RESPONSES, events_in, final_of
 from tests.support.strict_json import strict_json
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+GENERATE = "/inference/v1/generate"
 
 
 def route_of(body):
+    if "token_ids" in body:
+        return GENERATE
     return CHAT if "messages" in body else RESPONSES if "input" in body else COMPLETIONS
 
 
@@ -50,7 +53,10 @@ def collect(chunks):
             )
         assert list(calls) == list(range(len(calls)))
         message["tool_calls"], message["content"] = list(calls.values()), message["content"] or None
-    reply["object"] = reply["object"].removesuffix(".chunk")
+    if "object" in reply:
+        reply["object"] = reply["object"].removesuffix(".chunk")
+    else:
+        reply.setdefault("prompt_logprobs", None)
     return {**reply, "choices": [choices[index] for index in sorted(choices)]}
 
 
@@ -97,6 +103,16 @@ class Client:
 
     def post(self, body, path=None):
         return self.request("POST", path or route_of(body), content=json.dumps(body))
+
+    def render(self, body):
+        response = self.post(body, route_of(body) + "/render")
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def refusal(self, body, path=None):
+        response = self.post(body, path)
+        assert response.status_code == 400, response.text
+        return response.json()["error"]
 
     def ask(self, body, stream=False):
         return self.ask_together([body], stream)[0]

@@ -1,6 +1,7 @@
 """The real routes with no Ray, over a real model or a scripted one."""
 
 import asyncio
+import dataclasses
 import itertools
 
 from seriatim.cluster.api.responses_service import ResponsesService
@@ -19,6 +20,7 @@ from seriatim.workers.devices.host import Host
 from seriatim.workers.plan import TokenRecord
 from seriatim.workers.runner import Runner
 from seriatim.workers.startup import GpuStartup, Group
+from seriatim.workers.vision.tower import Tower
 from tests.support.client import Client
 
 _COMPILERS = {}  # Shared, since each takes seconds to start its sandbox.
@@ -35,8 +37,11 @@ def local_engine(settings, device=None):
         device = device or Host(CpuKernels(settings.threads_per_worker or 2))
         runner = Runner(config, device, SingleRank())
         runner.allocate_cache(count_blocks(config, runner.num_kv_heads, Room(256 << 20)))
+    tower = (
+        Tower(dataclasses.replace(config, device="cpu")) if config.spec.vision else None
+    )  # No GPU is real.
     engine = LocalEngine(
-        runner, settings.plans_in_flight, settings.max_decode_steps, settings.enable_prefix_caching
+        runner, settings.plans_in_flight, settings.max_decode_steps, settings.enable_prefix_caching, tower
     )
     for cache in runner.caches:
         cache.keys.fill_(float("nan"))
@@ -52,7 +57,7 @@ class ModelSource:
 
     async def events(self, reply):
         request_id, scheduler, events = reply.request.request_id, self.engine.scheduler, reply.start()
-        reply.fingerprint = self.engine.runner.fingerprint
+        reply.fingerprint = self.engine.fingerprint
         if reply.open_choices:
             self.engine.add(reply.request)
         try:

@@ -1,8 +1,11 @@
 """Calling a back end's sampler on rows of scores."""
 
+import math
+
 import torch
 
 from seriatim.kernels.interface import SamplingState
+from tests.support.bits import assert_same_bits
 
 SETTINGS = [
     {},
@@ -28,10 +31,23 @@ def make_state(rows, vocab, **given):
     return SamplingState(**tensors)
 
 
-def pick(kernels, scores, positions=0, **given):
+def pick(kernels, scores, positions=0, rewrite=False, **given):
     rows, vocab = scores.shape
     scores = scores if all(scores.stride()) else scores.contiguous()  # An expanded row is made real.
     out = torch.empty(rows, dtype=torch.int32)
     positions = torch.as_tensor(positions).int().expand(rows).contiguous()
-    kernels.sample(scores, torch.arange(rows).int(), positions, make_state(rows, vocab, **given), out)
+    kernels.sample(
+        scores, torch.arange(rows).int(), positions, make_state(rows, vocab, **given), out, rewrite
+    )
     return out
+
+
+def check_rewriting(kernels, reference, settings):
+    """The scores that were drawn from are the reference's to the bit, and the picks stay as they were."""
+    scores = 4 * torch.randn(4, 701)
+    scores[0], scores[1, :300], scores[2, 4] = scores[0].round(), -math.inf, math.nan
+    ours, theirs, given = scores.clone(), scores.clone(), {"vocab_limit": 690, **settings}
+    picks = pick(kernels, ours, rewrite=True, **given)
+    pick(reference, theirs, rewrite=True, **given)
+    assert picks.tolist() == pick(kernels, scores, **given).tolist()
+    assert_same_bits(ours, theirs)

@@ -9,6 +9,7 @@ import random
 from tests.support.client import user
 from tests.support.dialects import DIAL, PING, tools
 from tests.support.grammars import closed
+from tests.support.pictures import input_showing, picture, showing
 from tests.support.responses import essence_of
 
 _draw = random.Random(0)
@@ -89,7 +90,32 @@ REQUESTS = {
         "required call": {**_GO, "tools": tools(PING), "tool_choice": "required", "max_tokens": 45},
         "response": {"input": _STORY, "top_logprobs": 2, "template_date": "2030-01-02"},
         "salted": {**_TEXT, "cache_salt": "pepper"},
+        "scored choices": {"prompt": [_LONG[:70], [7]], "echo": True, "logprobs": 1, "n": 2, "max_tokens": 5},
+        "score only, twice": {"prompt": _LONG[:20], "echo": True, "logprobs": 0, "n": 2, "max_tokens": 0},
     }.items()
+}
+_ROLLOUT = {"seed": 7, "n": 3, "max_tokens": 12, "logprobs": 2, "prompt_logprobs": 0, "stop": "e"}
+REQUESTS["tokens in, tokens out"] = {"token_ids": _LONG[:50], "sampling_params": _ROLLOUT}
+_SEE = {**_COMMON, **_CHAT, "max_tokens": 12}
+# For vision models. "other image" and "other options" begin with the same tokens as "image".
+IMAGE_REQUESTS = {
+    "long greedy": REQUESTS["long greedy"],
+    "image": {**_SEE, "messages": showing(picture(0), _STORY), "n": 3},
+    "other image": {**_SEE, "messages": showing(picture(1), _STORY)},
+    "other options": {
+        **_SEE,
+        "messages": showing(picture(0), _STORY),
+        "mm_processor_kwargs": {"size": {"longest_edge": 16}},
+    },
+    "three images, scored": {
+        **_SEE,
+        "messages": showing("Look.", picture(0), picture(2, 20, 50), "And again:", picture(0)),
+        "prompt_logprobs": 1,
+        "n": 2,
+    },
+    "image and schema": {**_SEE, "messages": showing(picture(2, 20, 50)), "guided_json": _NUMBERS},
+    "image, long output": {**_SEE, "messages": showing(picture(3)), "ignore_eos": True, "max_tokens": 100},
+    "image in a response": {**REQUESTS["response"], "input": input_showing(picture(1), "Go.")},
 }
 # For models that have parsers.
 PARSED_REQUESTS = [
@@ -170,30 +196,30 @@ EXPERT_LAYOUTS = {
 
 def essence(reply):
     """All of a reply but its id, time and cache count. Floats compare as text, which keeps every bit."""
-    if reply["object"] == "response":
+    if reply.get("object") == "response":
         return json.dumps(essence_of(reply), sort_keys=True, indent=0)
     counts = {key: value for key, value in reply["usage"].items() if key != "prompt_tokens_details"}
-    kept = {key: value for key, value in reply.items() if key not in ("id", "created")}
+    kept = {key: value for key, value in reply.items() if key not in ("id", "request_id", "created")}
     for choice in kept["choices"]:
         if choice["logprobs"] == {"content": []}:  # A stream has no chunk in which to say that.
             choice["logprobs"] = None
     return json.dumps({**kept, "usage": counts}, sort_keys=True, indent=0)
 
 
-def alone(client):
-    return {name: essence(client.ask(body)) for name, body in REQUESTS.items()}
+def alone(client, requests=REQUESTS):
+    return {name: essence(client.ask(body)) for name, body in requests.items()}
 
 
-def check(client, expected, settings):
+def check(client, expected, settings, requests=REQUESTS):
     def crowded(stream):
-        tagged = [*REQUESTS.items(), *((None, body) for body in CROWD)]
+        tagged = [*requests.items(), *((None, body) for body in CROWD)]
         random.Random(stream).shuffle(tagged)
         replies = client.ask_together([body for _, body in tagged], stream)
         return {name: essence(reply) for (name, _), reply in zip(tagged, replies, strict=True) if name}
 
     ways = {
         "cold, in a crowd, streamed": lambda: crowded(stream=True),
-        "warm, alone": lambda: alone(client),
+        "warm, alone": lambda: alone(client, requests),
         "warm, in a crowd": lambda: crowded(stream=False),
     }
     for way, send in ways.items():

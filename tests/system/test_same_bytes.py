@@ -10,8 +10,13 @@ from tests.system import matrix
 
 
 @functools.cache
-def baseline(model, dtype="auto"):
-    return matrix.alone(InProcess(model, dtype=dtype, **matrix.SHARED, **matrix.PLAIN))
+def baseline(model, dtype="auto", **settings):
+    return matrix.alone(InProcess(model, dtype=dtype, **matrix.SHARED, **matrix.PLAIN, **settings))
+
+
+@functools.cache
+def image_baseline(model):
+    return matrix.alone(InProcess(model, **matrix.SHARED, **matrix.PLAIN), matrix.IMAGE_REQUESTS)
 
 
 @pytest.mark.parametrize("layout", matrix.LAYOUTS)
@@ -49,9 +54,14 @@ def test_the_command_takes_the_gpus_that_ray_has(tiny, tmp_path, flags, said):
 
 
 @pytest.mark.parametrize("caching", [True, False])
-def test_every_request_preempted_again_and_again(tiny, caching):
+@pytest.mark.parametrize("family", ["llama", "qwen2.5-vl"])
+def test_every_request_preempted_again_and_again(checkpoint, family, caching):
     """A small cache preempts only some sequences. Here each one is, in its prompt and in its output."""
-    api = InProcess(tiny, **matrix.SHARED, enable_prefix_caching=caching, max_num_batched_tokens=64)
+    model = checkpoint(family)
+    requests, expected = (
+        (matrix.REQUESTS, baseline) if family == "llama" else (matrix.IMAGE_REQUESTS, image_baseline)
+    )
+    api = InProcess(model, **matrix.SHARED, enable_prefix_caching=caching, max_num_batched_tokens=64)
     engine, seen = api.source.engine, {}
     step = engine.step
 
@@ -64,8 +74,8 @@ def test_every_request_preempted_again_and_again(tiny, caching):
         return progress
 
     engine.step = step_and_preempt
-    assert matrix.alone(api) == baseline(tiny)
-    assert len(seen) >= len(matrix.REQUESTS)
+    assert matrix.alone(api, requests) == expected(model)
+    assert len(seen) >= len(requests)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +99,32 @@ def test_every_family_and_dtype(checkpoint, family, dtype):
 def test_experts_windows_and_four_bits(checkpoint, family, layout):
     model, settings = checkpoint(family), matrix.WINDOW_LAYOUTS[layout]
     matrix.check(InProcess(model, **matrix.SHARED, **settings), baseline(model), settings)
+
+
+def test_processed_logprobs(tiny):
+    mode, settings = {"logprobs_mode": "processed_logprobs"}, matrix.LAYOUTS["preemption"]
+    matrix.check(InProcess(tiny, **mode, **matrix.SHARED, **settings), baseline(tiny, **mode), settings)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["defaults", "chunks of 1", "chunks of 37, blocks of 5", "preemption", "preemption with no cache"],
+)
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "idefics3"])
+def test_images(checkpoint, family, layout):
+    model, settings = checkpoint(family), matrix.LAYOUTS[layout]
+    client = InProcess(model, **matrix.SHARED, **settings)
+    matrix.check(client, image_baseline(model), settings, matrix.IMAGE_REQUESTS)
+
+
+def test_images_on_the_gpu_path(checkpoint):
+    """One-token chunks come about, inside images too, and those must not be replayed from a graph."""
+    model, settings = checkpoint("qwen2.5-vl"), matrix.GPU | {"max_num_batched_tokens": 4}
+    expected, requests = image_baseline(model), matrix.IMAGE_REQUESTS
+    with simulated_gpu.installed(cpu_kernels=True):
+        replies = InProcess(model, **matrix.SHARED, **settings).ask_together(list(requests.values()))
+        assert dict(zip(requests, map(matrix.essence, replies), strict=True)) == expected
+        assert simulated_gpu.current().num_replays > 0
 
 
 @pytest.mark.long

@@ -1,7 +1,7 @@
 """The forward pass that every family shares."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,19 @@ from seriatim.workers.models.activations import ColumnBuffer
 from seriatim.workers.models.experts import ExpertBlock
 from seriatim.workers.models.mlp import MlpBlock, project
 from seriatim.workers.models.parameters import Experts, Mlp, Parameters
-from seriatim.workers.models.rope import make_rope
+from seriatim.workers.models.rope import MultimodalRope, make_rope
 from seriatim.workers.sharding import Sharding, Split, scaled
+
+
+class ImageInputs(NamedTuple):
+    """What a vision model's pass has beside its tokens."""
+
+    rope_positions: Tensor | None = None  # [tokens, 3], with a multimodal rope.
+    rows: Tensor | None = None  # Of the tokens that stand for parts of images,
+    embeddings: Tensor | None = None  # and their [rows, hidden] embeddings.
+
+
+NO_IMAGES = ImageInputs()
 
 
 class Decoder:
@@ -26,6 +37,11 @@ class Decoder:
         spec = config.spec
         self._parameters, self._kernels = parameters, kernels
         self._rope = make_rope(spec, config.max_model_len, kernels.device)
+        self._mrope: MultimodalRope | None = None
+        if spec.rope_sections:
+            self._mrope = MultimodalRope(
+                self._rope, spec.rope_sections, config.max_num_batched_tokens, kernels.device
+            )
         self._scale = spec.attention_scale or spec.head_dim**-0.5
         # The residual stream is kept divided by the embedding's gain. A norm sees that only in its epsilon.
         self._eps, self._gain = (
@@ -64,7 +80,12 @@ class Decoder:
         self._logits = ColumnBuffer(sharding.vocab, rank, config.max_num_seqs, torch.float32, kernels.device)
 
     def forward(
-        self, tokens: Tensor, batches: Sequence[Batch], caches: Sequence[KVCache], ranks: Communicator
+        self,
+        tokens: Tensor,
+        batches: Sequence[Batch],
+        caches: Sequence[KVCache],
+        ranks: Communicator,
+        images: ImageInputs = NO_IMAGES,
     ) -> None:
         """[tokens] to [tokens, hidden], which is kept for `logits`. It fills the caches on the way.
 
@@ -79,12 +100,17 @@ class Decoder:
         }
 
         self._embed(tokens, residual, ranks)
+        if images.rows is not None and images.embeddings is not None:
+            residual.index_copy_(0, images.rows, images.embeddings)
+        rope = self._rope
+        if self._mrope and images.rope_positions is not None:
+            rope = self._mrope.at(images.rope_positions)
         pending = None  # The last block's output, which the next norm adds to the residual.
         for layer, (window, table, shared) in zip(self._parameters.layers, self._places, strict=True):
             batch, cache = batches[table], caches[shared]
             kernels.add_rms_norm(residual, pending, layer.attention_norm, eps, x, gain)
             project(kernels, x, layer.qkv, qkv)
-            kernels.rope_and_cache(qkv, layer.head_norm, self._rope, batch, cache, queries)
+            kernels.rope_and_cache(qkv, layer.head_norm, rope, batch, cache, queries)
             kernels.attention(queries, cache, batch, self._scale, attended.own, window, layer.sinks)
             kernels.linear(attended.gather(ranks), layer.output, delta.own)
 

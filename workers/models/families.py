@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from seriatim.workers.errors import StartupError
 from seriatim.workers.models.options import Config, flag, listed, number, size
+from seriatim.workers.models.read_vision import with_idefics_vision, with_qwen_vision
 from seriatim.workers.models.spec import ExpertSpec, ModelSpec
 
 
@@ -74,7 +75,33 @@ def _gpt_oss(spec: ModelSpec, config: Config) -> ModelSpec:
     )
 
 
+def _qwen2_5_vl(spec: ModelSpec, config: Config) -> ModelSpec:
+    return with_qwen_vision(_qwen2(spec, config), config)
+
+
+def _idefics3(spec: ModelSpec, config: Config) -> ModelSpec:
+    return with_idefics_vision(_llama(spec, config), config)
+
+
 _QWEN = {"max_position_embeddings": 32768}
+_QWEN_VL = {
+    **_QWEN,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "mrope_section": [16, 24, 24],
+    "image_token_id": 151655,
+}
+# A text_config leaves out even the sizes that are Llama's defaults.
+_IDEFICS = {
+    "max_position_embeddings": 2048,
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "image_token_id": 128257,
+    "scale_factor": 2,
+}
 _GRANITE_GAINS = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
 _GPT_OSS = {
     "max_position_embeddings": 131072,
@@ -108,4 +135,9 @@ FAMILIES = {
         "granitemoe", _granite_moe, {"max_position_embeddings": 2048, **dict.fromkeys(_GRANITE_GAINS, 1)}
     ),
     "GptOssForCausalLM": Family("gpt_oss", _gpt_oss, _GPT_OSS),
+    "Qwen2_5_VLForConditionalGeneration": Family(
+        "qwen2_5_vl", _qwen2_5_vl, _QWEN_VL, idle_sliding_window=True
+    ),
+    "Idefics3ForConditionalGeneration": Family("idefics3", _idefics3, _IDEFICS),
+    "SmolVLMForConditionalGeneration": Family("smolvlm", _idefics3, _IDEFICS),
 }

@@ -66,10 +66,15 @@ class Parameters:
 def load_parameters(
     weights: Weights, spec: ModelSpec, sharding: Sharding, rank: int, kernels: Kernels
 ) -> Parameters:
-    loader = _Loader(weights, spec, sharding, rank, kernels)
+    root = "model"
+    if vision := spec.vision:
+        weights.ignore_under(vision.tower_prefixes)
+        known = vision.decoder_prefixes
+        root = next((prefix for prefix in known if weights.has(f"{prefix}.norm.weight")), known[0])
+    loader = _Loader(weights, root, spec, sharding, rank, kernels)
     embedding, lm_head = loader.tables()
     layers = tuple(map(loader.layer, range(spec.num_layers)))
-    norm = loader.vector("model.norm.weight", spec.hidden_size)
+    norm = loader.vector(f"{root}.norm.weight", spec.hidden_size)
     weights.check_nothing_left()
     return Parameters(embedding, layers, norm, lm_head)
 
@@ -83,6 +88,7 @@ def _equal(a: Matrix, b: Matrix) -> bool:
 @dataclass(frozen=True)
 class _Loader:
     weights: Weights
+    root: str
     spec: ModelSpec
     sharding: Sharding
     rank: int
@@ -107,7 +113,7 @@ class _Loader:
 
     def tables(self) -> tuple[Linear, Linear]:
         shape, own = (self.spec.vocab_size, self.spec.hidden_size), self.sharding.vocab[self.rank]
-        rows, _ = read_projection(self.weights, None, "model.embed_tokens", shape, own, False)
+        rows, _ = read_projection(self.weights, None, f"{self.root}.embed_tokens", shape, own, False)
         embedding, tied = self.kernels.pack_linear(rows), self.spec.tied_embeddings
         if tied and not (self.weights.has("lm_head.weight") or self.weights.has("lm_head.qweight")):
             return embedding, embedding
@@ -116,7 +122,7 @@ class _Loader:
         return embedding, embedding if tied and _equal(head, rows) else self.kernels.pack_linear(head)
 
     def layer(self, index: int) -> Layer:
-        spec, sharding, rank, prefix = self.spec, self.sharding, self.rank, f"model.layers.{index}"
+        spec, sharding, rank, prefix = self.spec, self.sharding, self.rank, f"{self.root}.layers.{index}"
         attention, hidden, heads = f"{prefix}.self_attn", spec.hidden_size, sharding.heads[rank]
         q_width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         own_q, own_kv = scaled(heads, spec.head_dim), scaled(sharding.kv_heads[rank], spec.head_dim)

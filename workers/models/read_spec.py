@@ -3,6 +3,7 @@
 from seriatim.workers.errors import StartupError
 from seriatim.workers.models.families import FAMILIES, Family
 from seriatim.workers.models.options import Config, listed, number, section, size
+from seriatim.workers.models.read_vision import flatten, without_mrope
 from seriatim.workers.models.rope_scaling import YarnScaling, read_rope
 from seriatim.workers.models.spec import ModelSpec
 from seriatim.workers.weights.quantization import Mxfp4, read_quantization
@@ -28,10 +29,11 @@ OPTIONAL_KEYS = frozenset(
 
 
 def read_spec(config: Config) -> ModelSpec:
-    architecture, family = _family(config)
+    architecture, family = _family(config := flatten(config))
     if "sliding_window" in family.defaults and config.get("sliding_window", 0) is None:
         raise StartupError("the model's config needs a sliding_window; layer_types says which layers use it")
     config = {**family.defaults, **{key: value for key, value in config.items() if value is not None}}
+    config = without_mrope(config) if "mrope_section" in family.defaults else config
     for key, values in _PLAIN_VALUES.items():
         if key in config and config[key] not in values:
             raise StartupError(f"the model's config option {key}={config[key]!r} is not supported")

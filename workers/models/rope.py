@@ -71,3 +71,20 @@ def make_rope(spec: ModelSpec, length: int, device: torch.device) -> Rope:
         angles = np.arange(start, end, dtype=np.float32)[:, None] * frequencies
         cos[start:end], sin[start:end] = _cos_sin(angles.astype(np.float64))
     return Rope(*(torch.from_numpy(table * _gain(spec)).to(device) for table in (cos, sin)))
+
+
+class MultimodalRope:
+    """Each section of a head's pairs turns with its own one of a token's three positions."""
+
+    def __init__(self, rope: Rope, sections: tuple[int, ...], max_tokens: int, device: torch.device) -> None:
+        self._rope = rope
+        self._axes = torch.from_numpy(np.repeat(np.arange(len(sections)), sections)).to(device)
+        self._rows = torch.arange(max_tokens, dtype=torch.int32).to(device)
+        self._cos, self._sin = torch.empty(2, max_tokens, sum(sections), dtype=torch.float32, device=device)
+
+    def at(self, positions: torch.Tensor) -> Rope:
+        """A row for each of [tokens, 3] positions, copied from the tables. The next call overwrites it."""
+        count, index = len(positions), positions.index_select(1, self._axes).long()
+        torch.gather(self._rope.cos, 0, index, out=self._cos[:count])
+        torch.gather(self._rope.sin, 0, index, out=self._sin[:count])
+        return Rope(self._cos, self._sin, self._rows[:count])

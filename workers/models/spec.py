@@ -21,6 +21,18 @@ class ExpertSpec:
 
 
 @dataclass(frozen=True)
+class VisionSpec:
+    kind: Literal["idefics", "qwen"]
+    image_token: int
+    width: int  # Of an embedding.
+    tower_config: str  # As JSON, for transformers.
+    decoder_prefixes: tuple[str, ...]  # Where a checkpoint may keep the decoder's weights.
+    tower_prefixes: tuple[str, ...]
+    shuffle: int = 1  # Squares of so many patches a side make one embedding.
+    rope_sections: tuple[int, ...] = ()  # How many of a head's pairs turn with time, row and column.
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     architecture: str
     vocab_size: int
@@ -48,6 +60,11 @@ class ModelSpec:
     embedding_gain: float = 1.0
     residual_gain: float = 1.0  # On what each block adds.
     logit_divisor: float = 1.0
+    vision: VisionSpec | None = None
+
+    @property
+    def rope_sections(self) -> tuple[int, ...]:
+        return self.vision.rope_sections if self.vision else ()
 
     @property
     def windows(self) -> list[int | None]:

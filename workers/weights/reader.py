@@ -42,6 +42,7 @@ class Weights(Protocol):
 
     def has(self, name: str) -> bool: ...
     def ignore(self, name: str) -> None: ...
+    def ignore_under(self, prefixes: tuple[str, ...]) -> None: ...
     def check_nothing_left(self) -> None: ...
 
 
@@ -104,9 +105,12 @@ class WeightReader:
     def ignore(self, name: str) -> None:
         self._unread.pop(name, None)
 
-    def check_nothing_left(self) -> None:
-        if self._unread:
-            names = ", ".join(sorted(self._unread)[:5])
+    def ignore_under(self, prefixes: tuple[str, ...]) -> None:
+        self._unread = {name: each for name, each in self._unread.items() if not name.startswith(prefixes)}
+
+    def check_nothing_left(self, prefixes: tuple[str, ...] = ("",)) -> None:
+        if left := sorted(name for name in self._unread if name.startswith(prefixes)):
+            names = ", ".join(left[:5])
             raise StartupError(
-                f"the checkpoint has {len(self._unread)} tensors that its config does not call for: {names}"
+                f"the checkpoint has {len(left)} tensors that its config does not call for: {names}"
             )

@@ -1,6 +1,7 @@
 """The real scheduler against a fake worker whose tokens depend on what it reads through the block table."""
 
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -65,7 +66,7 @@ class FakeWorker:
 
 
 def make(num_blocks=100, caching=True, windows=(None,), spare=None, **settings):
-    spec = SimpleNamespace(vocab_size=VOCAB, table_windows=windows)
+    spec = SimpleNamespace(vocab_size=VOCAB, table_windows=windows, vision=None)
     config = WorkerConfig(None, spec, "float32", 40, **{"block_size": 4, **settings})
     num_blocks = num_blocks if spare is None else config.min_cache_blocks + spare
     return Scheduler(config, num_blocks, "fp", caching), FakeWorker(config)
@@ -92,7 +93,9 @@ def random_request(draw, name):
         stop_token_ids=frozenset({draw.randrange(VOCAB)}),
         prompt_logprobs=scored,
     )
-    return EngineRequest(name, tuple(Choice(prompt, params, noise) for noise in range(draw.randint(1, 3))))
+    plain = replace(params, prompt_logprobs=None) if draw.random() < 0.7 else params
+    choices = (Choice(prompt, plain if noise else params, noise) for noise in range(draw.randint(1, 4)))
+    return EngineRequest(name, tuple(choices))
 
 
 def simulate(seed):
@@ -136,7 +139,8 @@ def simulate(seed):
         assert [record.token_id for record in records] == expected[: len(records)]
         assert name in aborted or finished[name][index] == len(records)
         if name not in aborted and (name, index) not in cut:
-            assert [record.finish is not None for record in records] == [False] * (len(expected) - 1) + [True]
+            ends = [record.finish is not None for record in records]
+            assert ends == [position == len(expected) for position in range(1, len(expected) + 1)]
     return scheduler.num_preemptions
 
 
@@ -151,6 +155,22 @@ def test_generated_tokens_are_cached_and_a_salt_keeps_them_apart():
     for options, cached in [({}, 12), ({"salt": "s"}, 0), ({"salt": "s"}, 12), ({"prompt_logprobs": 0}, 0)]:
         scheduler.add(request("next", longer, **options))
         assert drain(scheduler, worker)[0].num_cached_tokens == cached
+
+
+@pytest.mark.parametrize("windows", [(None,), (None, 6)])
+@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize("budget", [7, 64])
+def test_the_choices_of_a_prompt_share_its_prefill(windows, caching, budget):
+    scheduler, worker = make(caching=caching, windows=windows, max_num_batched_tokens=budget)
+    prompt, params = (1,) * 30, SamplingParams(8)
+    scheduler.add(EngineRequest("r", tuple(Choice(prompt, params, noise) for noise in range(4))))
+    plans = []
+    while plan := scheduler.plan():
+        plans.append(plan)
+        scheduler.commit(worker.execute(plan))
+    assert [a.num_computed for plan in plans for a in plan.admissions] == [0, 28, 28, 28]
+    assert sum(row.num_tokens for plan in plans for row in plan.rows) == 28 + 4 * (2 + 7)
+    assert budget < 30 or len(plans[0].admissions) == 4, "no choice waits for the first"
 
 
 def test_a_windowed_table_gives_back_the_blocks_that_it_has_left():

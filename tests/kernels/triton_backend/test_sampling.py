@@ -7,7 +7,7 @@ from seriatim.kernels.interface import NO_TOKEN, Logprobs
 from seriatim.kernels.triton import sampler_calls
 from tests.support import interpreter
 from tests.support.bits import Guarded, assert_same_bits, strided
-from tests.support.sampling import SETTINGS, make_state, pick
+from tests.support.sampling import SETTINGS, check_rewriting, make_state, pick
 
 
 @pytest.fixture
@@ -110,3 +110,8 @@ def test_one_overflow_spoils_the_rows_logprobs_and_reads_nothing_outside(kernels
     logits = torch.randn(2, 20)
     logits[0, 19], logits[1] = value, value
     assert score(kernels, logits, [3, 3], [20, 20])["chosen"].isnan().all()
+
+
+@pytest.mark.parametrize("settings", [*SETTINGS, {"temperature": 0.0, "top_k": 3}], ids=str)
+def test_rewrites_scores_as_the_reference_does(kernels, reference, settings):
+    check_rewriting(kernels, reference, settings)

@@ -1,0 +1,92 @@
+"""/inference/v1/generate: token ids in, token ids out."""
+
+from dataclasses import replace
+
+from seriatim.cluster.api.choices_view import ChoicesView
+from seriatim.cluster.api.constraints import has_fixed_whitespace, read_constraint
+from seriatim.cluster.api.features import read_features
+from seriatim.cluster.api.fields import DeliveryFields, GenerationRequest, SamplingFields
+from seriatim.cluster.api.generate_types import GenerateRequest, SamplingParams
+from seriatim.cluster.api.logprobs import by_id
+from seriatim.cluster.api.reply_form import ReplyForm, reply_form
+from seriatim.cluster.api.sampling import (
+    Budget,
+    check_choice_count,
+    check_top_count,
+    fit_prompt,
+    make_choices,
+)
+from seriatim.cluster.api.served_model import ServedModel
+from seriatim.cluster.api.tools import plan_tools
+from seriatim.cluster.api.view import Json
+from seriatim.cluster.errors import RequestError
+from seriatim.cluster.text.pipeline import Delta
+
+_NEST = "sampling_params."
+
+
+def _flat(request: GenerateRequest) -> GenerationRequest:
+    """The same fields as the other endpoints have them, side by side."""
+    fields = {name: getattr(request.sampling_params, name) for name in SamplingFields.model_fields}
+    return GenerationRequest.model_construct(
+        **fields, **{name: getattr(request, name) for name in DeliveryFields.model_fields}
+    )
+
+
+def _form(model: ServedModel, request: GenerateRequest, flat: GenerationRequest) -> ReplyForm:
+    if (answer := read_constraint(model, flat)) is not None:
+        answer = replace(answer, param=_NEST + answer.param)
+    if (given := request.reply_format) is None:
+        return ReplyForm(constraint=answer)
+    tools = plan_tools(given.tools, given.tool_choice, given.parallel_tool_calls)
+    opening = given.opening if model.dialect.reasoning else "answer"
+    return reply_form(model, tools, opening, answer, has_fixed_whitespace(model, flat))
+
+
+class GenerateView(ChoicesView):
+    id_prefix = "generate-"
+
+    def __init__(self, model: ServedModel, request: GenerateRequest) -> None:
+        params, flat = request.sampling_params, _flat(request)
+        try:
+            check_choice_count(flat, 1)
+            check_top_count(model, "logprobs", params.logprobs)
+            check_top_count(model, "prompt_logprobs", params.prompt_logprobs)
+            budget = Budget.of(params, params.max_tokens, model.defaults.max_new_tokens)
+            tokens = read_features(model, request.token_ids, request.features, request.cache_salt)
+            tokens = fit_prompt(model, flat, budget, tokens, "token_ids")
+            choices = make_choices(model, flat, budget, [tokens], params.logprobs, params.prompt_logprobs)
+            super().__init__(
+                model, flat, choices, _form(model, request, flat), [file for _, file in tokens.images]
+            )
+        except RequestError as error:
+            if error.param and error.param.partition(".")[0] in SamplingParams.model_fields:
+                raise RequestError(
+                    _NEST + error.message, _NEST + error.param, error.status, error.code
+                ) from None
+            raise
+        self._request = request
+
+    def _envelope(self) -> Json:
+        envelope = super()._envelope()
+        own_id = envelope.pop("id")
+        return {"request_id": self._request.request_id or own_id, **envelope}
+
+    def _shows(self, delta: Delta) -> bool:
+        asked = self._fields.return_token_ids or self._fields.prompt_logprobs is not None
+        return delta.prompt is None or (asked and delta.choice == 0)
+
+    def _body(self, deltas: list[Delta], streamed: bool) -> Json:
+        prompt = self._prompt_fields(deltas[0]) if deltas and deltas[0].choice == 0 else {}
+        unasked = {} if streamed else {"prompt_logprobs": None}
+        return {"choices": list(map(self._generated, deltas)), **unasked, **prompt}
+
+    def _generated(self, delta: Delta) -> Json:
+        records = [token.record for token in delta.tokens]
+        return {
+            "index": delta.choice,
+            "token_ids": [record.token_id for record in records],
+            "logprobs": None if self._request.sampling_params.logprobs is None else by_id(records),
+            "finish_reason": "stop" if delta.finish_reason == "tool_calls" else delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+        }

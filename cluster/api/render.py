@@ -1,0 +1,70 @@
+"""The render routes: a chat or completion request, as the generate requests that give the same tokens."""
+
+import json
+
+from seriatim.cluster.api.chat import ChatView
+from seriatim.cluster.api.chat_types import ChatRequest
+from seriatim.cluster.api.completion_types import CompletionRequest
+from seriatim.cluster.api.completions import CompletionView
+from seriatim.cluster.api.constraints import read_constraint
+from seriatim.cluster.api.features import write_features
+from seriatim.cluster.api.fields import GenerationRequest
+from seriatim.cluster.api.http import MAX_BODY_BYTES
+from seriatim.cluster.api.served_model import ServedModel
+from seriatim.cluster.api.view import Json
+from seriatim.cluster.engine.request import Choice
+from seriatim.cluster.errors import RequestError
+
+# A seed that the request left out stays out, so that each call to generate draws its own.
+_AS_GIVEN = {"n", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids"}
+_AS_GIVEN |= {"bad_words", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "skip_special_tokens"}
+_AS_RESOLVED = ["max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"]
+_AS_RESOLVED += ["logprobs", "prompt_logprobs"]
+_DELIVERY = {"stream", "stream_options", "return_token_ids", "cache_salt", "priority"}
+
+
+def render_chat(model: ServedModel, request: ChatRequest) -> Json:
+    view = ChatView(model, request)
+    choice, images = view.reply.request.choices[0], view.reply.request.images
+    body = _generate_request(model, request, choice)
+    if images:
+        body["features"] = write_features(choice.images, images)
+    if (syntax := view.form.syntax) is not None:
+        tools = request.model_dump(
+            include={"tools", "tool_choice", "parallel_tool_calls"}, exclude_unset=True
+        )
+        body["reply_format"] = {"opening": syntax.opening, **tools}
+    return _postable(body)
+
+
+def render_completions(model: ServedModel, request: CompletionRequest) -> list[Json]:
+    choices = CompletionView(model, request).reply.request.choices
+    return [_postable(_generate_request(model, request, choice)) for choice in choices[:: request.n]]
+
+
+def _generate_request(model: ServedModel, request: GenerationRequest, choice: Choice) -> Json:
+    params = request.model_dump(mode="json", include=_AS_GIVEN, exclude_unset=True)
+    params |= {name: value for name in _AS_RESOLVED if (value := getattr(choice.params, name)) is not None}
+    params["include_stop_str_in_output"] = request.include_stop_str_in_output
+    structured: Json = {}
+    if constraint := read_constraint(model, request):
+        structured[constraint.kind] = (
+            json.loads(constraint.source) if constraint.kind == "choice" else constraint.source
+        )
+    if request.structured_outputs and request.structured_outputs.disable_any_whitespace:
+        structured["disable_any_whitespace"] = True
+    return {
+        "model": model.names[0],
+        "token_ids": list(choice.prompt),
+        "sampling_params": params | ({"structured_outputs": structured} if structured else {}),
+        "features": None,
+        "request_id": str((request.model_extra or {}).get("request_id", ""))[:1024] or None,
+        **request.model_dump(include=_DELIVERY, exclude_unset=True),
+    }
+
+
+def _postable(body: Json) -> Json:
+    """Measured as Python writes JSON by default, which is the longest that a client would."""
+    if (size := len(json.dumps(body))) > MAX_BODY_BYTES:
+        raise RequestError(f"the rendered request has {size} bytes, and generate takes {MAX_BODY_BYTES}")
+    return body

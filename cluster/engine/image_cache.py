@@ -1,0 +1,71 @@
+"""Which images' embeddings an engine's workers hold, and whose turn it is at the encoder."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from typing import Protocol
+
+from seriatim.cluster.background import Background
+from seriatim.cluster.engine.residents import Residents
+from seriatim.workers.vision.images import ImageFile
+
+
+class Loader(Protocol):
+    async def load_image(self, image: ImageFile) -> None: ...
+
+    def drop_images(self, keys: Sequence[str]) -> None: ...
+
+
+class ImageCache:
+    """Requests with a new image take turns, so one that is given up leaves at most one image being encoded.
+
+    A turn also waits until its embeddings fit beside those in use, unless none are.
+    """
+
+    def __init__(self, workers: Loader, background: Background, max_bytes: int, embedding_bytes: int) -> None:
+        self._workers, self._max_bytes, self._embedding_bytes = workers, max_bytes, embedding_bytes
+        self._residents = Residents(workers.drop_images, background, max_bytes)
+        self._turn, self._released = asyncio.Lock(), asyncio.Event()
+        self._encoding: asyncio.Task[None] | None = None
+        self._in_use: Counter[tuple[str, int]] = Counter()  # Requests, by an image's key and bytes.
+        self.num_encoded = 0
+
+    @asynccontextmanager
+    async def held(self, images: Sequence[ImageFile]) -> AsyncIterator[None]:
+        sized = Counter({(image.key, self._bytes_of(image)) for image in images})
+        with self._residents.pinned([key for key, _ in sized]), ExitStack() as stack:
+            if all(image.key in self._residents for image in images):
+                self._use(sized, stack)
+            else:
+                async with self._turn:
+                    while self._in_use and sum(size for _, size in self._in_use | sized) > self._max_bytes:
+                        self._released.clear()
+                        await self._released.wait()
+                    self._use(sized, stack)
+                    for image in images:
+                        await self._encode(image)
+            for image in images:
+                await self._residents.ready(image.key)
+            yield
+
+    def _bytes_of(self, image: ImageFile) -> int:
+        return image.grid.size * self._embedding_bytes
+
+    def _use(self, sized: Counter[tuple[str, int]], stack: ExitStack) -> None:
+        def release() -> None:
+            self._in_use -= sized
+            self._released.set()
+
+        self._in_use += sized
+        stack.callback(release)
+
+    async def _encode(self, image: ImageFile) -> None:
+        if image.key not in self._residents:
+            if self._encoding:
+                await asyncio.wait([self._encoding])
+            self._encoding = self._residents.add(
+                image.key, self._bytes_of(image), self._workers.load_image(image)
+            )
+            self.num_encoded += 1
+            await self._residents.ready(image.key)

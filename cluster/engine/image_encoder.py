@@ -1,0 +1,58 @@
+"""An engine's side of its ImageEncoder actor."""
+
+import asyncio
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+
+from seriatim.cluster.errors import RequestError, brief, unavailable
+from seriatim.cluster.log import logger
+from seriatim.workers.config import WorkerConfig
+from seriatim.workers.vision.actor import ImageEncoder
+from seriatim.workers.vision.images import BadImage, ImageFile
+
+_RESTART_POLL_S = 0.2
+
+
+class EncoderClient:
+    """Ray restarts an encoder that dies, so an image that kills it fails no other request."""
+
+    def __init__(self, config: WorkerConfig, gpu: str | None, strategy: Any, timeout_s: float) -> None:
+        actor: Any = ray.remote(ImageEncoder)
+        self._actor = actor.options(num_cpus=0, max_restarts=-1, scheduling_strategy=strategy).remote(
+            config, gpu
+        )
+        self._timeout_s = timeout_s
+
+    async def identity(self) -> str:
+        """It waits for an encoder that is starting again."""
+        while True:
+            try:
+                return str(await self._actor.identity.remote())
+            except ActorUnavailableError:
+                await asyncio.sleep(_RESTART_POLL_S)
+
+    async def encode(self, image: ImageFile) -> Any:
+        """A reference to its embeddings."""
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                await self.identity()
+                fault, embeddings = self._actor.encode.remote(image)
+                problem = await fault
+        except TimeoutError:
+            ray.kill(self._actor, no_restart=False)
+            raise _failure(f"no answer within image_timeout_s, {self._timeout_s:g} s") from None
+        except RayError as error:
+            raise _failure(brief(error)) from None
+        if problem is not None:
+            raise BadImage(problem, image.key)
+        return embeddings
+
+    def close(self) -> None:
+        ray.kill(self._actor)
+
+
+def _failure(reason: str) -> RequestError:
+    logger.error("The image encoder failed: %s", reason)
+    return unavailable(f"the image encoder failed ({reason})")

@@ -1,0 +1,1 @@
+"""Images in requests: getting their bytes, and giving them their tokens."""

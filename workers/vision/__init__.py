@@ -1,0 +1,1 @@
+"""From an image file to the embeddings that stand in its prompt."""

@@ -1,0 +1,70 @@
+"""Qwen2.5-VL: an image keeps its shape, and each square of merged patches is one embedding."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from PIL.Image import Image
+from torch import Tensor
+from torch.nn import Module
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
+
+from seriatim.workers.vision.decoding import MAX_PIXELS
+from seriatim.workers.vision.family import VisionFamily, edges, whole_number
+from seriatim.workers.vision.images import BadImage, Grid, Options
+
+_EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}  # Both are areas, despite the names.
+_MAX_ASPECT_RATIO = 200
+# The processor's sizes, with the tower's name and default for each.
+_SHARED_SIZES = {
+    "patch_size": ("patch_size", 14),
+    "merge_size": ("spatial_merge_size", 2),
+    "temporal_patch_size": ("temporal_patch_size", 2),
+}
+
+
+class Qwen(VisionFamily):
+    marker = "<|vision_start|><|image_pad|><|vision_end|>"
+    option_names = (*_EDGES, "size")
+
+    def _make_processor(self, settings: dict[str, Any]) -> Any:
+        processor: Any = Qwen2VLImageProcessorPil(**settings)
+        if not processor.do_resize:
+            raise ValueError("do_resize must be true")
+        for name, (theirs, default) in _SHARED_SIZES.items():
+            if getattr(processor, name) != self._vision_config.get(theirs, default):
+                raise ValueError(f"its {name} is not the {theirs} of the model's vision_config")
+        return processor
+
+    def _own_options(self) -> Options:
+        return {"size": {edge: self._processor.size[edge] for edge in _EDGES.values()}}
+
+    def _merge(self, given: Options, base: Options) -> Options:
+        size = base["size"] | edges(given.get("size", {}), *_EDGES.values())
+        size |= {edge: whole_number(name, given[name]) for name, edge in _EDGES.items() if name in given}
+        return {"size": size}
+
+    def measure(self, height: int, width: int, options: Options) -> tuple[Grid, Callable[[], str]]:
+        if max(height, width) > _MAX_ASPECT_RATIO * min(height, width):
+            raise BadImage(
+                f"is {width} × {height}, and no side may be over {_MAX_ASPECT_RATIO} times the other"
+            )
+        side = self._processor.patch_size * self._processor.merge_size
+        height, width = smart_resize(height, width, side, *map(options["size"].get, _EDGES.values()))
+        if height * width > MAX_PIXELS:
+            raise BadImage(f"would be resized to more than the limit of {MAX_PIXELS} pixels")
+        grid = Grid(height // side, width // side)
+        return grid, lambda: "<|image_pad|>" * grid.size
+
+    def new_tower(self) -> dict[str, Module]:
+        from transformers.models.qwen2_5_vl import Qwen2_5_VLVisionConfig, modeling_qwen2_5_vl
+
+        config = Qwen2_5_VLVisionConfig(**self._vision_config)
+        return {"visual": modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel(config)}
+
+    def encode(
+        self, tower: Mapping[str, Module], image: Image, options: Options, place: Callable[[Any], Tensor]
+    ) -> Tensor:
+        inputs = self._processor(image, **options)
+        output = tower["visual"](place(inputs["pixel_values"]), place(inputs["image_grid_thw"]))
+        embeddings: Tensor = output.pooler_output
+        return embeddings

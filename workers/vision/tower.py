@@ -1,0 +1,93 @@
+"""Running a vision tower. It is transformers' own, so its bits are held still by what it runs on."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers.initialization import no_init_weights
+
+from seriatim.workers.config import WorkerConfig
+from seriatim.workers.errors import StartupError
+from seriatim.workers.vision.decoding import decode
+from seriatim.workers.vision.families import open_family
+from seriatim.workers.vision.images import ImageFile
+from seriatim.workers.weights.reader import WeightReader
+
+
+class Tower:
+    """One image at a time, with a fixed number of threads. A CPU computes in float32."""
+
+    def __init__(self, config: WorkerConfig) -> None:
+        if (spec := config.spec.vision) is None:
+            raise StartupError(f"{config.spec.architecture} has no vision tower")
+        self._family, self._threads = open_family(config.source, spec), config.image_encoder_threads
+        stored: torch.dtype = getattr(torch, config.dtype)
+        self._device = torch.device(config.device)
+        if config.device == "cuda":
+            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # Or cuBLAS may pick its algorithm by stream.
+            torch.backends.cudnn.deterministic = True
+            self._dtype, hardware = stored, (torch.cuda.get_device_name(), torch.backends.cudnn.version())
+        else:
+            self._dtype, hardware = torch.float32, (_cpu_model(), self._threads)
+        libraries = [version(name) for name in ("numpy", "pillow", "torch", "transformers")]
+        self.identity = repr((self._family.identity, hardware, libraries))
+
+        try:
+            with no_init_weights():
+                self._modules = self._family.new_tower()
+        except Exception as error:
+            raise StartupError(
+                f"cannot build the model's vision tower from its vision_config: {error}"
+            ) from None
+        weights = WeightReader(config.source.weight_files(), stored)
+        for name, module in self._modules.items():
+            self._load(weights, name, module)
+        weights.check_nothing_left(spec.tower_prefixes)
+
+    def _load(self, weights: WeightReader, prefix: str, module: Module) -> None:
+        """Buffers, such as a rope's frequencies, stay in float32."""
+        for name, parameter in module.named_parameters(prefix):
+            stored = weights.take(name if weights.has(name) else f"model.{name}", tuple(parameter.shape))
+            parameter.data = stored[:].to(
+                self._dtype, copy=True
+            )  # A copy is aligned, which BLAS's bits follow.
+        module.to(self._device).eval()
+
+    def encode(self, image: ImageFile) -> npt.NDArray[np.float32]:
+        """[embeddings, hidden]. It raises BadImage for a file that does not decode."""
+        with torch.inference_mode(), _threads(self._threads):
+            embeddings = self._family.encode(self._modules, decode(image.data), image.options, self._place)
+        if embeddings.shape != (wanted := (image.grid.size, self._family.spec.width)):
+            raise RuntimeError(f"the vision tower gave {tuple(embeddings.shape)} values, and not {wanted}")
+        return embeddings.cpu().float().numpy()
+
+    def _place(self, values: Any) -> Tensor:
+        tensor = torch.from_numpy(np.ascontiguousarray(values))
+        return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None, copy=True)
+
+
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _cpu_model() -> str:
+    """torch's libraries choose their kernels by the CPU's maker, model and vector width."""
+    named = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    found = [" ".join(line.split()) for line in lines if line.partition(":")[0].strip() in named]
+    return ", ".join([platform.machine(), torch.backends.cpu.get_cpu_capability(), *found])
