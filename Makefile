@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 FETCHED := $(VENV)/oracles/fetched
 # Tests read a few files from these wheels. None is installed, so any machine can take these builds.
-ORACLES := auto-gptq==0.7.1 litellm==1.114.2 trl==1.20.0 \
+ORACLES := auto-gptq==0.7.1 litellm==1.114.2 scikit-image==0.26.0 trl==1.20.0 \
 	--python-version 3.11 --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64
 
 .PHONY: run test test-long lint bench

@@ -166,7 +166,7 @@ class Settings(BaseModel):
         description="The vision tower's threads on a CPU. They can change its bits, and so the fingerprint.",
     )
     image_timeout_s: float = Field(
-        600, gt=0, description="Seconds that one image may take to encode, before the encoder is restarted."
+        1800, gt=0, description="Seconds that one image may take to encode, before the encoder is restarted."
     )
     max_model_len: Count | None = Field(
         None,

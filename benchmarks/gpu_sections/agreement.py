@@ -83,7 +83,10 @@ def attention(side: Side) -> Iterator[Tensor]:
     for rows, spans in [(qkv, [range(n) for n in lengths]), (qkv[last], [range(n - 1, n) for n in lengths])]:
         step = inputs.batch(kernels, tables, spans)
         queries, out = (inputs.poisoned(kernels, len(rows), width) for _ in range(2))
-        kernels.rope_and_cache(rows, norm, rope, step, cache, queries)
+        backwards = replace(
+            rope, rows=max(lengths) - 1 - step.positions
+        )  # As a multimodal rope has its own rows.
+        kernels.rope_and_cache(rows, norm, backwards, step, cache, queries)
         kernels.attention(queries, cache, step, spec.head_dim**-0.5, out, spec.window, sinks)
         yield from (out, out[last]) if rows is qkv else (out,)
 
@@ -147,6 +150,8 @@ def sampler(side: Side) -> Iterator[Tensor]:
         logits, picks, inputs.ints(kernels, [20] * rows), out := inputs.logprobs(kernels, rows, 20)
     )
     yield from (scores.clamp(min=-99), picks, *vars(out).values())
+    kernels.sample(scores, seats, positions, state, picks, True)
+    yield scores.clamp(min=-99)
 
 
 def _error(ours: Tensor, expected: Tensor) -> float:

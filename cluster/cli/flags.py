@@ -27,7 +27,6 @@ IDLE_FLAGS = {
     "--mm-processor-cache-gb": (True, "encoded images are cached, within --image-cache-bytes"),
     "--disable-mm-preprocessor-cache": (False, "encoded images are cached, within --image-cache-bytes"),
     "--mm-encoder-tp-mode": (True, "one process runs the whole vision tower"),
-    "--chat-template-content-format": (True, "the template is tried out, to see which form it takes"),
     "--swap-space": (True, "a preempted sequence is computed again, not swapped"),
     "--enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),
     "--no-enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),
@@ -50,6 +49,7 @@ IDLE_VALUES = {
     "--kv-cache-dtype": ("auto",),
     "--load-format": ("auto", "safetensors"),
     "--tokenizer-mode": ("auto", "hf"),
+    "--chat-template-content-format": ("auto",),
     "--task": ("auto", "generate"),
     "--runner": ("auto", "generate"),
 }

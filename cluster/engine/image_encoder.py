@@ -1,10 +1,11 @@
 """An engine's side of its ImageEncoder actor."""
 
 import asyncio
+import contextlib
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError
+from ray.exceptions import ActorDiedError, ActorUnavailableError, RayActorError, RayError
 
 from seriatim.cluster.errors import RequestError, brief, unavailable
 from seriatim.cluster.log import logger
@@ -24,6 +25,7 @@ class EncoderClient:
             config, gpu
         )
         self._timeout_s = timeout_s
+        self.loss: ActorDiedError | None = None  # Set if it could not be started again.
 
     async def identity(self) -> str:
         """It waits for an encoder that is starting again."""
@@ -32,20 +34,27 @@ class EncoderClient:
                 return str(await self._actor.identity.remote())
             except ActorUnavailableError:
                 await asyncio.sleep(_RESTART_POLL_S)
+            except ActorDiedError as error:
+                self.loss = error
+                raise
 
     async def encode(self, image: ImageFile) -> Any:
-        """A reference to its embeddings."""
+        """A reference to its embeddings. An image has a second try if the encoder dies under it."""
         try:
             async with asyncio.timeout(self._timeout_s):
-                await self.identity()
-                fault, embeddings = self._actor.encode.remote(image)
-                problem = await fault
+                with contextlib.suppress(RayActorError):
+                    return await self._try(image)
+                return await self._try(image)
         except TimeoutError:
             ray.kill(self._actor, no_restart=False)
             raise _failure(f"no answer within image_timeout_s, {self._timeout_s:g} s") from None
         except RayError as error:
             raise _failure(brief(error)) from None
-        if problem is not None:
+
+    async def _try(self, image: ImageFile) -> Any:
+        await self.identity()
+        fault, embeddings = self._actor.encode.remote(image)
+        if (problem := await fault) is not None:
             raise BadImage(problem, image.key)
         return embeddings
 

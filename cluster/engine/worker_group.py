@@ -121,6 +121,8 @@ class WorkerGroup:
             worker.drop_images.remote(keys)
 
     async def ping(self) -> None:
+        if self._encoder and self._encoder.loss:
+            raise self._encoder.loss
         await self._first_answer([worker.place.remote() for worker in self._workers])
 
     def close(self) -> None:

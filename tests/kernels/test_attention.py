@@ -5,6 +5,7 @@ import torch
 
 from seriatim.kernels.interface import Batch, HeadNorm, Rope
 from tests.support.bits import assert_same_bits, poisoned
+from tests.support.rope import check_rope_rows
 
 LENGTHS = (300, 1, 131)
 
@@ -79,3 +80,7 @@ def test_a_token_that_overflows_does_not_reach_past_its_window(kernels):
     after = problem.run(kernels, torch.float16, 300, 16)
     assert after[141:161].isnan().any(1).all()
     assert_same_bits(after[161:], before[161:])
+
+
+def test_a_rope_may_give_each_token_a_row_other_than_its_position(kernels, reference):
+    check_rope_rows(kernels, reference)

@@ -1,12 +1,23 @@
 """The ImageEncoder actor: a thin shell round a Tower, in a process of its own so that it stalls no step."""
 
+import contextlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
 
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.vision.images import BadImage, ImageFile
+
+
+def _yield_to_steps() -> None:
+    """This thread, and those that it starts, run when a core is free, and otherwise get a small share.
+
+    A step's threads meet hundreds of times a token, so on equal terms it would keep waiting for one of them.
+    """
+    with contextlib.suppress(OSError):  # Some sandboxes refuse it.
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 
 
 class ImageEncoder:
@@ -17,6 +28,7 @@ class ImageEncoder:
         from seriatim.workers.vision.tower import Tower
 
         self._tower = Tower(config)
+        self._thread = ThreadPoolExecutor(1, "tower", None if gpu else _yield_to_steps)
 
     def identity(self) -> str:
         return self._tower.identity
@@ -25,6 +37,6 @@ class ImageEncoder:
     def encode(self, image: ImageFile) -> tuple[str | None, Any]:
         """Any fault of the image, and its embeddings, which then go to the workers and not to the caller."""
         try:
-            return None, self._tower.encode(image)
+            return None, self._thread.submit(self._tower.encode, image).result()
         except BadImage as error:
             return str(error), None

@@ -188,9 +188,9 @@ def test_a_model_that_says_nothing_still_gives_a_message(scripted):
         ({"input": [{"type": "web_search_call"}]}, "input[0]", "web_search_call"),
         ({"input": [{"role": "user"}]}, "input[0].content", "required"),
         (
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "input[0].content[0]",
-            "input_image",
+            "input_file",
         ),
         (
             {"input": [{"type": "function_call_output", "call_id": "c", "output": ""}]},

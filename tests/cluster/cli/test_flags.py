@@ -38,6 +38,18 @@ def test_flags_have_vllms_meanings():
     )
 
 
+@pytest.mark.parametrize("limit", ['{"image":3,"video":0}', "image=3,video=0", '{"image":{"count":3}}'])
+def test_the_flags_for_images(limit):
+    read = settings(f"org/m --limit-mm-per-prompt {limit} --allowed-media-domains Cdn.example ::1")
+    assert (read.max_images, read.allowed_media_domains) == (3, ("cdn.example", "::1"))
+
+
+@pytest.mark.parametrize("host", ["https://cdn.example", "cdn.example:443", "*"])
+def test_a_media_domain_is_a_bare_host(host):
+    with pytest.raises(StartupError, match="no scheme, port or wildcard"):
+        settings(f"org/m --allowed-media-domains {host}")
+
+
 def test_defaults():
     arguments = parse("--model org/m --max-model-len auto")
     assert (arguments.host, arguments.port) == ("127.0.0.1", 8000)

@@ -7,6 +7,7 @@ from seriatim.kernels.interface import Batch, HeadNorm, Rope
 from seriatim.kernels.triton import backend
 from tests.support import interpreter
 from tests.support.bits import Guarded, assert_same_bits, strided
+from tests.support.rope import check_rope_rows
 
 
 class Problem:
@@ -145,3 +146,7 @@ def test_a_cache_past_32_bits():
     near = torch.cat(problem.start(kernels).whole())
     assert_same_bits(torch.cat(problem.start(kernels, first_block=1 << 23).whole()), near)
     assert problem.cache.keys.numel() > 2**31
+
+
+def test_a_rope_may_give_each_token_a_row_other_than_its_position(reference):
+    check_rope_rows(interpreter.kernels(torch.float32), reference)
