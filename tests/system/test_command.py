@@ -142,6 +142,7 @@ def test_a_port_in_use_is_refused(cluster, tiny, tmp_path):
     assert f"cannot listen on 127.0.0.1 port {cluster.port}" in server.output
 
 
+@pytest.mark.long
 def test_joining_a_cluster_and_leaving_it_as_it_was(cluster, tiny, tmp_path):
     flags = [
         "--address",

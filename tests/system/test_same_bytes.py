@@ -34,11 +34,12 @@ def test_every_layout_on_the_gpu_path(tiny, layout):
         assert (simulated_gpu.current().num_replays > 0) == ("graphs" in layout)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
         ([], "Simulated GPU and 3 CUDA graph(s)"),
-        pytest.param(["--gpus-per-worker", 0.5], "Ranks share a GPU", marks=pytest.mark.long),
+        (["--gpus-per-worker", 0.5], "Ranks share a GPU"),
     ],
     ids=["two GPUs", "one GPU shared"],
 )

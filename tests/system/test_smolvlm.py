@@ -15,6 +15,7 @@ from tests.support.on_ray import App
 from tests.support.pictures import input_showing, showing
 from tests.system import matrix
 
+pytestmark = pytest.mark.long
 QUESTION = "What is in this picture?"
 ONE_TILE = {"do_image_splitting": False}
 SETTINGS = {"max_model_len": 512, "mm_processor_kwargs": ONE_TILE}
@@ -63,8 +64,8 @@ def test_it_joins_the_matrix(smolvlm, expected):
     ("dtype", "options", "limit"),
     [
         ("float32", ONE_TILE, 1e-4),
-        pytest.param("float32", {"size": {"longest_edge": 1024}}, 1e-4, marks=pytest.mark.long),
-        pytest.param("bfloat16", ONE_TILE, 0.022, marks=pytest.mark.long),
+        ("float32", {"size": {"longest_edge": 1024}}, 1e-4),
+        ("bfloat16", ONE_TILE, 0.022),
     ],
     ids=str,
 )
@@ -76,7 +77,6 @@ def test_it_agrees_with_transformers(smolvlm, dtype, options, limit):
     assert found < limit
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_it_describes_pictures_through_the_openai_client(cluster, expected, ranks):
     with App(cluster, "smolvlm", vision.SMOLVLM, tensor_parallel_size=ranks, **SETTINGS) as app:

@@ -20,7 +20,7 @@ from tests.system.matrix import essence
     [
         ("wide", 1),
         ("wide and padded", 1),
-        ("wide", 2),
+        pytest.param("wide", 2, marks=pytest.mark.long),
         pytest.param("wide and padded", 2, marks=pytest.mark.long),
     ],
 )
