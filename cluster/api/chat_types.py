@@ -86,6 +86,7 @@ class PastToolCall(Fields):
 
 class Message(Fields):
     unsupported = {"audio": (), "function_call": ()}
+    misplaced = {"images": "content, as image_url parts"}
     bookkeeping = frozenset({"refusal", "annotations", "parsed"})
 
     role: Literal["system", "developer", "user", "assistant", "tool"]

@@ -28,6 +28,7 @@ def _not_here(value: Any) -> None:
 
 class CompletionRequest(GenerationRequest):
     unsupported = {**UNSUPPORTED, "suffix": ("",)}
+    misplaced = {"features": "a request to /inference/v1/generate"}
     keeps_null = frozenset({"max_tokens"})  # As in vLLM, a null lifts the default of 16.
 
     prompt: str | Items[str] | Items[TokenId] | Items[Items[TokenId]]

@@ -1,7 +1,6 @@
 """A prompt's images as vLLM's `features`, and back. Nothing that a client says of an image is trusted."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 from seriatim.cluster.api.generate_types import Features
@@ -12,8 +11,6 @@ from seriatim.cluster.media.prompt import Tokens
 from seriatim.workers.vision.images import ImageFile, ImageSpan
 
 _LISTS = ("mm_hashes", "mm_placeholders", "kwargs_data")
-# A model may sample an image token, and get it back in a prompt. So many in a row are a forgotten image.
-_STRAY_RUN = 4
 
 
 def write_features(spans: Sequence[ImageSpan], files: Sequence[ImageFile]) -> dict[str, Any]:
@@ -27,14 +24,7 @@ def write_features(spans: Sequence[ImageSpan], files: Sequence[ImageFile]) -> di
 def read_features(
     model: ServedModel, ids: list[int], features: Features | None, cache_salt: str | None
 ) -> Tokens:
-    tokens = Tokens(ids, _images(model, ids, features, cache_salt) if features else ())
-    if model.images is not None:
-        edges = [0, *(edge for span, _ in tokens.images for edge in (span.start, span.stop)), len(ids)]
-        for start, stop in zip(edges[::2], edges[1::2], strict=True):
-            for token, run in groupby(ids[start:stop]):
-                if token == model.images.token and len(list(run)) >= _STRAY_RUN:
-                    raise bad_field("features", "has no image for a run of image tokens in token_ids")
-    return tokens
+    return Tokens(ids, _images(model, ids, features, cache_salt) if features else ())
 
 
 def _images(

@@ -58,6 +58,7 @@ UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
     "prompt_embeds": (),
+    "multi_modal_data": ({},),
     "truncation_side": ("left",),
     "repetition_detection": (),
     "thinking_token_budget": (),
@@ -85,6 +86,7 @@ class Fields(BaseModel):
     )
 
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    misplaced: ClassVar[Mapping[str, str]] = {}  # Where each of these fields belongs.
     bookkeeping: ClassVar[frozenset[str]] = frozenset()
     keeps_null: ClassVar[frozenset[str]] = frozenset()
     is_strict: ClassVar[bool] = False  # An unknown field in it, at any depth, is refused.

@@ -1,12 +1,14 @@
 """/inference/v1/generate: token ids in, token ids out."""
 
-from dataclasses import replace
+import re
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 
 from seriatim.cluster.api.choices_view import ChoicesView
 from seriatim.cluster.api.constraints import has_fixed_whitespace, read_constraint
 from seriatim.cluster.api.features import read_features
 from seriatim.cluster.api.fields import DeliveryFields, GenerationRequest, SamplingFields
-from seriatim.cluster.api.generate_types import GenerateRequest, SamplingParams
+from seriatim.cluster.api.generate_types import GenerateRequest, ReplyFormat, SamplingParams
 from seriatim.cluster.api.logprobs import by_id
 from seriatim.cluster.api.reply_form import ReplyForm, reply_form
 from seriatim.cluster.api.sampling import (
@@ -18,11 +20,26 @@ from seriatim.cluster.api.sampling import (
 )
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.tools import plan_tools
-from seriatim.cluster.api.view import Json
+from seriatim.cluster.api.view import Events, Json
 from seriatim.cluster.errors import RequestError
 from seriatim.cluster.text.pipeline import Delta
 
-_NEST = "sampling_params."
+_HOMES = dict.fromkeys(SamplingParams.model_fields, "sampling_params") | dict.fromkeys(
+    ReplyFormat.model_fields, "reply_format"
+)
+
+
+@contextmanager
+def _nested_errors() -> Iterator[None]:
+    """Code that all endpoints share names a field by its place in chat."""
+    try:
+        yield
+    except RequestError as error:
+        if (home := _HOMES.get(re.split(r"[.\[]", error.param or "")[0])) is None:
+            raise
+        named = error.message.startswith(f"{error.param}: ")
+        message = f"{home}.{error.message}" if named else error.message
+        raise RequestError(message, f"{home}.{error.param}", error.status, error.code) from None
 
 
 def _flat(request: GenerateRequest) -> GenerationRequest:
@@ -34,8 +51,7 @@ def _flat(request: GenerateRequest) -> GenerationRequest:
 
 
 def _form(model: ServedModel, request: GenerateRequest, flat: GenerationRequest) -> ReplyForm:
-    if (answer := read_constraint(model, flat)) is not None:
-        answer = replace(answer, param=_NEST + answer.param)
+    answer = read_constraint(model, flat)
     if (given := request.reply_format) is None:
         return ReplyForm(constraint=answer)
     tools = plan_tools(given.tools, given.tool_choice, given.parallel_tool_calls)
@@ -48,7 +64,7 @@ class GenerateView(ChoicesView):
 
     def __init__(self, model: ServedModel, request: GenerateRequest) -> None:
         params, flat = request.sampling_params, _flat(request)
-        try:
+        with _nested_errors():
             check_choice_count(flat, 1)
             check_top_count(model, "logprobs", params.logprobs)
             check_top_count(model, "prompt_logprobs", params.prompt_logprobs)
@@ -59,13 +75,17 @@ class GenerateView(ChoicesView):
             super().__init__(
                 model, flat, choices, _form(model, request, flat), [file for _, file in tokens.images]
             )
-        except RequestError as error:
-            if error.param and error.param.partition(".")[0] in SamplingParams.model_fields:
-                raise RequestError(
-                    _NEST + error.message, _NEST + error.param, error.status, error.code
-                ) from None
-            raise
         self._request = request
+
+    async def whole(self, events: Events) -> Json:
+        with _nested_errors():
+            return await super().whole(events)
+
+    async def stream(self, events: Events) -> AsyncGenerator[list[Json], None]:
+        with _nested_errors():
+            async with aclosing(super().stream(events)) as batches:
+                async for batch in batches:
+                    yield batch
 
     def _envelope(self) -> Json:
         envelope = super()._envelope()

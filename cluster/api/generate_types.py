@@ -31,6 +31,7 @@ class SamplingParams(SamplingFields):
         "prompt_logprob_start": (0,),
         "trace_decode_token_ids": (),
     }
+    misplaced = {"guided_decoding": "structured_outputs"}
     # vLLM's fields for how its own results are held and passed.
     bookkeeping = frozenset(
         {"detokenize", "output_kind", "flat_logprobs", "skip_clone", "stream_interval"}
@@ -68,12 +69,12 @@ class ReplyFormat(Fields):
 class GenerateRequest(DeliveryFields):
     unsupported = {
         **UNSUPPORTED,
-        **dict.fromkeys(SamplingParams.model_fields, ()),  # They belong in sampling_params.
         "content_parts": ([],),
         "ec_transfer_params": ({},),
         "output_mode": ("tokens",),
         "reasoning_ended": (True,),
     }
+    misplaced = dict.fromkeys(SamplingParams.model_fields, "sampling_params")
     bookkeeping = BOOKKEEPING | {"token_offsets"}
 
     request_id: str | None = Field(None, max_length=1024)

@@ -92,6 +92,8 @@ def _unknown_fields(fields: Fields, steps: tuple[str | int, ...], strict: bool =
     """Raises for a field that we know would change the output, and do not honour."""
     strict |= fields.is_strict
     for name, value in (fields.model_extra or {}).items():
+        if name in fields.misplaced:
+            raise bad_field(_path((*steps, name)), f"belongs in {fields.misplaced[name]}")
         if name in fields.unsupported:
             if value not in fields.unsupported[name]:
                 problem = "is not supported, and ignoring it would change the output"

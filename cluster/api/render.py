@@ -13,8 +13,11 @@ from seriatim.cluster.api.http import MAX_BODY_BYTES
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.view import Json
 from seriatim.cluster.engine.request import Choice
-from seriatim.cluster.errors import RequestError
+from seriatim.cluster.errors import RequestError, bad_field
 
+MAX_RENDERED_BYTES = (
+    4 * MAX_BODY_BYTES
+)  # Each prompt of a list repeats the constraint and the other long fields.
 # A seed that the request left out stays out, so that each call to generate draws its own.
 _AS_GIVEN = {"n", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids"}
 _AS_GIVEN |= {"bad_words", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "skip_special_tokens"}
@@ -26,7 +29,7 @@ _DELIVERY = {"stream", "stream_options", "return_token_ids", "cache_salt", "prio
 def render_chat(model: ServedModel, request: ChatRequest) -> Json:
     view = ChatView(model, request)
     choice, images = view.reply.request.choices[0], view.reply.request.images
-    body = _generate_request(model, request, choice)
+    body = _with_prompt(_shared_fields(model, request), choice)
     if images:
         body["features"] = write_features(choice.images, images)
     if (syntax := view.form.syntax) is not None:
@@ -34,17 +37,19 @@ def render_chat(model: ServedModel, request: ChatRequest) -> Json:
             include={"tools", "tool_choice", "parallel_tool_calls"}, exclude_unset=True
         )
         body["reply_format"] = {"opening": syntax.opening, **tools}
-    return _postable(body)
+    _check_sizes([body])
+    return body
 
 
 def render_completions(model: ServedModel, request: CompletionRequest) -> list[Json]:
-    choices = CompletionView(model, request).reply.request.choices
-    return [_postable(_generate_request(model, request, choice)) for choice in choices[:: request.n]]
+    choices, shared = CompletionView(model, request).reply.request.choices, _shared_fields(model, request)
+    bodies = [_with_prompt(shared, choice) for choice in choices[:: request.n]]
+    _check_sizes(bodies)
+    return bodies
 
 
-def _generate_request(model: ServedModel, request: GenerationRequest, choice: Choice) -> Json:
+def _shared_fields(model: ServedModel, request: GenerationRequest) -> Json:
     params = request.model_dump(mode="json", include=_AS_GIVEN, exclude_unset=True)
-    params |= {name: value for name in _AS_RESOLVED if (value := getattr(choice.params, name)) is not None}
     params["include_stop_str_in_output"] = request.include_stop_str_in_output
     structured: Json = {}
     if constraint := read_constraint(model, request):
@@ -55,16 +60,26 @@ def _generate_request(model: ServedModel, request: GenerationRequest, choice: Ch
         structured["disable_any_whitespace"] = True
     return {
         "model": model.names[0],
-        "token_ids": list(choice.prompt),
+        "request_id": str((request.model_extra or {}).get("request_id", ""))[:1024] or None,
         "sampling_params": params | ({"structured_outputs": structured} if structured else {}),
         "features": None,
-        "request_id": str((request.model_extra or {}).get("request_id", ""))[:1024] or None,
         **request.model_dump(include=_DELIVERY, exclude_unset=True),
     }
 
 
-def _postable(body: Json) -> Json:
+def _with_prompt(shared: Json, choice: Choice) -> Json:
+    resolved = {name: value for name in _AS_RESOLVED if (value := getattr(choice.params, name)) is not None}
+    return shared | {
+        "token_ids": list(choice.prompt),
+        "sampling_params": shared["sampling_params"] | resolved,
+    }
+
+
+def _check_sizes(bodies: list[Json]) -> None:
     """Measured as Python writes JSON by default, which is the longest that a client would."""
-    if (size := len(json.dumps(body))) > MAX_BODY_BYTES:
-        raise RequestError(f"the rendered request has {size} bytes, and generate takes {MAX_BODY_BYTES}")
-    return body
+    total = 0
+    for size in (len(json.dumps(body)) for body in bodies):
+        if size > MAX_BODY_BYTES:
+            raise RequestError(f"the rendered request has {size} bytes, and generate takes {MAX_BODY_BYTES}")
+        if (total := total + size) > MAX_RENDERED_BYTES:
+            raise bad_field("prompt", f"renders to more than {MAX_RENDERED_BYTES} bytes; send fewer at once")

@@ -79,11 +79,13 @@ def build_routes(service: Service, responses: ResponsesService) -> FastAPI:
         body, unknown = await service.accept(kind, endpoint, await read_json(http))
         return Response(await asyncio.to_thread(json.dumps, body), 200, naming(unknown), "application/json")
 
-    @app.post("/v1/chat/completions/render", openapi_extra=takes(ChatRequest))
+    @app.post("/v1/chat/completions/render", response_model=GenerateRequest, openapi_extra=takes(ChatRequest))
     async def chat_render(http: Request) -> Response:
         return await render(http, ChatRequest, render_chat)
 
-    @app.post("/v1/completions/render", openapi_extra=takes(CompletionRequest))
+    @app.post(
+        "/v1/completions/render", response_model=list[GenerateRequest], openapi_extra=takes(CompletionRequest)
+    )
     async def completions_render(http: Request) -> Response:
         return await render(http, CompletionRequest, render_completions)
 

@@ -77,6 +77,8 @@ def fit_prompt(
             "context_length_exceeded",
         )
     model.check_ids(param, (min(ids), max(ids)))
+    if model.images and tokens.lacks_an_image(model.images.token):
+        raise bad_field(param, "has a run of image tokens with no image; generate takes images in features")
     return tokens
 
 

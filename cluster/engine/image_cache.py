@@ -18,16 +18,18 @@ class Loader(Protocol):
 
 
 class ImageCache:
-    """Requests with a new image take turns, so one that is given up leaves at most one image being encoded.
+    """Requests with a new image take turns. A turn waits until its embeddings fit beside those in use.
 
-    A turn also waits until its embeddings fit beside those in use, unless none are.
+    An image whose request is given up goes on being encoded, for a client that tries again, until the
+    encoder is wanted for another.
     """
 
     def __init__(self, workers: Loader, background: Background, max_bytes: int, embedding_bytes: int) -> None:
         self._workers, self._max_bytes, self._embedding_bytes = workers, max_bytes, embedding_bytes
         self._residents = Residents(workers.drop_images, background, max_bytes)
         self._turn, self._released = asyncio.Lock(), asyncio.Event()
-        self._encoding: asyncio.Task[None] | None = None
+        self._last: tuple[str, asyncio.Task[None]] | None = None
+        self._is_full = False  # Even cached images then wait, or their users might never leave room.
         self._in_use: Counter[tuple[str, int]] = Counter()  # Requests, by an image's key and bytes.
         self.num_encoded = 0
 
@@ -35,13 +37,11 @@ class ImageCache:
     async def held(self, images: Sequence[ImageFile]) -> AsyncIterator[None]:
         sized = Counter({(image.key, self._bytes_of(image)) for image in images})
         with self._residents.pinned([key for key, _ in sized]), ExitStack() as stack:
-            if all(image.key in self._residents for image in images):
+            if not self._is_full and all(image.key in self._residents for image in images):
                 self._use(sized, stack)
             else:
                 async with self._turn:
-                    while self._in_use and sum(size for _, size in self._in_use | sized) > self._max_bytes:
-                        self._released.clear()
-                        await self._released.wait()
+                    await self._wait_for_room(sized)
                     self._use(sized, stack)
                     for image in images:
                         await self._encode(image)
@@ -52,6 +52,15 @@ class ImageCache:
     def _bytes_of(self, image: ImageFile) -> int:
         return image.grid.size * self._embedding_bytes
 
+    async def _wait_for_room(self, sized: Counter[tuple[str, int]]) -> None:
+        try:
+            while self._in_use and sum(size for _, size in self._in_use | sized) > self._max_bytes:
+                self._is_full = True
+                self._released.clear()
+                await self._released.wait()
+        finally:
+            self._is_full = False
+
     def _use(self, sized: Counter[tuple[str, int]], stack: ExitStack) -> None:
         def release() -> None:
             self._in_use -= sized
@@ -61,11 +70,16 @@ class ImageCache:
         stack.callback(release)
 
     async def _encode(self, image: ImageFile) -> None:
-        if image.key not in self._residents:
-            if self._encoding:
-                await asyncio.wait([self._encoding])
-            self._encoding = self._residents.add(
-                image.key, self._bytes_of(image), self._workers.load_image(image)
-            )
-            self.num_encoded += 1
-            await self._residents.ready(image.key)
+        if image.key in self._residents:
+            return
+        if self._last:
+            key, task = self._last
+            if not self._residents.is_pinned(key):
+                task.cancel()
+            await asyncio.wait([task])
+        self._last = (
+            image.key,
+            self._residents.add(image.key, self._bytes_of(image), self._workers.load_image(image)),
+        )
+        self.num_encoded += 1
+        await self._residents.ready(image.key)

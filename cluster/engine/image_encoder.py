@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from typing import Any
 
 import ray
@@ -9,6 +10,7 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError, RayActorError,
 
 from seriatim.cluster.errors import RequestError, brief, unavailable
 from seriatim.cluster.log import logger
+from seriatim.cluster.settings import Settings
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.vision.actor import ImageEncoder
 from seriatim.workers.vision.images import BadImage, ImageFile
@@ -19,12 +21,12 @@ _RESTART_POLL_S = 0.2
 class EncoderClient:
     """Ray restarts an encoder that dies, so an image that kills it fails no other request."""
 
-    def __init__(self, config: WorkerConfig, gpu: str | None, strategy: Any, timeout_s: float) -> None:
+    def __init__(self, config: WorkerConfig, settings: Settings, gpu: str | None, strategy: Any) -> None:
         actor: Any = ray.remote(ImageEncoder)
         self._actor = actor.options(num_cpus=0, max_restarts=-1, scheduling_strategy=strategy).remote(
-            config, gpu
+            config, gpu, settings.mm_processor_kwargs
         )
-        self._timeout_s = timeout_s
+        self._timeout_s, self._numbers = settings.image_timeout_s, itertools.count()
         self.loss: ActorDiedError | None = None  # Set if it could not be started again.
 
     async def identity(self) -> str:
@@ -53,7 +55,7 @@ class EncoderClient:
 
     async def _try(self, image: ImageFile) -> Any:
         await self.identity()
-        fault, embeddings = self._actor.encode.remote(image)
+        fault, embeddings = self._actor.encode.remote(image, next(self._numbers))
         if (problem := await fault) is not None:
             raise BadImage(problem, image.key)
         return embeddings

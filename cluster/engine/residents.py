@@ -15,7 +15,8 @@ class _Entry(NamedTuple):
 
     @property
     def failed(self) -> bool:
-        return self.loading.done() and (self.loading.cancelled() or self.loading.exception() is not None)
+        task = self.loading
+        return bool(task.cancelling() or task.cancelled() or (task.done() and task.exception()))
 
 
 class Residents:
@@ -28,10 +29,15 @@ class Residents:
         self._size = 0
 
     def __contains__(self, key: str) -> bool:
-        return key in self._entries
+        return key in self._entries and not self._entries[key].failed
+
+    def is_pinned(self, key: str) -> bool:
+        return key in self._pins
 
     def add(self, key: str, size: int, load: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """The load outlives any request. Unless the key is pinned by its end, it may be evicted at once."""
+        if failed := self._entries.pop(key, None):
+            self._size -= failed.size
         self._entries[key] = entry = _Entry(self._background.start(load), size)
         self._size += size
         entry.loading.add_done_callback(lambda _: self._tidy([key]))

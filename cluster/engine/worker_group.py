@@ -53,9 +53,7 @@ class WorkerGroup:
         places: list[Place] = await asyncio.gather(*(worker.place.remote() for worker in self._workers))
         if self._config.spec.vision and self._settings.max_images:
             beside_rank_0 = PlacementGroupSchedulingStrategy(self._placement, 0)
-            self._encoder = EncoderClient(
-                self._config, places[0].gpu, beside_rank_0, self._settings.image_timeout_s
-            )
+            self._encoder = EncoderClient(self._config, self._settings, places[0].gpu, beside_rank_0)
             if self.device == "cuda":  # Or the worker would take the tower's memory for part of its own.
                 await self._encoder.identity()
         loaded = await self._load(places)

@@ -4,7 +4,7 @@ import base64
 import json
 
 from seriatim.cluster.errors import bad_field
-from seriatim.cluster.media.urls import from_base64
+from seriatim.cluster.media.urls import from_base64, is_data_url, read_data_url
 from seriatim.workers.vision.images import ImageFile, Options
 
 VERSION = 1
@@ -18,7 +18,7 @@ def pack(image: ImageFile) -> str:
 
 def unpack(item: str, param: str) -> tuple[bytes, Options]:
     """An image file with no line before it takes the server's options."""
-    data = from_base64(item, param)
+    data = (read_data_url if is_data_url(item) else from_base64)(item, param)
     if not data.startswith(b"{"):
         return data, {}
     line = data[:_MAX_HEADER_BYTES].partition(b"\n")[0]

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from seriatim.cluster.errors import bad_field
 from seriatim.workers.vision.images import ImageFile, ImageSpan
+
+_STRAY_RUN = 4
 
 
 @dataclass(frozen=True)
@@ -21,3 +24,14 @@ class Tokens:
             if span.start >= cut:
                 kept.append((span._replace(start=span.start - cut, stop=span.stop - cut), file))
         return Tokens(self.ids[cut:], kept)
+
+    def lacks_an_image(self, image_token: int) -> bool:
+        """A model may sample an image token and get it back in a prompt, but not a run of them."""
+        edges = [0, *(edge for span, _ in self.images for edge in (span.start, span.stop)), len(self.ids)]
+        texts = (self.ids[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True))
+        return any(
+            token == image_token and len(list(run)) >= _STRAY_RUN
+            for text in texts
+            if text.count(image_token) >= _STRAY_RUN
+            for token, run in groupby(text)
+        )

@@ -71,7 +71,9 @@ def _allowed(link: str, origin: URL | None, hosts: Collection[str], param: str) 
     except ValueError:
         raise bad_field(param, f"{verb} a URL that is not valid") from None
     if url.scheme not in ("http", "https"):
-        problem = "a URL that is not http or https" if origin else "not a data:, http or https URL"
+        problem = (
+            "a URL that is not http or https" if origin else "not data:image/png;base64,... or an http(s) URL"
+        )
         raise bad_field(param, f"{verb} {problem}; the server's files are never read")
     if (url.raw_host or "").lower() not in hosts:
         raise bad_field(
@@ -103,6 +105,8 @@ class _Fetcher:
     async def _read(self, response: aiohttp.ClientResponse, param: str) -> bytes:
         if response.status != 200:
             raise bad_field(param, f"could not be fetched: its server answered {response.status}")
+        if response.headers.get("Content-Encoding", "identity").lower() != "identity":
+            raise bad_field(param, "could not be fetched: its server compressed it, though asked not to")
         if (response.content_length or 0) > self._bytes_left:
             raise too_large(param)
         body = bytearray()

@@ -48,7 +48,7 @@ def _qwen(folder, is_old):
     if is_old:
         _as_first_published(folder, tokenizer)
     else:
-        Qwen2VLImageProcessorPil(patch_size=4, min_pixels=16**2, max_pixels=64**2).save_pretrained(folder)
+        Qwen2VLImageProcessorPil(patch_size=4, min_pixels=16, max_pixels=64**2).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
@@ -63,7 +63,7 @@ def _as_first_published(folder, tokenizer):
     rope = {"rope_theta": 500.0, "rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 3]}}
     files = {
         "config.json": text | config | rope | {"sliding_window": 32768},
-        "preprocessor_config.json": {"min_pixels": 16**2, "max_pixels": 64**2, "patch_size": 4},
+        "preprocessor_config.json": {"min_pixels": 16, "max_pixels": 64**2, "patch_size": 4},
         "chat_template.json": {"chat_template": tokenizer.chat_template},
         "tokenizer_config.json": {},
     }

@@ -1,5 +1,7 @@
+import asyncio
 import io
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -9,8 +11,10 @@ from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
 from seriatim.workers.errors import StartupError
+from seriatim.workers.vision.actor import ImageEncoder
 from seriatim.workers.vision.decoding import decode, upright_size
 from seriatim.workers.vision.images import BadImage
+from seriatim.workers.vision.tower import GivenUp
 from tests.support import vision
 from tests.support.checkpoints import edit_json
 from tests.support.in_process import InProcess
@@ -72,6 +76,7 @@ def _palette():
         (Image.new("L", (4, 4), 90), "JPEG", {}, (90, 90, 90)),
         (Image.new("1", (4, 4), 1), "PNG", {}, (255, 255, 255)),
         (Image.new("I;16", (4, 4), 0x5AFF), "PNG", {}, (90, 90, 90)),
+        (Image.new("I;16", (4, 4), 7), "PNG", {"transparency": 7}, (255, 255, 255)),
         (_palette(), "PNG", {}, (10, 200, 30)),
         (_palette(), "GIF", {}, (10, 200, 30)),
         (_palette(), "PNG", {"transparency": 1}, (255, 255, 255)),
@@ -98,6 +103,33 @@ def test_a_damaged_file_decodes_to_the_size_that_was_measured_or_is_refused(form
             except BadImage:
                 refused += 1
     assert refused > 10
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "grid"),
+    [("qwen2.5-vl", {}, (8, 8)), ("qwen2.5-vl", {"max_pixels": 10**6}, (22, 22)), ("idefics3", {}, (5, 4))],
+)
+def test_a_rehearsal_takes_the_largest_image_that_options_and_context_allow(seeing, family, options, grid):
+    assert seeing(family).source.engine.tower.rehearse(options) == grid
+
+
+def test_the_encoder_gives_an_image_up_for_a_later_one(seeing, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    engine, reader = seeing("idefics3").source.engine, seeing("idefics3").model.images
+    ((file, _),) = reader.read([("", saved(picture()), reader.defaults)], None)
+    encoder = ImageEncoder(engine.runner.config, None, {})
+
+    async def both():
+        encoder._thread.submit((go := threading.Event()).wait)
+        calls = [asyncio.create_task(encoder.encode(file, number)) for number in (1, 3, 2)]
+        await asyncio.sleep(0)
+        go.set()
+        return await asyncio.gather(*calls)
+
+    first, latest, late = (embeddings for _, embeddings in asyncio.run(both()))
+    assert first is late is None and latest.tobytes() == engine.tower.encode(file).tobytes()
+    with pytest.raises(GivenUp):  # And part of the way through.
+        engine.tower.encode(file, iter([True] * 50 + [False]).__next__)
 
 
 def _with_tensors(change):

@@ -1,5 +1,6 @@
 """The ImageEncoder actor: a thin shell round a Tower, in a process of its own so that it stalls no step."""
 
+import asyncio
 import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from typing import Any
 import ray
 
 from seriatim.workers.config import WorkerConfig
-from seriatim.workers.vision.images import BadImage, ImageFile
+from seriatim.workers.vision.images import BadImage, ImageFile, Options
 
 
 def _yield_to_steps() -> None:
@@ -23,20 +24,29 @@ def _yield_to_steps() -> None:
 class ImageEncoder:
     """`gpu` is that of the worker which it stands beside. It reserves none of its own from Ray."""
 
-    def __init__(self, config: WorkerConfig, gpu: str | None) -> None:
+    def __init__(self, config: WorkerConfig, gpu: str | None, options: Options) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu or ""
-        from seriatim.workers.vision.tower import Tower
+        from seriatim.workers.vision.tower import Tower, reserve_gpu_memory
 
-        self._tower = Tower(config)
+        self._tower, self._latest = Tower(config), 0
         self._thread = ThreadPoolExecutor(1, "tower", None if gpu else _yield_to_steps)
+        if gpu:
+            self._thread.submit(reserve_gpu_memory, self._tower, options).result()
 
-    def identity(self) -> str:
+    async def identity(self) -> str:
         return self._tower.identity
 
     @ray.method(num_returns=2)
-    def encode(self, image: ImageFile) -> tuple[str | None, Any]:
-        """Any fault of the image, and its embeddings, which then go to the workers and not to the caller."""
+    async def encode(self, image: ImageFile, number: int) -> tuple[str | None, Any]:
+        """Any fault of the image, and its embeddings, which then go to the workers and not to the caller.
+
+        A call with a higher number ends this one, whose answer nobody waits for any more.
+        """
+        from seriatim.workers.vision.tower import GivenUp
+
+        self._latest = max(self._latest, number)
+        work = self._thread.submit(self._tower.encode, image, lambda: number == self._latest)
         try:
-            return None, self._thread.submit(self._tower.encode, image).result()
-        except BadImage as error:
+            return None, await asyncio.wrap_future(work)
+        except (BadImage, GivenUp) as error:
             return str(error), None

@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from seriatim.workers.vision.images import BadImage
 
 MAX_PIXELS = 1 << 26
+MAX_SIDE = 1 << 16  # Resizing takes memory by the side, however thin the image.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Some of Pillow's others hand the file to another program.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -37,7 +38,8 @@ def decode(data: bytes) -> Image.Image:
     with _opened(data) as image:
         turn = _TURNS.get(_orientation(image))
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            grey, clear = np.asarray(image), image.info.get("transparency", -1)
+            image = Image.fromarray(np.where(grey == clear, 255, grey >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("RGB")
@@ -48,11 +50,11 @@ def decode(data: bytes) -> Image.Image:
 def _opened(data: bytes) -> Iterator[Image.Image]:
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
+            if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise BadImage(f"has more than the limit of {MAX_PIXELS} pixels") from None
+        raise BadImage(f"has more than the limit of {MAX_PIXELS} pixels, or {MAX_SIDE} on a side") from None
     except UnidentifiedImageError:
         raise BadImage("is not a PNG, JPEG, WebP or GIF file") from None
     except MemoryError:

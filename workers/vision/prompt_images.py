@@ -13,7 +13,8 @@ Indices = npt.NDArray[np.int64]
 
 class PromptImages:
     def __init__(self, spans: Sequence[ImageSpan], tokens: Sequence[int], image_token: int) -> None:
-        self._spans = spans
+        self._spans, self.end = spans, spans[-1].stop
+        self.rope_lag = sum(grid.size - max(grid) for *_, grid in spans)  # Of every position from `end`.
         self._positions = [
             span.start + np.flatnonzero(np.array(tokens[span.start : span.stop]) == image_token)
             for span in spans

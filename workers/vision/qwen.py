@@ -41,6 +41,10 @@ class Qwen(VisionFamily):
     def _merge(self, given: Options, base: Options) -> Options:
         size = base["size"] | edges(given.get("size", {}), *_EDGES.values())
         size |= {edge: whole_number(name, given[name]) for name, edge in _EDGES.items() if name in given}
+        if size["shortest_edge"] > size["longest_edge"]:
+            raise BadImage(
+                f"min_pixels, {size['shortest_edge']}, is more than max_pixels, {size['longest_edge']}"
+            )
         return {"size": size}
 
     def measure(self, height: int, width: int, options: Options) -> tuple[Grid, Callable[[], str]]:

@@ -25,17 +25,20 @@ class ImageStaging:
     def stage(self, spans: Sequence[tuple[int, int, int]], positions: Sequence[int]) -> None:
         """Spans are a seat, a start and a stop, and `positions` lists all of their tokens'."""
         rope_positions = np.array(positions, np.int32)[:, None].repeat(3, axis=1)
-        rows, embeddings, end = [], [], 0
+        rows, embeddings, lags, end = [], [], list[int](), 0
         for seat, start, stop in spans:
-            first, end = end, end + stop - start
-            if images := self._seats.images_in(seat):
-                if self._has_mrope:
-                    images.shift_rope(start, rope_positions[first:end])
+            first, end, images = end, end + stop - start, self._seats.images_in(seat)
+            is_past = (
+                images is not None and start >= images.end
+            )  # As in every decode step, which must be quick.
+            lags += [images.rope_lag if images and is_past else 0] * (stop - start)
+            if images and not is_past:
+                images.shift_rope(start, rope_positions[first:end])
                 for taken, values in images.embeddings(start, stop, self._seats.embeddings):
                     rows.append(taken - start + first)
                     embeddings.append(values)
         if self._has_mrope:
-            self._device.upload(rope_positions, self._positions[:end])
+            self._device.upload(rope_positions - np.array(lags, np.int32)[:, None], self._positions[:end])
         self.num_embeddings = count = sum(map(len, rows))
         if count:
             self._device.upload(np.concatenate(rows), self._rows[:count])

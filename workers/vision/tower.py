@@ -1,9 +1,10 @@
 """Running a vision tower. It is transformers' own, so its bits are held still by what it runs on."""
 
 import contextlib
+import io
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import Module
 from transformers.initialization import no_init_weights
@@ -19,8 +21,15 @@ from seriatim.workers.config import WorkerConfig
 from seriatim.workers.errors import StartupError
 from seriatim.workers.vision.decoding import decode
 from seriatim.workers.vision.families import open_family
-from seriatim.workers.vision.images import ImageFile
+from seriatim.workers.vision.images import BadImage, Grid, ImageFile, Options
 from seriatim.workers.weights.reader import WeightReader
+
+_REHEARSAL_SIDE = 4096
+_GPU_SLACK_BYTES = 256 << 20  # For images of other shapes. It is half of what a worker leaves free.
+
+
+class GivenUp(Exception):
+    """An image stopped being wanted while it was encoded."""
 
 
 class Tower:
@@ -30,6 +39,8 @@ class Tower:
         if (spec := config.spec.vision) is None:
             raise StartupError(f"{config.spec.architecture} has no vision tower")
         self._family, self._threads = open_family(config.source, spec), config.image_encoder_threads
+        self._max_tokens = config.max_model_len
+        self._is_wanted: Callable[[], bool] = lambda: True
         stored: torch.dtype = getattr(torch, config.dtype)
         self._device = torch.device(config.device)
         if config.device == "cuda":
@@ -60,10 +71,28 @@ class Tower:
             parameter.data = stored[:].to(
                 self._dtype, copy=True
             )  # A copy is aligned, which BLAS's bits follow.
-        module.to(self._device).eval()
+        for part in module.to(self._device).eval().modules():
+            part.register_forward_pre_hook(self._check_wanted)
 
-    def encode(self, image: ImageFile) -> npt.NDArray[np.float32]:
-        """[embeddings, hidden]. It raises BadImage for a file that does not decode."""
+    def _check_wanted(self, *call: Any) -> None:
+        if not self._is_wanted():
+            raise GivenUp
+
+    def rehearse(self, given: Options) -> Grid:
+        """Encode about the largest image that the server's options and its context allow."""
+        options, side = self._family.options(given, self._family.default_options), _REHEARSAL_SIDE
+        while (grid := self._family.measure(side, side, options)[0]).size > self._max_tokens and side > 1:
+            side = side * 63 // 64
+        Image.new("L", (side, side)).save(file := io.BytesIO(), "PNG")
+        self.encode(ImageFile("", file.getvalue(), options, grid, ""))
+        return grid
+
+    def encode(
+        self, image: ImageFile, is_wanted: Callable[[], bool] = lambda: True
+    ) -> npt.NDArray[np.float32]:
+        """[embeddings, hidden]. It raises BadImage for a file that does not decode, or GivenUp."""
+        self._is_wanted = is_wanted
+        self._check_wanted()
         with torch.inference_mode(), _threads(self._threads):
             embeddings = self._family.encode(self._modules, decode(image.data), image.options, self._place)
         if embeddings.shape != (wanted := (image.grid.size, self._family.spec.width)):
@@ -91,3 +120,18 @@ def _cpu_model() -> str:
     lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
     found = [" ".join(line.split()) for line in lines if line.partition(":")[0].strip() in named]
     return ", ".join([platform.machine(), torch.backends.cpu.get_cpu_capability(), *found])
+
+
+def reserve_gpu_memory(tower: Tower, options: Options) -> None:
+    """Take what a large image needs before the worker sizes its cache, and from then on take no more."""
+    try:
+        tower.rehearse(options)
+    except BadImage as error:
+        raise StartupError(f"--mm-processor-kwargs: {error}") from None
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            "the GPU's memory cannot hold the vision tower with a large image; make images smaller with "
+            "--mm-processor-kwargs"
+        ) from None
+    held, total = torch.cuda.max_memory_reserved(), torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(min(1.0, (held + _GPU_SLACK_BYTES) / total))

@@ -2,10 +2,13 @@ import json
 
 import pytest
 import torch
+import transformers
 
+from seriatim.cluster.api import render
 from seriatim.cluster.api.fields import SamplingFields
 from seriatim.cluster.api.generate_types import GenerateResponse
 from tests.support.client import GENERATE, events_of, user
+from tests.support.dialects import tools
 from tests.support.in_process import InProcess
 from tests.support.pictures import picture, showing
 from tests.system import matrix
@@ -57,11 +60,14 @@ def test_and_with_reasoning_and_tools(speaking, dialect):
 
 
 def test_render_carries_or_applies_every_sampling_field():
-    from seriatim.cluster.api.render import _AS_GIVEN, _AS_RESOLVED
-
     applied = {"best_of", "max_completion_tokens", "truncate_prompt_tokens", "include_stop_str_in_output"}
     constraints = {"response_format", "structured_outputs", "structural_tag"}
-    left = SamplingFields.model_fields.keys() - {*_AS_GIVEN, *_AS_RESOLVED, *applied, *constraints}
+    left = SamplingFields.model_fields.keys() - {
+        *render._AS_GIVEN,
+        *render._AS_RESOLVED,
+        *applied,
+        *constraints,
+    }
     assert [name for name in left if not name.startswith("guided_")] == []
 
 
@@ -148,7 +154,18 @@ def test_with_no_limit_it_may_fill_the_context(api):
             "",
         ),
         ({"sampling_params": {"top_p": 2}}, "sampling_params.top_p", "less than"),
-        ({"temperature": 0}, "temperature", "ignoring it would change"),
+        ({"temperature": 0}, "temperature", "belongs in sampling_params"),
+        ({"reply_format": {"tool_choice": "required"}}, "reply_format.tool_choice", "no tools"),
+        (
+            {
+                "reply_format": {
+                    "tool_choice": "required",
+                    "tools": tools({"name": "f", "parameters": {"not": {"minProperties": 3}}}),
+                }
+            },
+            "reply_format.tools",
+            "'not'",
+        ),
         ({"token_ids": []}, "token_ids", "no tokens"),
         ({"token_ids": [371]}, "token_ids", "outside"),
         ({"token_ids": [1.5]}, "token_ids[0]", "integer"),
@@ -168,6 +185,13 @@ def test_a_bad_field_is_refused_by_its_path(api, given, param, said):
     error = api.refusal({"token_ids": PROMPT, **given}, GENERATE)
     assert error["param"] == param
     assert error["message"].startswith(f"{param}: ") and said in error["message"]
+
+
+def test_what_a_list_of_prompts_renders_to_is_bounded(api, monkeypatch):
+    monkeypatch.setattr(render, "MAX_RENDERED_BYTES", 50_000)
+    body = {"prompt": ["a"] * 4, "guided_regex": "a" * 10_000}
+    assert len(api.render(body)) == 4
+    assert "send fewer" in api.refusal(body | {"prompt": ["a"] * 5}, "/v1/completions/render")["message"]
 
 
 def test_vllms_own_bookkeeping_in_sampling_params_is_accepted(api):
@@ -208,8 +232,6 @@ def both_modes(tiny):
     ids=str,
 )
 def test_processed_logprobs_are_what_transformers_warpers_leave(both_modes, params):
-    import transformers
-
     raw, processed = (
         generate(each, seed=1, max_tokens=1, logprobs=371, prompt_logprobs=0, **params) for each in both_modes
     )

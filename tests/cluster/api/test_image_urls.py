@@ -24,6 +24,7 @@ class Handler(BaseHTTPRequestHandler):
             return
         self.send_response({"to": 302, "loop": 307, "missing": 404}.get(kind, 200))
         self.send_header("Location", unquote(rest) if kind == "to" else self.path)
+        self.send_header("Content-Encoding", "gzip" if kind == "gzip" else "identity")
         self.end_headers()
         with contextlib.suppress(ConnectionError):
             self.wfile.write(bytes(int(rest)) if kind == "zeros" else saved(picture()))
@@ -74,6 +75,7 @@ def test_a_stored_response_keeps_the_image_and_not_its_url(api, site):
         ("{site}/to/file:%2F%2F/etc/hostname", "files are never read", 1),
         ("{site}/loop/", "redirects more than 5 times", 6),
         ("{site}/missing/", "answered 404", 1),
+        ("{site}/gzip/", "compressed it", 1),
         ("{site}/zeros/100", "is not a PNG", 1),
         (f"{{site}}/zeros/{urls.MAX_IMAGE_BYTES + 1}", "past the limit", 1),
     ],

@@ -167,9 +167,11 @@ def test_the_largest_image_renders_to_a_body_that_generate_takes(seeing):
         ([saved(picture(), "TIFF")], {}, FIRST, "is not a PNG"),
         ([claiming(9000, 8000)], {}, FIRST, "limit of 67108864 pixels"),
         ([claiming(10**5, 10**5)], {}, FIRST, "limit of 67108864 pixels"),
+        ([claiming(67_000_000, 1)], {}, FIRST, "65536 on a side"),
+        ([picture()], {"min_pixels": 5000}, "mm_processor_kwargs", "is more than max_pixels"),
         ([picture(0, 402, 2)], {}, FIRST, "over 200 times"),
-        ([picture()], {"min_pixels": 10**6}, FIRST, "the context has 512"),
-        ([picture()], {"min_pixels": 2**30}, FIRST, "would be resized"),
+        ([picture()], {"min_pixels": 10**6, "max_pixels": 10**6}, FIRST, "the context has 512"),
+        ([picture()], {"min_pixels": 2**30, "max_pixels": 2**30}, FIRST, "would be resized"),
         ([picture()], {"max_pixels": 0}, "mm_processor_kwargs", "whole number"),
         ([picture()], {"size": 9}, "mm_processor_kwargs", "must be an object"),
         ([picture()], {"do_normalize": False}, "mm_processor_kwargs", "is not supported"),
@@ -202,7 +204,6 @@ def _placed(*places):
 @pytest.mark.parametrize(
     ("change", "param", "said"),
     [
-        (None, "", "no image for a run"),
         (_packed(pickle.dumps({"pixel_values": [1.0]})), ".kwargs_data.image[0]", "is not a PNG"),
         (_packed(b'{"version": 2}\n'), ".kwargs_data.image[0]", "version 2"),
         (_packed(b"{oops\n"), ".kwargs_data.image[0]", "not valid JSON"),
@@ -220,8 +221,22 @@ def _placed(*places):
 )
 def test_features_are_checked_against_the_image_and_the_tokens(seeing, change, param, said):
     rendered = seeing().render({"messages": showing(picture())})
-    error = seeing().refusal(rendered | {"features": change and rendered["features"] | change})
+    error = seeing().refusal(rendered | {"features": rendered["features"] | change})
     assert error["param"] == f"features{param}" and said in error["message"]
+
+
+def test_an_image_is_never_dropped_in_silence(seeing):
+    rendered, url = seeing().render({"messages": showing(picture())}), data_url(picture())
+    ids = rendered["token_ids"]
+    for body, param in [
+        ({"token_ids": ids}, "token_ids"),
+        ({"prompt": ids}, "prompt"),
+        ({"prompt": ids, "features": rendered["features"]}, "features"),
+        ({"prompt": "Hi.", "multi_modal_data": {"image": url}}, "multi_modal_data"),
+        ({"messages": [{"role": "user", "content": "Hi.", "images": [url]}]}, "messages[0].images"),
+    ]:
+        assert seeing().refusal(body)["param"] == param
+    assert seeing().ask({"prompt": [IMAGE_TOKEN] * 3 + [5, IMAGE_TOKEN], "max_tokens": 1})["choices"]
 
 
 def test_placeholders_may_not_overlap(seeing):
@@ -233,9 +248,7 @@ def test_placeholders_may_not_overlap(seeing):
 
 def test_features_take_a_bare_image_file_and_the_first_version_of_the_format(seeing):
     rendered, data = seeing().render({**ASK, "messages": showing(picture())}), saved(picture())
-    header = (
-        b'{"version": 1, "mm_processor_kwargs": {"size": {"shortest_edge": 256, "longest_edge": 4096}}}\n'
-    )
+    header = b'{"version": 1, "mm_processor_kwargs": {"size": {"shortest_edge": 16, "longest_edge": 4096}}}\n'
     assert _packed(header + data).items() <= rendered["features"].items()
     bare = {"mm_placeholders": rendered["features"]["mm_placeholders"], **_packed(data)}
     assert essence(seeing().ask(rendered | {"features": bare})) == essence(seeing().ask(rendered))

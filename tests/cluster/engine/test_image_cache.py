@@ -60,13 +60,25 @@ async def test_an_image_is_encoded_once_and_a_cached_one_waits_for_no_other():
 
 
 @run
-async def test_requests_that_are_given_up_leave_one_image_at_the_encoder_and_it_is_kept():
+async def test_an_image_that_is_given_up_is_finished_unless_another_needs_the_encoder():
     bench = Bench(9)
-    for keys in ("ab", "c", "d"):
-        await bench.then(send=[keys])
-        await bench.then(cancel=[keys])
-    assert await bench.then(finish=9) == ("a", set())
-    assert await bench.then(send=["a"]) == ("a", {"a"})
+    await bench.then(send=["ab"])
+    await bench.then(cancel=["ab"])
+    assert await bench.then(send=["a", "c"]) == ("a", set())
+    assert await bench.then(finish=1) == ("ac", {"a"})
+    await bench.then(cancel=["c"])
+    assert await bench.then(send=["d"], finish=1) == ("acd", {"a", "d"})
+    assert await bench.then(send=["c"], finish=1) == ("acdc", {"a", "d", "c"})
+
+
+@run
+async def test_cached_images_cannot_keep_a_large_one_waiting_for_ever():
+    bench = Bench(3)
+    assert await bench.then(send=["a"], finish=9) == ("a", {"a"})
+    await bench.then(send=["xyz"])
+    assert await bench.then(send=["aa"]) == ("a", {"a"})
+    assert await bench.then(cancel=["a"]) == ("axyz", {"xyz"})
+    assert await bench.then(cancel=["xyz"]) == ("axyz", {"aa"})
 
 
 @run
