@@ -38,31 +38,26 @@ class Service:
         self, kind: type[_Request], endpoint: Callable[[ServedModel, _Request], _Result], body: Any
     ) -> tuple[_Result, list[str]]:
         """Validate a body and hand it to an endpoint. Also returns the paths of its unknown fields."""
-
-        def check() -> tuple[_Request, list[str], dict[str, ImageLink], list[_Result]]:
-            request, unknown = parse(kind, body)
-            self.model.check_name(request.model)
-            if links := request.image_links():
-                self.model.reader_of(list(links))
-            remote = {param: link for param, link in links.items() if not is_data_url(link.url)}
-            return (
-                request,
-                unknown[:_MAX_NAMED_FIELDS],
-                remote,
-                [] if remote else [endpoint(self.model, request)],
-            )
-
-        # Streams keep flowing while a prompt is tokenised.
-        request, unknown, remote, results = await asyncio.to_thread(check)
+        # In threads, so that streams keep flowing while a prompt is read and tokenised.
+        request, unknown, remote = await asyncio.to_thread(self._read, kind, body)
         if remote:
             urls = {param: link.url for param, link in remote.items()}
             files = await fetch_all(urls, self.model.settings.allowed_media_domains)
             for link, data in zip(remote.values(), files, strict=True):
                 link.url = await asyncio.to_thread(as_data_url, data)
-        result = results[0] if results else await asyncio.to_thread(endpoint, self.model, request)
+        result = await asyncio.to_thread(endpoint, self.model, request)
         if unknown:
             logger.warning("Ignored unknown fields in a request: %r", unknown)
         return result, unknown
+
+    def _read(self, kind: type[_Request], body: Any) -> tuple[_Request, list[str], dict[str, ImageLink]]:
+        """The request, its unknown fields, and its images that have yet to be fetched."""
+        request, unknown = parse(kind, body)
+        self.model.check_name(request.model)
+        if links := request.image_links():
+            self.model.reader_of(list(links))  # Nothing is fetched for a request that has too many.
+        remote = {param: link for param, link in links.items() if not is_data_url(link.url)}
+        return request, unknown[:_MAX_NAMED_FIELDS], remote
 
     async def compile(self, view: View) -> None:
         """Give the request its grammar, if it needs one, or raise for one that cannot be enforced."""

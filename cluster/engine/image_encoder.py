@@ -27,6 +27,7 @@ class EncoderClient:
             config, gpu, settings.mm_processor_kwargs
         )
         self._timeout_s, self._numbers = settings.image_timeout_s, itertools.count()
+        self._deadline: float | None = None
         self.loss: ActorDiedError | None = None  # Set if it could not be started again.
 
     async def identity(self) -> str:
@@ -42,19 +43,26 @@ class EncoderClient:
 
     async def encode(self, image: ImageFile) -> Any:
         """A reference to its embeddings. An image has a second try if the encoder dies under it."""
+        now = asyncio.get_running_loop().time
+        # Until it shows a sign of life, one deadline stands, or impatient clients would keep it frozen.
+        self._deadline = self._deadline or now() + self._timeout_s
         try:
-            async with asyncio.timeout(self._timeout_s):
+            async with asyncio.timeout_at(self._deadline) as limit:
+                await self.identity()
+                self._deadline = None
+                limit.reschedule(now() + self._timeout_s)
                 with contextlib.suppress(RayActorError):
                     return await self._try(image)
+                await self.identity()
                 return await self._try(image)
         except TimeoutError:
+            self._deadline = None
             ray.kill(self._actor, no_restart=False)
             raise _failure(f"no answer within image_timeout_s, {self._timeout_s:g} s") from None
         except RayError as error:
             raise _failure(brief(error)) from None
 
     async def _try(self, image: ImageFile) -> Any:
-        await self.identity()
         fault, embeddings = self._actor.encode.remote(image, next(self._numbers))
         if (problem := await fault) is not None:
             raise BadImage(problem, image.key)

@@ -1,13 +1,15 @@
 """Images, generate and render on real actors."""
 
+import contextlib
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from ray import serve
 
 from seriatim.cluster import GenerateRequest, GenerateResponse, RequestError
-from tests.support.client import collect
+from tests.support.client import CHAT, collect
 from tests.support.in_process import InProcess
 from tests.support.on_ray import ROOT, App, descendants, is_gone, wait_until
 from tests.support.pictures import picture, saved, showing
@@ -99,7 +101,10 @@ def test_an_encoder_that_overruns_is_restarted(cluster, checkpoint, plain):
     with App(cluster, "overrun", checkpoint("qwen2.5-vl"), image_timeout_s=20, **matrix.SHARED) as app:
         (stuck,) = set(descendants("ray::ImageEncoder")) - others
         stuck.suspend()
-        response = app.post(body)
+        for seed in range(1, 6):  # Each client gives up long before the limit, and another takes its place.
+            with contextlib.suppress(httpx.ReadTimeout):
+                response = app.request("POST", CHAT, json={"messages": showing(picture(seed))}, timeout=8)
+                break
         assert response.status_code == 503 and "within image_timeout_s, 20 s" in response.text
         assert matrix.essence(app.ask(body)) == matrix.essence(plain.ask(body))
         assert is_gone(stuck)
