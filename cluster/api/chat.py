@@ -37,7 +37,7 @@ class ChatView(DialogueView, ChoicesView):
             "object": "chat.completion.chunk" if streamed else "chat.completion",
             "template_date": self._date,
             "choices": [self._chat_choice(delta, streamed) for delta in deltas],
-            **(self._prompt_fields(deltas[0]) if deltas and deltas[0].choice == 0 else {}),
+            **self._only_prompt_fields(deltas),
         }
 
     def _chat_choice(self, delta: Delta, streamed: bool) -> Json:

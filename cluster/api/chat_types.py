@@ -19,7 +19,7 @@ from seriatim.cluster.api.fields import (
     TokenCount,
     text_or_image,
 )
-from seriatim.cluster.api.tools import MAX_TOOLS, ChatTool, ToolChoice, only_functions
+from seriatim.cluster.api.tools import ChatTools
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 UNSUPPORTED_IN_PROMPTS: dict[str, tuple[Any, ...]] = {
@@ -111,13 +111,10 @@ class PromptOptions(Fields):
         return not self.continue_final_message and self.add_generation_prompt is not False
 
 
-class Conversation(ModelRequest, PromptOptions):
+class Conversation(ModelRequest, PromptOptions, ChatTools):
     """The fields that decide a chat prompt."""
 
     messages: Items[Message] = Field(min_length=1)
-    tools: Items[Annotated[ChatTool, BeforeValidator(only_functions)]] = Field([], max_length=MAX_TOOLS)
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
 
     def image_links(self) -> dict[str, ImageLink]:

@@ -79,6 +79,10 @@ class ChoicesView(View, ABC):
             fields["prompt_logprobs"] = self._formats.prompt(delta.prompt, self._fields.prompt_logprobs)
         return fields
 
+    def _only_prompt_fields(self, deltas: list[Delta]) -> Json:
+        """The same for a reply to one prompt, which says it once, with its first choice."""
+        return self._prompt_fields(deltas[0]) if deltas and deltas[0].choice == 0 else {}
+
     def _envelope(self) -> Json:
         return {
             "id": self.reply.request.request_id,

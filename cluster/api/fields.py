@@ -99,12 +99,12 @@ class Fields(BaseModel):
         return given
 
 
-def text_or_image(*image_types: str) -> Discriminator:
+def text_or_image(image_type: str) -> Discriminator:
     """Tells the two kinds of a message's part apart, as JSON or as models."""
 
     def tag(part: Any) -> str:
         fields = part if isinstance(part, Mapping) else vars(part) if isinstance(part, BaseModel) else {}
-        is_image = fields["type"] in image_types if fields.get("type") else "image_url" in fields
+        is_image = fields["type"] == image_type if fields.get("type") else "image_url" in fields
         return "<image>" if is_image else "<text>"
 
     return Discriminator(tag)

@@ -97,9 +97,8 @@ class GenerateView(ChoicesView):
         return delta.prompt is None or (asked and delta.choice == 0)
 
     def _body(self, deltas: list[Delta], streamed: bool) -> Json:
-        prompt = self._prompt_fields(deltas[0]) if deltas and deltas[0].choice == 0 else {}
         unasked = {} if streamed else {"prompt_logprobs": None}
-        return {"choices": list(map(self._generated, deltas)), **unasked, **prompt}
+        return {"choices": list(map(self._generated, deltas)), **unasked, **self._only_prompt_fields(deltas)}
 
     def _generated(self, delta: Delta) -> Json:
         records = [token.record for token in delta.tokens]

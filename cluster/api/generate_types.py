@@ -1,8 +1,8 @@
 """The bodies of /inference/v1/generate. The render routes give its request as their reply."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, StrictInt
+from pydantic import BaseModel, Field, StrictInt
 
 from seriatim.cluster.api.fields import (
     BOOKKEEPING,
@@ -17,7 +17,7 @@ from seriatim.cluster.api.fields import (
     TokenId,
     Usage,
 )
-from seriatim.cluster.api.tools import MAX_TOOLS, ChatTool, ToolChoice, only_functions
+from seriatim.cluster.api.tools import ChatTools
 from seriatim.cluster.text.parsers.dialect import Opening
 
 
@@ -57,13 +57,10 @@ class Features(Fields):
     kwargs_data: dict[str, Items[str | None]] = {}
 
 
-class ReplyFormat(Fields):
+class ReplyFormat(ChatTools):
     """What a chat request said of its reply, beyond the prompt: where reasoning stands, and its tools."""
 
     opening: Opening = "answer"
-    tools: Items[Annotated[ChatTool, BeforeValidator(only_functions)]] = Field([], max_length=MAX_TOOLS)
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
 
 
 class GenerateRequest(DeliveryFields):

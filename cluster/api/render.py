@@ -11,13 +11,13 @@ from seriatim.cluster.api.features import write_features
 from seriatim.cluster.api.fields import GenerationRequest
 from seriatim.cluster.api.http import MAX_BODY_BYTES
 from seriatim.cluster.api.served_model import ServedModel
+from seriatim.cluster.api.tools import ChatTools
 from seriatim.cluster.api.view import Json
 from seriatim.cluster.engine.request import Choice
 from seriatim.cluster.errors import RequestError, bad_field
 
-MAX_RENDERED_BYTES = (
-    4 * MAX_BODY_BYTES
-)  # Each prompt of a list repeats the constraint and the other long fields.
+# Each prompt of a list repeats the constraint and the other long fields.
+MAX_RENDERED_BYTES = 4 * MAX_BODY_BYTES
 # A seed that the request left out stays out, so that each call to generate draws its own.
 _AS_GIVEN = {"n", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids"}
 _AS_GIVEN |= {"bad_words", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "skip_special_tokens"}
@@ -33,9 +33,7 @@ def render_chat(model: ServedModel, request: ChatRequest) -> Json:
     if images:
         body["features"] = write_features(choice.images, images)
     if (syntax := view.form.syntax) is not None:
-        tools = request.model_dump(
-            include={"tools", "tool_choice", "parallel_tool_calls"}, exclude_unset=True
-        )
+        tools = request.model_dump(include=set(ChatTools.model_fields), exclude_unset=True)
         body["reply_format"] = {"opening": syntax.opening, **tools}
     _check_sizes([body])
     return body

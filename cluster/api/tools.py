@@ -81,6 +81,12 @@ class ChosenTools(_Mention, _Allowed):
 ToolChoice = Annotated[Literal["none", "auto", "required"] | ChosenTools, BeforeValidator(only_functions)]
 
 
+class ChatTools(Fields):
+    tools: Items[Annotated[ChatTool, BeforeValidator(only_functions)]] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+
 @dataclass(frozen=True)
 class ToolPlan:
     shown: tuple[Function, ...] = ()  # In the prompt.

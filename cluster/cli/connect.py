@@ -94,9 +94,8 @@ def _fetch(settings: Settings) -> None:
     if settings.chat_template:
         read_template(settings.chat_template)
     fetch_tokenizer(checkpoint.tokenizer)
-    if (
-        checkpoint.config.spec.vision
-    ):  # Once the weights are cached, a file that is not is taken not to exist.
+    # Before the weights: once those are cached, a file that is not is taken not to exist.
+    if checkpoint.config.spec.vision:
         checkpoint.tokenizer.find("chat_template.json")
         for file in ("processor_config.json", "preprocessor_config.json"):
             checkpoint.config.source.find(file)

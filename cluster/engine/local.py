@@ -26,10 +26,8 @@ class LocalEngine:
         tower: "Tower | None" = None,
     ) -> None:
         self.runner, self._depth, self._max_passes = runner, depth, max_passes
-        self.tower, self.fingerprint = (
-            tower,
-            engine_fingerprint(runner.fingerprint, tower.identity if tower else None),
-        )
+        self.tower = tower
+        self.fingerprint = engine_fingerprint(runner.fingerprint, tower.identity if tower else None)
         self.scheduler = Scheduler(runner.config, runner.num_blocks, self.fingerprint, prefix_caching)
         self._unsent: deque[Plan] = deque()
 

@@ -1,7 +1,10 @@
 import functools
+import math
 
 import pytest
 
+from seriatim.cluster.engine.request import Choice, EngineRequest
+from seriatim.workers.params import SamplingParams
 from tests.support import dialects, simulated_gpu
 from tests.support.client import user
 from tests.support.in_process import InProcess
@@ -167,6 +170,19 @@ def test_prefill_equals_decode_at_every_position(checkpoint, smollm2, family):
     for key in ("tokens", "token_logprobs", "top_logprobs"):
         assert len(decoded["logprobs"][key]) == 140
         assert repr(scored["logprobs"][key][1:]) == repr(decoded["logprobs"][key])
+
+
+def test_a_choice_finishes_the_prompt_that_it_lent_even_if_scoring_it_has_failed(tiny, monkeypatch):
+    def engine():
+        return InProcess(tiny, max_model_len=64, max_num_batched_tokens=32).source.engine
+
+    prompt, failing = tuple(range(40, 90)), engine()
+    scorer, other = (Choice(prompt, SamplingParams(4, logprobs=0, prompt_logprobs=k)) for k in (0, None))
+    logits, poison = failing.runner._logits, iter([math.nan])
+    monkeypatch.setattr(failing.runner, "_logits", lambda rows: logits(rows).mul_(next(poison, 1)))
+    failed, borrowed = failing.generate([EngineRequest("r", (scorer, other))])["r"]
+    assert [record.failure for record in failed] == ["overflow"]
+    assert repr([borrowed]) == repr(engine().generate([EngineRequest("r", (other,))])["r"])
 
 
 def test_greedy_output_ignores_the_number_of_neighbours(api):

@@ -45,6 +45,8 @@ class VisionFamily(ABC):
         settings = outer.get("image_processor") or read_json(source.require("preprocessor_config.json"))
         try:
             self._processor = self._make_processor(settings)
+            if not self._processor.do_resize:
+                raise ValueError("do_resize must be true")
             self.identity: str = self._processor.to_json_string()
             self.default_options = self.options({}, self._own_options())
         except Exception as error:

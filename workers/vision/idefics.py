@@ -27,8 +27,6 @@ class Idefics(VisionFamily):
 
     def _make_processor(self, settings: dict[str, Any]) -> Any:
         processor: Any = Idefics3ImageProcessorPil(**settings)
-        if not processor.do_resize:
-            raise ValueError("do_resize must be true")
         self._side: int = processor.max_image_size["longest_edge"]
         patches = self._side // self._vision_config["patch_size"]
         self._per_tile: int = (patches // self.spec.shuffle) ** 2

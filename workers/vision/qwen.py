@@ -28,8 +28,6 @@ class Qwen(VisionFamily):
 
     def _make_processor(self, settings: dict[str, Any]) -> Any:
         processor: Any = Qwen2VLImageProcessorPil(**settings)
-        if not processor.do_resize:
-            raise ValueError("do_resize must be true")
         for name, (theirs, default) in _SHARED_SIZES.items():
             if getattr(processor, name) != self._vision_config.get(theirs, default):
                 raise ValueError(f"its {name} is not the {theirs} of the model's vision_config")

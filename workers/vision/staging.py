@@ -28,9 +28,8 @@ class ImageStaging:
         rows, embeddings, lags, end = [], [], list[int](), 0
         for seat, start, stop in spans:
             first, end, images = end, end + stop - start, self._seats.images_in(seat)
-            is_past = (
-                images is not None and start >= images.end
-            )  # As in every decode step, which must be quick.
+            # Every decode step is past its images, and must not go through them.
+            is_past = images is not None and start >= images.end
             lags += [images.rope_lag if images and is_past else 0] * (stop - start)
             if images and not is_past:
                 images.shift_rope(start, rope_positions[first:end])

@@ -68,9 +68,8 @@ class Tower:
         """Buffers, such as a rope's frequencies, stay in float32."""
         for name, parameter in module.named_parameters(prefix):
             stored = weights.take(name if weights.has(name) else f"model.{name}", tuple(parameter.shape))
-            parameter.data = stored[:].to(
-                self._dtype, copy=True
-            )  # A copy is aligned, which BLAS's bits follow.
+            # A copy is aligned, which BLAS's bits follow.
+            parameter.data = stored[:].to(self._dtype, copy=True)
         for part in module.to(self._device).eval().modules():
             part.register_forward_pre_hook(self._check_wanted)
 
