@@ -124,7 +124,12 @@ def test_stopping_every_process_at_once_as_systemd_does(tiny, tmp_path):
     [
         ({"hidden_act": "gelu"}, {}, "hidden_act='gelu' is not supported"),
         # Ray is told of a GPU that is not there, and the worker must not fall back to the CPU.
-        ({}, {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}', "CUDA_VISIBLE_DEVICES": "99"}, "--device cpu serves"),
+        pytest.param(
+            {},
+            {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}', "CUDA_VISIBLE_DEVICES": "99"},
+            "--device cpu serves",
+            marks=pytest.mark.long,
+        ),
     ],
     ids=["before Ray starts", "in a worker"],
 )

@@ -126,6 +126,7 @@ def test_a_dropped_background_stream_is_resumed(client):
     assert said_in_response(final_of(events)) == recited("Count.")
 
 
+@pytest.mark.long
 def test_stored_responses_outlive_their_ingress_and_its_running_ones_fail(server, client):
     kept = server.post(response("Count."), RESPONSES).json()
     cancelled, running = (server.post(LONG, RESPONSES).json()["id"] for _ in range(2))

@@ -170,6 +170,7 @@ def test_a_stop_string_frees_its_choice_while_the_others_run(cluster, app, api):
     wait_until_idle(app)
 
 
+@pytest.mark.long
 def test_a_burst_is_queued_and_restarts_nothing(app, capsys):
     replicas = set(descendants("ray::ServeReplica:serving"))
     sizes = ["--clients", "1000", "--input-tokens", "5", "--output-tokens", "4", "--vocab-size", "300"]
