@@ -5,15 +5,28 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.serve.config import BackpressureConfig
 
+from seriatim.cluster.api.service import GOODBYE_S
 from seriatim.cluster.engine.deployment import Engine
 from seriatim.cluster.engine.placement import machine_has_gpu, with_device
+from seriatim.cluster.errors import RETRY_AFTER_S
 from seriatim.cluster.ingress import Ingress
 from seriatim.cluster.responses.deployment import ResponseStore
+from seriatim.cluster.routing.pinned_router import PinnedRouter
 from seriatim.cluster.settings import Settings
 
-# An ingress holds this many requests open, as many more may wait for it, and the rest get a 503.
-MAX_OPEN_REQUESTS = 2048
+_UNLIMITED = (
+    1 << 20
+)  # The ingress replicas bound these calls, and a health check must never wait for a place.
+_SPARE_PLACES = 1024  # Past max_open_requests, for /health and for saying 429.
+_SHARED: dict[str, Any] = {
+    "max_constructor_retry_count": 1,  # A refused model is refused again.
+    "graceful_shutdown_wait_loop_s": 0.1,
+}
+_ANYWHERE: dict[str, Any] = {"num_cpus": 0}
+# Nothing outlives the head node, so there the loss of an engine's node cannot take it.
+_ON_THE_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
 
 def build_app(settings: Settings | Mapping[str, Any]) -> serve.Application:
@@ -21,26 +34,52 @@ def build_app(settings: Settings | Mapping[str, Any]) -> serve.Application:
     settings = Settings.model_validate(settings if isinstance(settings, Settings) else dict(settings))
     if ray.is_initialized():  # Decided once, or an engine that lost its GPU would come back on the CPU.
         settings = with_device(settings, ray.cluster_resources(), machine_has_gpu())
-    shared: dict[str, Any] = {
-        "ray_actor_options": {"num_cpus": 0},
-        "max_constructor_retry_count": 1,  # A refused model is refused again.
-        "graceful_shutdown_wait_loop_s": 0.1,
-    }
-    engine: Any = serve.deployment(
+    store: Any = serve.deployment(
+        ResponseStore,
+        name="ResponseStore",
+        max_ongoing_requests=_UNLIMITED,
+        ray_actor_options=_ON_THE_HEAD,
+        **_SHARED,
+    )
+    app: serve.Application = _ingress(settings).bind(
+        settings, _engine(settings).bind(settings), store.bind(settings)
+    )
+    return app
+
+
+def _engine(settings: Settings) -> Any:
+    replicas: dict[str, Any] = {"num_replicas": settings.data_parallel_size}
+    if scaling := settings.autoscaling_config:
+        defaults = {
+            "min_replicas": settings.min_engines,
+            "initial_replicas": max(settings.min_engines, settings.data_parallel_size),
+            "target_ongoing_requests": settings.max_num_seqs,  # More than that have to queue.
+        }
+        replicas = {"autoscaling_config": defaults | scaling.model_dump(exclude_none=True)}
+    return serve.deployment(
         Engine,
         name="Engine",
-        max_ongoing_requests=2 * MAX_OPEN_REQUESTS,  # So that a health check never waits for a place.
+        max_ongoing_requests=_UNLIMITED,
+        request_router_config={"request_router_class": PinnedRouter},
         health_check_period_s=1,
-        **shared,
+        health_check_timeout_s=settings.health_timeout_s,
+        graceful_shutdown_timeout_s=settings.shutdown_timeout,
+        ray_actor_options=_ANYWHERE,
+        **replicas,
+        **_SHARED,
     )
-    ingress: Any = serve.deployment(
+
+
+def _ingress(settings: Settings) -> Any:
+    return serve.deployment(
         serve.ingress()(Ingress),
         name="Ingress",
-        max_ongoing_requests=MAX_OPEN_REQUESTS,
-        max_queued_requests=MAX_OPEN_REQUESTS,
-        **shared,
+        num_replicas=settings.api_server_count,
+        max_ongoing_requests=settings.max_open_requests + _SPARE_PLACES,
+        max_queued_requests=settings.api_server_count * settings.max_open_requests + _SPARE_PLACES,
+        backpressure_config=BackpressureConfig(status_code=429, retry_after_s=RETRY_AFTER_S),
+        graceful_shutdown_timeout_s=settings.shutdown_timeout + 2 * GOODBYE_S,
+        max_surge_percent=100,  # In a redeploy the old replicas serve until the new ones can.
+        ray_actor_options=_ON_THE_HEAD if settings.api_server_count == 1 else _ANYWHERE,
+        **_SHARED,
     )
-    # Readers wait inside it, and must not keep a writer out. The ingress replicas bound how many there are.
-    store: Any = serve.deployment(ResponseStore, name="ResponseStore", max_ongoing_requests=1 << 20, **shared)
-    app: serve.Application = ingress.bind(settings, engine.bind(settings), store.bind(settings))
-    return app

@@ -2,7 +2,10 @@
 
 from typing import Any
 
-_TYPES = {404: "not_found_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+RETRY_AFTER_S = 1
+# OpenAI's clients send a request again after any 5xx, unless they are told not to.
+_NOT_WORTH_RETRYING = ("request_fails_engines", "too_many_failovers", "deadline_exceeded")
 
 
 class RequestError(Exception):
@@ -17,9 +20,17 @@ class RequestError(Exception):
     def __str__(self) -> str:
         return self.message
 
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.code in _NOT_WORTH_RETRYING:
+            return {"X-Should-Retry": "false"}
+        if self.status in (429, 503):
+            return {"Retry-After": str(RETRY_AFTER_S)}
+        return {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
+
     def body(self) -> dict[str, Any]:
         """OpenAI's error object."""
-        kind = _TYPES.get(self.status, "invalid_request_error")
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
@@ -31,8 +42,18 @@ def unavailable(reason: str) -> RequestError:
     return RequestError(reason, status=503, code="engine_unavailable")
 
 
-def output_actor_lost(error: BaseException) -> RequestError:
-    return unavailable(f"the output actor was lost ({brief(error)})")
+def overloaded(reason: str) -> RequestError:
+    return RequestError(f"{reason}; try again later", status=429, code="overloaded")
+
+
+def shutting_down() -> RequestError:
+    return unavailable("the server is shutting down")
+
+
+def inconsistent(reason: str) -> RequestError:
+    return RequestError(
+        f"the engine's output is inconsistent: {reason}", status=500, code="integrity_failure"
+    )
 
 
 def brief(error: BaseException) -> str:

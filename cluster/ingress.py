@@ -22,10 +22,13 @@ from seriatim.cluster.api.routes import build_routes
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.service import Service
 from seriatim.cluster.api.view import Json, View
+from seriatim.cluster.background import Background
 from seriatim.cluster.engine_client import EngineClient
 from seriatim.cluster.errors import bad_field
-from seriatim.cluster.output.receiver import Receiver
-from seriatim.cluster.private_ray import keep_replica_on_loopback
+from seriatim.cluster.output.receiver import RayActors, Receiver
+from seriatim.cluster.routing.fleet import Fleet
+from seriatim.cluster.routing.replicas import ServeReplicas
+from seriatim.cluster.serve_internals import keep_replica_on_loopback, when_draining
 from seriatim.cluster.settings import Settings
 
 _View = TypeVar("_View", bound=View)
@@ -35,14 +38,31 @@ class Ingress:
     async def __init__(self, settings: Settings, engine: Any, store: Any) -> None:  # type: ignore[misc]
         """Serve awaits it."""
         keep_replica_on_loopback()
-        receiver = Receiver()
+        receiver = Receiver(RayActors(), settings.health_timeout_s)
         model = await asyncio.to_thread(ServedModel, settings)
         await asyncio.to_thread(model.grammars.start)
-        status = await engine.status.remote()  # No route is served until the model can answer.
-        self._service = Service(model, EngineClient(engine, receiver, status.fingerprint))
+        await engine.status.remote()  # It also gives the handle its router, which lists the replicas.
+        fleet = Fleet(ServeReplicas(engine), model.contract, settings)
+        await fleet.ready()  # No route is served until the model can answer.
+        self._service = Service(model, EngineClient(fleet, receiver, settings))
+        self._background, self._draining = Background(), list[asyncio.Task[None]]()
+        when_draining(lambda: self._drain(settings.shutdown_timeout))
         self._responses = ResponsesService(
             self._service, lambda name, *given: getattr(store, name).remote(*given)
         )
+
+    def _drain(self, seconds: float) -> asyncio.Task[None]:
+        self._draining.append(self._background.start(self._service.drain(seconds)))
+        return self._draining[-1]
+
+    async def _shut_down(self, seconds: float) -> None:
+        """The command calls it. When Serve stops a replica, a new request is still taken: it has others."""
+        self._service.gate.is_shut = True
+        await asyncio.shield(self._drain(seconds))
+
+    async def __del__(self) -> None:
+        """Serve awaits it once every connection has ended. Background responses may not have."""
+        await asyncio.gather(*getattr(self, "_draining", ()))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_routes(self._service, self._responses)
@@ -78,26 +98,30 @@ class Ingress:
                 yield GenerateResponse.model_validate(chunk)
 
     async def render_chat(self, request: ChatRequest | Mapping[str, Any]) -> GenerateRequest:
-        body, _ = await self._service.accept(ChatRequest, render_chat, request)
+        with self._service.gate.entered():
+            body, _ = await self._service.accept(ChatRequest, render_chat, request)
         return GenerateRequest.model_validate(body)
 
     async def render_completions(
         self, request: CompletionRequest | Mapping[str, Any]
     ) -> list[GenerateRequest]:
-        bodies, _ = await self._service.accept(CompletionRequest, render_completions, request)
+        with self._service.gate.entered():
+            bodies, _ = await self._service.accept(CompletionRequest, render_completions, request)
         return list(map(GenerateRequest.model_validate, bodies))
 
     async def responses(self, request: ResponsesRequest | Mapping[str, Any]) -> Response:
-        view, _ = await self._responses.accept(request)
-        return Response.model_validate(await self._responses.whole(_unstreamed(view)))
+        with self._service.gate.entered():
+            view, _ = await self._responses.accept(request)
+            return Response.model_validate(await self._responses.whole(_unstreamed(view)))
 
     async def responses_stream(
         self, request: ResponsesRequest | Mapping[str, Any]
     ) -> AsyncIterator[ResponseEvent]:
-        view, _ = await self._responses.accept(_streamed(request))
-        async with aclosing(_one_by_one(self._responses.stream(view))) as events:
-            async for event in events:
-                yield ResponseEvent.model_validate(event)
+        with self._service.gate.entered():
+            view, _ = await self._responses.accept(_streamed(request))
+            async with aclosing(_one_by_one(self._responses.stream(view))) as events:
+                async for event in events:
+                    yield ResponseEvent.model_validate(event)
 
     async def retrieve_response(self, response_id: str) -> Response:
         return Response.model_validate(await self._responses.retrieve(str(response_id)))
@@ -107,9 +131,12 @@ class Ingress:
     ) -> AsyncIterator[ResponseEvent]:
         if not isinstance(starting_after, int) or starting_after < -1:
             raise bad_field("starting_after", "must be a whole number from -1")
-        async with aclosing(_one_by_one(self._responses.resume(str(response_id), starting_after))) as events:
-            async for event in events:
-                yield ResponseEvent.model_validate(event)
+        with self._service.gate.entered():
+            async with aclosing(
+                _one_by_one(self._responses.resume(str(response_id), starting_after))
+            ) as events:
+                async for event in events:
+                    yield ResponseEvent.model_validate(event)
 
     async def cancel_response(self, response_id: str) -> Response:
         return Response.model_validate(await self._responses.cancel(str(response_id)))
@@ -118,16 +145,18 @@ class Ingress:
         await self._responses.delete(str(response_id))
 
     async def _whole(self, kind: Any, endpoint: Callable[..., ChoicesView], request: Any) -> Json:
-        view, _ = await self._service.accept(kind, endpoint, request)
-        return await view.whole(self._service.events(_unstreamed(view)))
+        with self._service.gate.entered():
+            view, _ = await self._service.accept(kind, endpoint, request)
+            return await view.whole(self._service.events(_unstreamed(view)))
 
     async def _stream(
         self, kind: Any, endpoint: Callable[..., ChoicesView], request: Any
     ) -> AsyncGenerator[Json, None]:
-        view, _ = await self._service.accept(kind, endpoint, _streamed(request))
-        async with aclosing(_one_by_one(view.stream(self._service.events(view)))) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        with self._service.gate.entered():
+            view, _ = await self._service.accept(kind, endpoint, _streamed(request))
+            async with aclosing(_one_by_one(view.stream(self._service.events(view)))) as chunks:
+                async for chunk in chunks:
+                    yield chunk
 
 
 def _unstreamed(view: _View) -> _View:

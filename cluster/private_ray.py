@@ -22,13 +22,15 @@ _QUIET = {
     "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # Or two servers could share one port, and split its requests.
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-# Defaults that cut what Ray costs and prints. The user's environment overrides them.
+# Defaults that cut what Ray costs, holds and prints. The user's environment overrides them.
 # Only Ray's processes get them: without its own router loop, a caller could not block on a result.
 _TUNING = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "seriatim.cluster.slow_readers.middleware",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_SERVE_SLOW_STARTUP_WARNING_S": "600",
@@ -72,21 +74,6 @@ def local_ray(num_cpus: int | None = None, dashboard_port: int | None = None) ->
             )
             ray.shutdown()
             _end(started)
-
-
-def keep_replica_on_loopback() -> None:
-    """Call from a replica's constructor. Serve is about to open a gRPC port on every interface.
-
-    It has no setting for that, so on a Ray that is itself on loopback the address is swapped here.
-    """
-    import ray
-    from ray.serve._private import replica
-
-    host, add_port = ray.util.get_node_ip_address(), getattr(replica, "add_port_to_grpc_server", None)
-    if add_port is not None and host.startswith("127."):
-        vars(replica)["add_port_to_grpc_server"] = lambda server, address: add_port(
-            server, address.replace("[::]", host)
-        )
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from decimal import Decimal
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
 
 from seriatim.workers.weights.quantization import method_named
 
@@ -83,8 +83,37 @@ def _hosts(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name.lower() for name in names)
 
 
+class Autoscaling(BaseModel):
+    """Serve's keys. Where there is a None, Serve's default stands, unless `Settings` says otherwise."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    max_replicas: Count
+    min_replicas: Count | None = None
+    target_ongoing_requests: float | None = Field(None, gt=0)
+    upscale_delay_s: float | None = Field(None, ge=0)
+    downscale_delay_s: float | None = Field(None, ge=0)
+    look_back_period_s: float | None = Field(None, gt=0)
+
+
+def _keys(keys: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
+    if not all(re.fullmatch(r"[!-~]([ -~]*[!-~])?", key.get_secret_value()) for key in keys):
+        raise ValueError("must be printable ASCII, not empty, and have no space at either end")
+    return keys
+
+
+Keys = Annotated[
+    tuple[SecretStr, ...],
+    BeforeValidator(lambda v: (v,) if isinstance(v, str | SecretStr) else v),
+    AfterValidator(_keys),
+]
+
+
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False)
+    # An error would otherwise quote its input, which may hold an API key.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False, hide_input_in_errors=True
+    )
 
     model: Text = Field(description="A hub name, or a folder with a config.json and safetensors weights.")
     served_model_name: Names = Field(
@@ -233,8 +262,57 @@ class Settings(BaseModel):
         description="The Ray CPUs that each worker reserves. Raise it on a shared cluster to keep other work "
         "off the worker's cores, or to spread workers over nodes.",
     )
+    data_parallel_size: Count = Field(
+        1, description="How many engines, each with a copy of the model on workers of its own."
+    )
+    autoscaling_config: Annotated[Autoscaling, BeforeValidator(_json_object)] | None = Field(
+        None,
+        description="A JSON object. With it, the number of engines follows the load, up to `max_replicas`.",
+    )
+    api_server_count: Count = Field(1, description="How many ingress replicas.")
+    routing_policy: Literal["prefix", "round_robin"] = Field(
+        "prefix",
+        description="Which engine gets a request: by `prefix`, one that holds its prompt unless that one is "
+        "much busier, or by `round_robin`.",
+    )
+    scheduling_policy: Literal["priority", "fcfs"] = Field(
+        "priority", description="Whether a request's `priority` counts: priority, or fcfs to ignore it."
+    )
+    max_open_requests: Count = Field(
+        2048, description="The most requests that an ingress replica works on. Others get a 429."
+    )
+    max_queued_seqs: Count = Field(
+        4096, description="A request gets a 429 if this many sequences wait ahead of it at every engine."
+    )
+    request_timeout_s: float | None = Field(
+        None, gt=0, description="The most seconds that any request may take. By default, no limit."
+    )
+    max_failovers: int = Field(
+        4,
+        ge=0,
+        description="How many times a request is resumed after an engine failed while running it. "
+        "With 0, no failure of any kind is survived.",
+    )
+    failover_timeout_s: float = Field(
+        600, gt=0, description="Seconds for which a request waits while no engine can take it."
+    )
+    health_timeout_s: float = Field(
+        10,
+        ge=1,
+        description="Seconds of silence after which a worker, an engine or an output actor counts as frozen.",
+    )
     step_timeout_s: float = Field(
-        300, gt=0, description="Seconds that one call to the workers may take before they are all replaced."
+        300,
+        gt=0,
+        description="Seconds in which workers that have work must finish a layer, or be replaced.",
+    )
+    shutdown_timeout: float = Field(
+        20, ge=0, description="Seconds that a stopping server or replica gives its open requests."
+    )
+    api_key: Keys = Field(
+        (),
+        description="Keys, one of which every route but /health needs as a bearer token. By default, that of "
+        "`SERIATIM_API_KEY` or `VLLM_API_KEY`, if either is set.",
     )
     disable_fastapi_docs: bool = Field(False, description="Turn off /docs, /redoc and /openapi.json.")
 
@@ -251,6 +329,22 @@ class Settings(BaseModel):
                 )
         automatic = str(given.get("max_model_len")) in ("auto", "-1")
         return {k: v for k, v in given.items() if v is not None and not (k == "max_model_len" and automatic)}
+
+    @model_validator(mode="after")
+    def _check_engines(self) -> "Settings":
+        if not self.min_engines <= self.max_engines >= self.data_parallel_size:
+            raise ValueError(
+                "autoscaling_config's max_replicas is below its min_replicas or data_parallel_size"
+            )
+        return self
+
+    @property
+    def min_engines(self) -> int:
+        return (self.autoscaling_config and self.autoscaling_config.min_replicas) or self.data_parallel_size
+
+    @property
+    def max_engines(self) -> int:
+        return self.autoscaling_config.max_replicas if self.autoscaling_config else self.data_parallel_size
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -75,7 +75,8 @@ def cluster():
 
     dashboard, port = free_port(), free_port()
     with local_ray(dashboard_port=dashboard) as address:
-        serve.start(http_options={"host": "127.0.0.1", "port": port})
+        # A second node's proxy would want the same port.
+        serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
         yield SimpleNamespace(
             address=address,
             port=port,

@@ -11,6 +11,8 @@ from tests.support.on_ray import ROOT
 PURE = [
     "engine.scheduler",
     "engine.block_pool",
+    "failover",
+    "routing.policy",
     "output.reorder",
     "text.pipeline",
     "text.reply",

@@ -1,6 +1,7 @@
 """The Worker actor: a thin shell round a Runner."""
 
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 # Added to a step's time limit while ranks start, and for gloo, whose own limit must not fire before ours.
 _GRACE_S = 300
+PULSE_GROUP = "pulse"
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Loaded:
 
 
 class Worker:
-    """Ray keeps its calls in order because it is synchronous, single-threaded and has one caller.
+    """Ray keeps its calls in order because they come from one caller to one thread. `pulse` has another.
 
     torch and the kernels are imported inside the methods, so that the engine can name this class
     without loading them.
@@ -49,8 +51,8 @@ class Worker:
         gpus = ray.get_gpu_ids() if self._config.device == "cuda" else []
         return Place(str(ray.get_runtime_context().get_node_id()), str(gpus[0]) if gpus else None)
 
-    def load(self, group_name: str, places: list[Place], threads: int) -> Loaded:
-        """`group_name` is unique to these ranks, and `places` says where each of them is."""
+    def load(self, group_name: str, places: list[Place], threads: int, neighbours: int) -> Loaded:
+        """`group_name` is unique to these ranks, and `neighbours` ranks of all engines share this node."""
         import seriatim.workers.grammar.engines  # noqa: F401  (Later, the import would stall every stream.)
         from seriatim.workers.rendezvous import RayStore
         from seriatim.workers.startup import CpuStartup, GpuStartup, Group
@@ -59,7 +61,6 @@ class Worker:
         self._store = RayStore(group_name, timeout_s)
         group = Group(self._rank, self._size, self._store, ray.util.get_node_ip_address(), timeout_s)
         if own.gpu is None:
-            neighbours = sum(place.node == own.node for place in places)
             self._startup = CpuStartup(self._config, group, threads, neighbours)
         else:
             crowded = len(set(places)) < len(places)
@@ -74,6 +75,11 @@ class Worker:
     def allocate_cache(self, num_blocks: int) -> None:
         with self._startup.runner.communicator.watched(self._timeout_s + _GRACE_S):
             self._startup.allocate_cache(num_blocks)
+
+    def pulse(self, wait_s: float) -> int:
+        """It waits, so that the engine always has a call open, and learns of this rank's death at once."""
+        time.sleep(wait_s)
+        return self._startup.runner.num_layers_run
 
     def add_grammar(self, compiled: CompiledGrammar) -> None:
         self._startup.runner.grammars.add(compiled)

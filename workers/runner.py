@@ -69,6 +69,10 @@ class Runner:
     def num_graphs(self) -> int:
         return len(self._forward.buckets)
 
+    @property
+    def num_layers_run(self) -> int:
+        return self._model.num_layers_run
+
     def release_cache(self) -> None:
         self._forward.release()
 

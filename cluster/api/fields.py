@@ -68,7 +68,7 @@ UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
 }
 # Fields that cannot change the output.
 BOOKKEEPING = frozenset(
-    {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority", "prediction"}
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "prediction"}
     | {
         "prompt_cache_key",
         "prompt_cache_retention",
@@ -203,6 +203,8 @@ class DeliveryFields(ModelRequest):
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     cache_salt: Phrase | None = None
+    priority: Annotated[Int, AfterValidator(_int64)] = 0
+    deadline_s: Float | None = Field(None, gt=0, le=1e9)
 
 
 class GenerationRequest(DeliveryFields, SamplingFields):

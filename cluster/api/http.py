@@ -28,12 +28,16 @@ def takes(*kinds: type[Fields]) -> Json:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
+def check_size(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        raise RequestError(f"the body is larger than {MAX_BODY_BYTES} bytes", status=413)
+
+
 async def read_json(http: Request) -> Any:
     body = bytearray()
     async for part in http.stream():
         body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise RequestError(f"the body is larger than {MAX_BODY_BYTES} bytes", status=413)
+        check_size(len(body))
     return decode_json(bytes(body))
 
 

@@ -11,6 +11,7 @@ from seriatim.cluster.api.fields import Fields
 from seriatim.cluster.errors import RequestError, bad_field
 
 _MAX_DEPTH = 64
+_HEAVY = 1 << 16
 _Request = TypeVar("_Request", bound=Fields)
 
 
@@ -21,6 +22,19 @@ def decode_json(body: bytes) -> Any:
         raise RequestError(f"the body is nested more than {_MAX_DEPTH} levels deep") from None
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
+
+
+def is_heavy(body: Any) -> bool:
+    """Whether it weighs as much as 64k characters. It looks no further than it must."""
+    weight, values = 0, [body]
+    while values and weight < _HEAVY:
+        value = values.pop()
+        value = vars(value) if isinstance(value, BaseModel) else value
+        if isinstance(value, str):
+            weight += len(value)
+        elif isinstance(value, dict | list | tuple) and (weight := weight + 8 * len(value)) < _HEAVY:
+            values += value.values() if isinstance(value, dict) else value
+    return weight >= _HEAVY
 
 
 def parse(kind: type[_Request], body: Any) -> tuple[_Request, list[str]]:

@@ -23,7 +23,7 @@ _AS_GIVEN = {"n", "seed", "presence_penalty", "frequency_penalty", "logit_bias",
 _AS_GIVEN |= {"bad_words", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "skip_special_tokens"}
 _AS_RESOLVED = ["max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"]
 _AS_RESOLVED += ["logprobs", "prompt_logprobs"]
-_DELIVERY = {"stream", "stream_options", "return_token_ids", "cache_salt", "priority"}
+_DELIVERY = {"stream", "stream_options", "return_token_ids", "cache_salt", "priority", "deadline_s"}
 
 
 def render_chat(model: ServedModel, request: ChatRequest) -> Json:

@@ -32,13 +32,17 @@ class ResponsesService:
         self._background, self._num_background = Background(), 0
 
     async def accept(self, body: Any) -> tuple[ResponseView, list[str]]:
+        arrived = asyncio.get_running_loop().time()
         request, unknown = await self._service.accept(ResponsesRequest, lambda model, request: request, body)
         earlier: list[Json] = []
         if request.previous_response_id is not None:
             history, response = await self._store("conversation", request.previous_response_id)
             earlier = [*orjson.loads(history), *orjson.loads(response)["output"]]
         given = await self._items(request)
-        return await asyncio.to_thread(ResponseView, self._service.model, request, earlier, given), unknown
+        parts = request, earlier, given
+        view = await self._service.in_thread(parts, ResponseView, self._service.model, *parts)
+        view.arrived = arrived
+        return view, unknown
 
     async def whole(self, view: ResponseView) -> Json:
         if view.request.background:
@@ -174,13 +178,14 @@ class ResponsesService:
 
         generating, wanted = asyncio.create_task(generate()), True
         try:
-            while wanted:
-                timer = asyncio.get_running_loop().call_later(RENEW_S, news.set)
-                await news.wait()
-                timer.cancel()
-                news.clear()
-                batch, unsent[:] = unsent[:], []
-                wanted = await self._store("append", view.log.id, batch)
+            with self._service.gate.busy():
+                while wanted:
+                    timer = asyncio.get_running_loop().call_later(RENEW_S, news.set)
+                    await news.wait()
+                    timer.cancel()
+                    news.clear()
+                    batch, unsent[:] = unsent[:], []
+                    wanted = await self._store("append", view.log.id, batch)
         except RequestError as error:
             logger.warning("A background response was given up: %s", error)
         finally:

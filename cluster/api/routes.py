@@ -17,6 +17,7 @@ from seriatim.cluster.api.chat_types import ChatCompletion, ChatRequest
 from seriatim.cluster.api.choices_view import ChoicesView
 from seriatim.cluster.api.completion_types import Completion, CompletionRequest
 from seriatim.cluster.api.completions import CompletionView
+from seriatim.cluster.api.door import Door
 from seriatim.cluster.api.generate import GenerateView
 from seriatim.cluster.api.generate_types import GenerateRequest, GenerateResponse
 from seriatim.cluster.api.http import (
@@ -28,13 +29,14 @@ from seriatim.cluster.api.http import (
     read_json,
     takes,
 )
+from seriatim.cluster.api.keys import ApiKeys
 from seriatim.cluster.api.render import render_chat, render_completions
 from seriatim.cluster.api.responses_routes import add_response_routes
 from seriatim.cluster.api.responses_service import ResponsesService
 from seriatim.cluster.api.responses_types import ResponsesRequest
 from seriatim.cluster.api.service import Service
 from seriatim.cluster.api.tokenization import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
-from seriatim.cluster.errors import RequestError, unavailable
+from seriatim.cluster.errors import RequestError
 
 _BODIES = (
     ChatRequest,
@@ -54,6 +56,7 @@ def build_routes(service: Service, responses: ResponsesService) -> FastAPI:
     )
     for kind in (RequestError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, error_response)
+    app.add_middleware(Door, ApiKeys(service.model.settings), service.gate)
 
     async def generate(http: Request, kind: Any, endpoint: Callable[..., ChoicesView]) -> Response:
         view, unknown = await service.accept(kind, endpoint, await read_json(http))
@@ -118,9 +121,7 @@ def build_routes(service: Service, responses: ResponsesService) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        if failure := await service.source.failure():
-            raise unavailable(failure)
-        return Response()
+        return json_reply(service.health())
 
     if documented:
         _, bodies = models_json_schema([(kind, "validation") for kind in _BODIES], ref_template=REFERENCE)

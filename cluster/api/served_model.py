@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from seriatim.cluster.checkpoint import open_checkpoint
+from seriatim.cluster.engine.fingerprint import contract_of
 from seriatim.cluster.errors import RequestError, bad_field
 from seriatim.cluster.grammar.compiler import GrammarCompiler
 from seriatim.cluster.settings import Settings
@@ -23,6 +24,7 @@ class ServedModel:
     def __init__(self, settings: Settings) -> None:
         checkpoint = open_checkpoint(settings)
         self.settings, self.names, self.defaults = settings, settings.model_names, checkpoint.defaults
+        self.contract = contract_of(checkpoint.config, settings)
         has_vision = checkpoint.config.spec.vision is not None
         self.tokenizer = Tokenizer(checkpoint.tokenizer, settings.chat_template, has_vision)
         self.images: ImageReader | None = None

@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from seriatim.cluster.api.fields import ImageLink, ModelRequest
-from seriatim.cluster.api.parsing import parse
+from seriatim.cluster.api.gate import Gate
+from seriatim.cluster.api.parsing import is_heavy, parse
 from seriatim.cluster.api.served_model import ServedModel
-from seriatim.cluster.api.view import Events, View
-from seriatim.cluster.errors import RequestError
+from seriatim.cluster.api.view import Events, Json, View
+from seriatim.cluster.errors import RequestError, shutting_down
 from seriatim.cluster.grammar.constraint import Constraint
 from seriatim.cluster.log import logger
 from seriatim.cluster.media.urls import as_data_url, fetch_all, is_data_url
@@ -20,32 +22,56 @@ from seriatim.cluster.text.reply import Reply
 _Request = TypeVar("_Request", bound=ModelRequest)
 _Result = TypeVar("_Result")
 _MAX_NAMED_FIELDS = 16
+GOODBYE_S = 2  # For the errors of requests that a drain has ended to be sent.
 
 
 class TokenSource(Protocol):
     def events(self, reply: Reply) -> Events:
         """Run the reply's request. It raises RequestError or ends with every choice finished."""
 
-    async def failure(self) -> str | None:
-        """Why a request could not be answered now, if it could not."""
+    def health(self) -> Json:
+        """It raises RequestError if no request could be answered now."""
+
+    def refuse(self, error: RequestError) -> None:
+        """End every open request, and every later one, with this error."""
 
 
 class Service:
     def __init__(self, model: ServedModel, source: TokenSource) -> None:
         self.model, self.source = model, source
+        self.gate = Gate(model.settings.max_open_requests)
+        self._heavy_lane = ThreadPoolExecutor(1, "heavy requests")
+
+    def health(self) -> Json:
+        if self.gate.is_shut:
+            raise shutting_down()
+        return self.source.health()
+
+    async def drain(self, seconds: float) -> None:
+        """Let open requests run for that long, and then end them with an error."""
+        if not await self.gate.empties_within(seconds):
+            self.source.refuse(shutting_down())
+            await self.gate.empties_within(GOODBYE_S)
+
+    async def in_thread(self, body: Any, work: Callable[..., _Result], *arguments: Any) -> _Result:
+        """So that streams keep flowing. Large bodies take turns in one thread, and hold up no small one."""
+        lane = self._heavy_lane if is_heavy(body) else None
+        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
 
     async def accept(
         self, kind: type[_Request], endpoint: Callable[[ServedModel, _Request], _Result], body: Any
     ) -> tuple[_Result, list[str]]:
         """Validate a body and hand it to an endpoint. Also returns the paths of its unknown fields."""
-        # In threads, so that streams keep flowing while a prompt is read and tokenised.
-        request, unknown, remote = await asyncio.to_thread(self._read, kind, body)
+        arrived = asyncio.get_running_loop().time()
+        request, unknown, remote = await self.in_thread(body, self._read, kind, body)
         if remote:
             urls = {param: link.url for param, link in remote.items()}
             files = await fetch_all(urls, self.model.settings.allowed_media_domains)
             for link, data in zip(remote.values(), files, strict=True):
                 link.url = await asyncio.to_thread(as_data_url, data)
-        result = await asyncio.to_thread(endpoint, self.model, request)
+        result = await self.in_thread(body, endpoint, self.model, request)
+        if isinstance(result, View):
+            result.arrived = arrived
         if unknown:
             logger.warning("Ignored unknown fields in a request: %r", unknown)
         return result, unknown
@@ -66,7 +92,9 @@ class Service:
             reply.request = replace(reply.request, grammar=await self.model.grammars.compile(constraint))
 
     def events(self, view: View) -> Events:
-        return self.source.events(view.reply) if view.form.constraint is None else self._checked_events(view)
+        is_free = view.form.constraint is None
+        events = self.source.events(view.reply) if is_free else self._checked_events(view)
+        return events if view.deadline_s is None else _by_deadline(events, view.arrived, view.deadline_s)
 
     async def _checked_events(self, view: View) -> Events:
         """A choice's finish is passed on only once its answer is known to match."""
@@ -102,6 +130,20 @@ class Service:
             await check(schemas[str(call.name)], grammar, call.text, ())
         if rules.answer and rules.answer.kind in ("json", "choice") and not calls:
             await check(rules.answer, grammar, whole.text, ())
+
+
+async def _by_deadline(events: Events, arrived: float, seconds: float) -> Events:
+    async with aclosing(events):
+        while True:
+            try:
+                async with asyncio.timeout_at(arrived + seconds):
+                    deltas = await anext(events, None)
+            except TimeoutError:
+                problem = f"the request passed its deadline of {seconds:g} s"
+                raise RequestError(problem, status=504, code="deadline_exceeded") from None
+            if deltas is None:
+                return
+            yield deltas
 
 
 def as_request_error(error: Exception) -> RequestError:

@@ -24,6 +24,7 @@ Events = AsyncGenerator[list[Delta], None]
 class View:
     id_prefix: ClassVar[str]
     is_dialogue: ClassVar[bool] = False
+    arrived: float  # On the event loop's clock. Whoever accepts the request sets it.
 
     def __init__(
         self,
@@ -47,7 +48,14 @@ class View:
         self.streamed, self._created = request.stream, int(time.time())
         self._num_tokens, self._num_reasoning_tokens = [0] * len(choices), 0
         engine_request = EngineRequest(
-            f"{self.id_prefix}{uuid.uuid4().hex}", choices, request.cache_salt, images=tuple(images)
+            f"{self.id_prefix}{uuid.uuid4().hex}",
+            choices,
+            request.cache_salt,
+            images=tuple(images),
+            priority=request.priority if model.settings.scheduling_policy == "priority" else 0,
+        )
+        self.deadline_s = min(
+            filter(None, (request.deadline_s, model.settings.request_timeout_s)), default=None
         )
         options = text_options(request, constraint.param if constraint else None, form.syntax)
         self.reply = Reply(engine_request, model.vocabulary, options)

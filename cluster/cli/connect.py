@@ -90,7 +90,7 @@ def _fetch(settings: Settings) -> None:
     checkpoint, ranks = open_checkpoint(settings), settings.tensor_parallel_size
     if settings.device == "cpu" or (settings.device == "auto" and not machine_has_gpu()):
         most_kv_heads = max(map(len, shard(checkpoint.config.spec, ranks).kv_heads))
-        count_blocks(checkpoint.config, most_kv_heads, Room(free_memory() // ranks))
+        count_blocks(checkpoint.config, most_kv_heads, Room(free_memory() // (ranks * settings.max_engines)))
     if settings.chat_template:
         read_template(settings.chat_template)
     fetch_tokenizer(checkpoint.tokenizer)

@@ -2,15 +2,18 @@
 
 import argparse
 import difflib
+import os
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from seriatim.cluster.api.keys import key_variable
 from seriatim.cluster.settings import Settings, flag_of
 from seriatim.workers.errors import StartupError
 
 _SHORT = {"tensor_parallel_size": ["-tp"], "enable_expert_parallel": ["-ep"], "quantization": ["-q"]}
+_SHORT |= {"data_parallel_size": ["-dp"], "api_server_count": ["-asc"]}
 _FIXED_GRAPHS = "decode steps are captured at fixed batch sizes, for any length; see --enforce-eager"
 _OWN_ENGINE = "each constraint goes to an engine that enforces all of it"
 _NO_REQUEST_LOG = "requests are not logged"
@@ -31,6 +34,7 @@ IDLE_FLAGS = {
     "--enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),
     "--no-enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),
     "--distributed-executor-backend": (True, "workers are always Ray actors"),
+    "--data-parallel-backend": (True, "engines are always Serve replicas"),
     "--trust-remote-code": (False, "a model's own code is never run"),
     "--seed": (True, "each request has its own seed, which its reply names"),
     "--enable-prompt-tokens-details": (False, "usage always counts cached tokens"),
@@ -45,7 +49,6 @@ IDLE_FLAGS = {
 # vLLM's flags that are idle only at these values. Any other asks for something that we do not do.
 IDLE_VALUES = {
     "--pipeline-parallel-size": ("1",),
-    "--data-parallel-size": ("1",),
     "--kv-cache-dtype": ("auto",),
     "--load-format": ("auto", "safetensors"),
     "--tokenizer-mode": ("auto", "hf"),
@@ -84,7 +87,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         options: dict[str, Any] = {"help": field.description, "default": None}
         if field.annotation is bool:
             options["action"] = argparse.BooleanOptionalAction
-        elif name in ("served_model_name", "allowed_media_domains"):
+        elif name in ("served_model_name", "allowed_media_domains", "api_key"):
             options["nargs"] = "+"
         if isinstance(field.default, str | float | int) and field.default:
             options["help"] += f" Default: {field.default}."
@@ -107,6 +110,8 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
             "name a model, before any flag, as in: seriatim serve HuggingFaceTB/SmolLM2-135M-Instruct"
         )
     given |= {"model": model, "served_model_name": given["served_model_name"] or model}
+    if given["api_key"] is None and (variable := key_variable()):  # A joined cluster has its own environment.
+        given["api_key"] = os.environ[variable].strip()
     for name in ("model", "tokenizer", "generation_config", "chat_template", "download_dir"):
         given[name] = _anchored(name, given[name])
     try:
@@ -114,7 +119,11 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     except ValidationError as invalid:
         error = invalid.errors()[0]
         problem = error["msg"].removeprefix("Value error, ")
-        raise StartupError(f"{flag_of(str(error['loc'][0]))} {error['input']}: {problem}") from None
+        if name := str(next(iter(error["loc"]), "")):
+            shown = "" if name == "api_key" else f" {error['input']}"
+            inner = f"{error['loc'][1]}: " if name == "autoscaling_config" and error["loc"][1:] else ""
+            problem = f"{flag_of(name)}{shown}: {inner}{problem}"
+        raise StartupError(problem) from None
 
 
 def _anchored(name: str, value: str | None) -> str | None:

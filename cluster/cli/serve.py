@@ -10,8 +10,10 @@ import sys
 import threading
 import time
 import urllib.request
+from functools import partial
 from typing import Any
 
+from seriatim.cluster.api.keys import key_variable
 from seriatim.cluster.cli import connect, flags
 from seriatim.cluster.errors import brief
 from seriatim.cluster.log import logger
@@ -20,7 +22,9 @@ from seriatim.workers.errors import StartupError
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ROUTE_WAIT_S = 60
-_GOODBYE_S = 2
+_GOODBYE_S = 4
+_FLUSH_S = 0.5  # For the proxy to send the last events.
+_ECHO_S = 0.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,8 +61,10 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _interrupt(number: int, frame: Any) -> None:
-    raise KeyboardInterrupt
+def _interrupt(number: int, frame: Any, not_before: float = 0) -> None:
+    """`make` and `timeout` pass on a signal that their whole group got, so one can arrive twice."""
+    if time.monotonic() >= not_before:
+        raise KeyboardInterrupt
 
 
 def _on_stop_signals(handler: Any) -> None:
@@ -73,7 +79,8 @@ def _serve(settings: Settings, arguments: argparse.Namespace) -> None:
 
     from seriatim.cluster.app import build_app
 
-    logger.info("Starting the ingress, the engine and %d worker(s)", settings.tensor_parallel_size)
+    counts = settings.api_server_count, settings.min_engines, settings.tensor_parallel_size
+    logger.info("Starting %d ingress replica(s) and %d engine(s), each with %d worker(s)", *counts)
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     try:
@@ -95,15 +102,16 @@ def _serve(settings: Settings, arguments: argparse.Namespace) -> None:
     _wait_for_health(url)
     body = json.dumps({"model": settings.model_names[0], "messages": [{"role": "user", "content": "Hello!"}]})
     print(f"Seriatim is ready at {url}. Try:")
-    print(
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}",
-        flush=True,
-    )
+    headers = "-H 'Content-Type: application/json'"
+    if settings.api_key:
+        variable = (not arguments.api_key and key_variable()) or "YOUR_KEY"
+        headers += f' -H "Authorization: Bearer ${variable}"'
+    print(f"  curl {url}/v1/chat/completions {headers} -d {shlex.quote(body)}", flush=True)
     try:
         _wait_while_running(arguments.app_name)
     except KeyboardInterrupt:
-        _on_stop_signals(signal.SIG_IGN)
-        _end_open_requests(arguments.app_name)
+        _on_stop_signals(partial(_interrupt, not_before=time.monotonic() + _ECHO_S))
+        _drain(arguments.app_name, settings.shutdown_timeout)
         raise
 
 
@@ -118,23 +126,36 @@ def _url(arguments: argparse.Namespace) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}{arguments.route_prefix.rstrip('/')}"
 
 
-def _end_open_requests(name: str) -> None:
-    """So that their clients get an error, and not a cut connection."""
-    logger.info("Stopping")
-    # If Ray was signalled too, as under systemd, even finding the engine would block for a minute.
-    goodbye = threading.Thread(target=_tell_engine, args=(name,), daemon=True)
-    goodbye.start()
-    goodbye.join(2 * _GOODBYE_S)
+def _drain(name: str, seconds: float) -> None:
+    """Open requests get that long, or until a second signal, and then an error and not a cut connection."""
+    logger.info("Stopping. Open requests have %g s to finish; a second signal ends them now", seconds)
+    try:
+        _tell_ingresses(name, seconds)
+        _on_stop_signals(signal.SIG_IGN)
+    except KeyboardInterrupt:
+        _on_stop_signals(signal.SIG_IGN)
+        _tell_ingresses(name, 0)
+    time.sleep(_FLUSH_S)
 
 
-def _tell_engine(name: str) -> None:
+def _tell_ingresses(name: str, seconds: float) -> None:
     from ray import serve
 
-    try:
-        if serve.get_deployment_handle("Engine", name).shut_down.remote().result(timeout_s=_GOODBYE_S):
-            time.sleep(_GOODBYE_S)
-    except Exception as error:  # The engine may be down already, and we stop either way.
-        logger.warning("Open requests are cut off without an error (%s)", brief(error))
+    def tell() -> None:
+        try:
+            ingresses = serve.get_app_handle(name)
+            found.set()
+            ingresses.broadcast("_shut_down", seconds).results(timeout_s=seconds + _GOODBYE_S)
+        except Exception as error:  # They may be down already, and we stop either way.
+            logger.warning("Open requests are cut off without an error (%s)", brief(error))
+        found.set()
+        done.set()
+
+    # If Ray was signalled too, as under systemd, even finding the application would block for a minute.
+    found, done = threading.Event(), threading.Event()
+    threading.Thread(target=tell, daemon=True).start()
+    if found.wait(_GOODBYE_S):
+        done.wait(seconds + _GOODBYE_S)
 
 
 def _wait_for_health(url: str) -> None:

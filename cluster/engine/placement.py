@@ -1,5 +1,6 @@
 """Which kind of device serves, and what a worker reserves from Ray."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,6 +37,11 @@ def worker_bundle(settings: Settings) -> dict[str, float]:
     )
 
 
+def replicas_per_node(settings: Settings, num_nodes: int, nodes_per_replica: int) -> int:
+    """How many engines a node's cores and memory are kept for, if Serve spreads them evenly."""
+    return math.ceil(settings.max_engines * nodes_per_replica / max(1, num_nodes))
+
+
 def machine_has_gpu(devices: Path = Path("/dev")) -> bool:
     """Going by its device files, which are there even when the driver does not work."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
@@ -44,7 +50,8 @@ def machine_has_gpu(devices: Path = Path("/dev")) -> bool:
 
 def check_fit(settings: Settings, resources: Mapping[str, float], has_gpu: bool) -> None:
     """Refuse what a Ray of one machine, which will never grow, could not place."""
-    ranks, cpus, gpus = settings.tensor_parallel_size, resources["CPU"], int(resources.get("GPU", 0))
+    degree, engines = settings.tensor_parallel_size, settings.min_engines
+    ranks, cpus, gpus = degree * engines, resources["CPU"], int(resources.get("GPU", 0))
     if (wanted := ranks * settings.cpus_per_worker) > cpus:
         raise StartupError(f"the workers would reserve {wanted:g} CPUs of {cpus:g}; lower --cpus-per-worker")
     if not gpus and has_gpu and settings.device != "cpu":
@@ -53,6 +60,6 @@ def check_fit(settings: Settings, resources: Mapping[str, float], has_gpu: bool)
         raise StartupError("--device is cuda, but Ray finds no GPU on this machine")
     if gpus and settings.device != "cpu" and ranks > gpus * int(1 / settings.gpus_per_worker):
         raise StartupError(
-            f"--tensor-parallel-size {ranks} needs {ranks} × {settings.gpus_per_worker:g} GPUs, "
-            f"and this machine has {gpus}"
+            f"--tensor-parallel-size {degree}{f' in {engines} engines' if engines > 1 else ''} needs "
+            f"{ranks} × {settings.gpus_per_worker:g} GPUs, and this machine has {gpus}"
         )

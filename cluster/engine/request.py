@@ -16,6 +16,10 @@ class Choice:
     noise: int = 0  # Choices with the same seed sample alike unless this differs.
     scored_by: int | None = None  # An earlier choice that scores the same prompt, for this one too.
     images: tuple[ImageSpan, ...] = ()
+    # What earlier attempts left: the records that need not be sent again, and the sampled tokens among them.
+    num_records: int = 0
+    output: tuple[int, ...] = ()
+    has_ended: bool = False
 
     def has_prompt_of(self, other: "Choice") -> bool:
         """The choices of one prompt share the object, so a long one is never compared."""
@@ -28,11 +32,7 @@ class Choice:
 
     @property
     def needs_model(self) -> bool:
-        return self.num_prompt_records + self.params.max_tokens > 0
-
-
-class GrammarWanted:
-    """An engine's answer to a request that left out a grammar which it does not hold."""
+        return not self.has_ended and self.num_prompt_records + self.params.max_tokens > 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +43,9 @@ class EngineRequest:
     attempt: int = 0
     grammar: CompiledGrammar | None = None  # It may be left out, for an engine that holds it already.
     images: tuple[ImageFile, ...] = ()  # Those that the choices' spans name.
+    priority: int = 0  # The lower, the sooner.
+    is_resumed: bool = False  # It has had its turn in a queue already.
+    is_suspect: bool = False  # Engines have failed under it, so it starts alone.
 
     @property
     def grammar_key(self) -> str | None:
@@ -69,6 +72,8 @@ class EngineRequest:
             if choice.params.grammar != (self.grammar.key if self.grammar else self.grammar_key):
                 raise ValueError("the choices of a request must all follow its one grammar")
             choice.params.check_numbers(vocab_size, config.max_logprobs)
+            if choice.num_records or choice.output:
+                _check_output(choice, vocab_size)
 
     def _check_images(self, choice: Choice, vision: VisionSpec | None) -> None:
         if vision is None:
@@ -81,3 +86,11 @@ class EngineRequest:
             if count != grid.size or (vision.rope_sections and count != stop - start):
                 raise ValueError(f"an image's span must hold its {grid.size} image tokens")
             end = stop
+
+
+def _check_output(choice: Choice, vocab_size: int) -> None:
+    output, scored = choice.output, choice.num_prompt_records
+    if not 0 < choice.num_records < scored + choice.params.max_tokens:
+        raise ValueError(f"a resumed choice has {choice.num_records} records, which leaves it none to make")
+    if len(output) != max(0, choice.num_records - scored) or not all(0 <= t < vocab_size for t in output):
+        raise ValueError("a resumed choice's output must be the token ids of its records after the prompt's")

@@ -1,26 +1,32 @@
 """Deciding what each step computes. Integers only: no tensors, no clock and no I/O.
 
 There is no prefill or decode phase. A plan spends one token budget on whichever sequences are behind,
-oldest first, and when blocks run out the youngest is preempted and later computed again.
+by priority and then oldest first. When blocks run out the last of them is preempted, and later
+computed again.
 
 Workers run plans in order. So a block can be handed to a new owner while a plan that writes to it is
 still in flight: the new owner's writes come later, and it reads nothing that it did not write.
 """
 
-from collections import OrderedDict, deque
+import math
+from collections import deque
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, groupby
+from operator import attrgetter
 
 from seriatim.cluster.engine.block_pool import BlockPool, root_key
 from seriatim.cluster.engine.block_table import BlockTable
 from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.engine.sequence import Sequence
+from seriatim.cluster.engine.trials import Trials
+from seriatim.cluster.engine.waiting import Waiting
 from seriatim.cluster.output.chunk import Chunk
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.plan import Admission, Plan, PlanResult, Row, RowResult
 
 # How many leading blocks a sequence can skip, and those of them that each of its tables then needs.
 _Reuse = tuple[int, list[list[int]]]
+_ON_TRIAL = -math.inf  # A priority that takes any other's seat and blocks.
 
 
 @dataclass
@@ -29,14 +35,22 @@ class Progress:
     finished: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Each choice's number of records.
 
 
+@dataclass(slots=True)
+class _Draft:
+    budget: int
+    shares: list[tuple[Sequence, int]] = field(default_factory=list)
+    admissions: list[Admission] = field(default_factory=list)
+    is_crowded: bool = False  # A running sequence lacked blocks, so a newcomer would only lose its own.
+
+
 class Scheduler:
     def __init__(
         self, config: WorkerConfig, num_blocks: int, fingerprint: str, prefix_caching: bool = True
     ) -> None:
         self._config, self._fingerprint, self._prefix_caching = config, fingerprint, prefix_caching
         self.pool, self._windows = BlockPool(num_blocks), config.spec.table_windows
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self.running: dict[int, Sequence] = {}  # Oldest first.
+        self.waiting, self._trials = Waiting(), Trials()
+        self.running: dict[int, Sequence] = {}  # By priority, then oldest first.
         self.in_flight: deque[Plan] = deque()
         self.num_preemptions = 0
         self._requests: dict[str, list[Sequence]] = {}
@@ -55,9 +69,18 @@ class Scheduler:
             for i in range(len(request.choices))
         ]
         self._requests[request.request_id] = sequences
-        self.waiting.update((sequence.number, sequence) for sequence in sequences if not sequence.ended)
+        if request.is_suspect:
+            self._trials.suspects[request.request_id] = sequences
+        else:
+            self._enqueue(sequences)
+
+    @property
+    def on_trial(self) -> str | None:
+        """The request that has the workers to itself."""
+        return self._trials.current[0].request.request_id if self._trials.current else None
 
     def abort(self, request_id: str) -> None:
+        self._trials.suspects.pop(request_id, None)
         for sequence in self._requests.pop(request_id, ()):
             self._end(sequence)
 
@@ -70,36 +93,31 @@ class Scheduler:
     def preempt(self, sequence: Sequence) -> None:
         """Free a running sequence's seat and blocks, and put it at the head of the queue."""
         self._unseat(sequence)
-        self.waiting[sequence.number] = sequence
-        self.waiting.move_to_end(sequence.number, last=False)
+        self.waiting.add(sequence)
         self.num_preemptions += 1
 
     def plan(self, max_passes: int = 1) -> Plan | None:
         """The next plan, or None if nothing can run until a result or a request arrives."""
-        budget, preemptions = self._config.max_num_batched_tokens, self.num_preemptions
-        shares: list[tuple[Sequence, int]] = []
-        for sequence in list(self.running.values()):
-            share = self._share(sequence, budget) if sequence.number in self.running else 0
-            if share and self._reserve_or_preempt(sequence, share):
-                shares.append((sequence, share))
-                budget -= share
-            elif share:
-                budget = 0  # It waits for blocks, and would only take them back from a newcomer.
+        trials = self._trials
+        if trials.current and trials.is_passed:
+            self._set_priority(trials.current, trials.current[0].request.priority)
+            trials.current = []
+        if trials.is_due or (trials.suspects and not (trials.current or self.running or self.waiting)):
+            if self.in_flight:
+                return None
+            trials.begin()
+            self._set_priority(trials.current, _ON_TRIAL)
+            self._enqueue(trials.current)
 
-        admissions: list[Admission] = []
-        while budget and self.num_preemptions == preemptions and (admission := self._admit_next(budget)):
-            sequence = self.running[admission.sequence]
-            admissions.append(admission)
-            shares.append((sequence, share := self._share(sequence, budget)))
-            budget -= share
-        if not shares:
+        draft = self._draft()
+        if not draft.shares:
             return None
-
         # Further passes would hold back a first token, or a prompt's next chunk.
-        if any(sequence.num_planned < sequence.num_admitted_tokens for sequence, _ in shares):
+        if any(sequence.num_planned < sequence.num_admitted_tokens for sequence, _ in draft.shares):
             max_passes = 1
-        rows = tuple(self._row(sequence, share, max_passes) for sequence, share in shares)
-        self.in_flight.append(Plan(next(self._plan_numbers), tuple(admissions), rows))
+        rows = tuple(self._row(sequence, share, max_passes) for sequence, share in draft.shares)
+        self.in_flight.append(Plan(next(self._plan_numbers), tuple(draft.admissions), rows))
+        trials.count_plan()
         return self.in_flight[-1]
 
     def commit(self, result: PlanResult) -> Progress:
@@ -116,6 +134,52 @@ class Scheduler:
             self._advance(sequence, outcome, progress)
         return progress
 
+    def _enqueue(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if not sequence.ended:
+                self.waiting.add(sequence)
+
+    def _set_priority(self, sequences: list[Sequence], priority: float) -> None:
+        for sequence in sequences:
+            sequence.priority = priority
+            if self.waiting.discard(sequence):
+                self.waiting.add(sequence)
+        self._sort_running()
+
+    def _sort_running(self) -> None:
+        self.running = dict(sorted(self.running.items(), key=lambda item: item[1].priority))
+
+    def _draft(self) -> _Draft:
+        """Spend the budget on each priority in turn: its running sequences, then its waiting ones."""
+        draft = _Draft(self._config.max_num_batched_tokens)
+        for priority, peers in groupby(list(self.running.values()), attrgetter("priority")):
+            self._admit_before(priority, draft)
+            if self._trials.current and priority != _ON_TRIAL:
+                return draft
+            for sequence in peers:
+                share = self._share(sequence, draft.budget) if sequence.seat is not None else 0
+                if share and self._reserve_or_preempt(sequence, share, draft):
+                    draft.shares.append((sequence, share))
+                    draft.budget -= share
+                elif share:
+                    draft.budget = 0  # It waits for blocks, and would only take them back from a newcomer.
+        self._admit_before(math.inf, draft)
+        return draft
+
+    def _admit_before(self, priority: float, draft: _Draft) -> None:
+        """Seat the more urgent of those that wait. They take what they lack from the less urgent."""
+        while draft.budget and not draft.is_crowded and (sequence := self.waiting.first()):
+            if sequence.priority >= priority or (self._trials.current and sequence.priority != _ON_TRIAL):
+                return
+            while not (admission := self._admit(sequence, draft.budget)):
+                last = next(reversed(self.running.values()), sequence)
+                if last.priority <= sequence.priority:
+                    return
+                self.preempt(last)
+            draft.admissions.append(admission)
+            draft.shares.append((sequence, share := self._share(sequence, draft.budget)))
+            draft.budget -= share
+
     def _share(self, sequence: Sequence, budget: int) -> int:
         """Its known tokens that no plan covers, or else the one that the worker will have sampled."""
         return min(max(len(sequence.tokens) - sequence.num_planned, 1), sequence.num_unplanned, budget)
@@ -129,22 +193,23 @@ class Scheduler:
                 table.extend(end)
         return True
 
-    def _reserve_or_preempt(self, sequence: Sequence, num_slots: int) -> bool:
+    def _reserve_or_preempt(self, sequence: Sequence, num_slots: int, draft: _Draft) -> bool:
         while not self._reserve(sequence, num_slots):
-            youngest = next(reversed(self.running.values()))
-            if youngest is sequence:
+            last = next(reversed(self.running.values()))
+            if last is sequence:
                 return False  # It keeps its blocks, and waits for an older one to end or to take them.
-            self.preempt(youngest)
+            self.preempt(last)
+            draft.is_crowded = True
         return True
 
-    def _admit_next(self, budget: int) -> Admission | None:
-        """Seat the head of the queue, if there are blocks for all of its known tokens.
+    def _admit(self, sequence: Sequence, budget: int) -> Admission | None:
+        """Seat it, if there are blocks for all of its known tokens.
 
         A windowed table takes only those of this plan, since later ones can reuse what it gives back.
         """
-        if not self.waiting or not self._free_seats:
+        if not self._free_seats:
             return None
-        sequence, block_size = next(iter(self.waiting.values())), self._config.block_size
+        block_size = self._config.block_size
         tables = [BlockTable(self.pool, block_size, window) for window in self._windows]
         num_skipped, reused = max(
             self._cached(sequence, tables), self._borrowed(sequence), key=lambda r: r[0]
@@ -158,7 +223,11 @@ class Scheduler:
             table.start_from(num_skipped, blocks)
         for table, end in zip(tables, ends, strict=True):
             table.extend(end)
-        self.running[sequence.number] = self.waiting.pop(sequence.number)
+        self.waiting.discard(sequence)
+        last = next(reversed(self.running.values()), sequence)
+        self.running[sequence.number] = sequence
+        if last.priority > sequence.priority:
+            self._sort_running()
         return sequence.admit(self._free_seats.pop(), tables, num_cached)
 
     def _cached(self, sequence: Sequence, tables: list[BlockTable]) -> _Reuse:
@@ -172,8 +241,8 @@ class Scheduler:
     def _borrowed(self, sequence: Sequence) -> _Reuse:
         """The prompt's full blocks, from a running choice of the same prompt.
 
-        They need not be computed yet. A plan admits only once it covers every running prompt, and in a pass
-        each layer stores all its keys and values before it reads any.
+        They need not be computed yet. A plan admits only once it covers that priority's running prompts, and
+        in a pass each layer stores all its keys and values before it reads any.
         """
         prompt = sequence.choice.prompt
         count = (min(sequence.next_record, len(prompt)) - 1) // self._config.block_size
@@ -216,11 +285,12 @@ class Scheduler:
         self._end(sequence)
         request_id = sequence.request.request_id
         if all(sibling.ended for sibling in self._requests[request_id]):
+            self._trials.suspects.pop(request_id, None)
             progress.finished[request_id] = tuple(s.num_records for s in self._requests.pop(request_id))
 
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True
-        self.waiting.pop(sequence.number, None)
+        self.waiting.discard(sequence)
         self._unseat(sequence)
 
     def _unseat(self, sequence: Sequence) -> None:

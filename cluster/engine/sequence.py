@@ -14,7 +14,8 @@ class Sequence:
     ) -> None:
         self.number, self.request, self.index = number, request, index
         self.choice = choice = request.choices[index]
-        self.num_records = 0
+        self.num_records = choice.num_records
+        self.priority: float = request.priority
         self.ended = not choice.needs_model
         self.num_cached_tokens = 0
         self._keys, self._block_size = [root_key], block_size
@@ -30,7 +31,7 @@ class Sequence:
     @cached_property
     def tokens(self) -> list[int]:
         """The prompt and the committed output. It is not made while the sequence merely queues."""
-        return list(self.choice.prompt)
+        return [*self.choice.prompt, *self.choice.output]
 
     @property
     def num_planned(self) -> int:

@@ -1,24 +1,26 @@
 """Keeping the workers fed, and sending what they produce to the output actors."""
 
 import asyncio
-import time
 from collections import defaultdict, deque
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from ray.exceptions import RayError
+from ray.exceptions import RayActorError, RayError
 
 from seriatim.cluster.background import Background
 from seriatim.cluster.engine.grammar_cache import GrammarCache
+from seriatim.cluster.engine.health import watch
 from seriatim.cluster.engine.image_cache import ImageCache
-from seriatim.cluster.engine.request import EngineRequest, GrammarWanted
+from seriatim.cluster.engine.outcome import Blame, GrammarWanted, Outcome, Setback
+from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.engine.scheduler import Progress, Scheduler
 from seriatim.cluster.engine.worker_group import WorkerGroup
-from seriatim.cluster.errors import RequestError, bad_field, brief, output_actor_lost, unavailable
+from seriatim.cluster.errors import RequestError, bad_field, brief, unavailable
 from seriatim.cluster.log import logger
 from seriatim.cluster.output.chunk import Chunk
+from seriatim.cluster.patience import beat_s
 from seriatim.cluster.settings import Settings
 from seriatim.workers.plan import PlanResult
 from seriatim.workers.vision.images import BadImage
@@ -27,20 +29,19 @@ from seriatim.workers.vision.images import BadImage
 # enough that a stream looks smooth and a new request is not kept waiting. A GPU works through the calls.
 _PLAN_SECONDS = {"cpu": 0.2, "cuda": 0.02}
 
-# Each choice's final number of records, or why there is none.
-Outcome = tuple[int, ...] | RequestError | GrammarWanted
 
-
-@dataclass(frozen=True)
+@dataclass
 class _Call:
-    attempt: int
+    request: EngineRequest
     output: Any  # The caller's OrderedOutput actor.
     outcome: asyncio.Future[Outcome]
+    freed: asyncio.Event = field(default_factory=asyncio.Event)
+    is_loading_grammar: bool = False
 
 
 class StepLoop:
     def __init__(self, scheduler: Scheduler, workers: WorkerGroup, settings: Settings) -> None:
-        self._scheduler, self._workers = scheduler, workers
+        self._scheduler, self._workers, self._settings = scheduler, workers, settings
         self._depth, self._max_passes = settings.plans_in_flight, settings.max_decode_steps
         self._calls: dict[str, _Call] = {}
         self._results: deque[Coroutine[Any, Any, PlanResult | None]] = deque()
@@ -51,27 +52,34 @@ class StepLoop:
         self.images = ImageCache(
             workers, self._background, settings.image_cache_bytes, workers.embedding_bytes
         )
-        self._ping: asyncio.Task[None] | None = None
-        self._failure: str | None = None
-        self._refusal: str | None = None
-        self._task = self._background.start(self._run())
+        self.failure: str | None = None
+        self._tasks = [
+            self._background.start(self._or_fail(work))
+            for work in (self._run(), watch(workers, settings), self._check_callers())
+        ]
 
     async def generate(self, request: EngineRequest, output: Any) -> Outcome:
-        """Open for the request's life. Cancelling it frees the request."""
-        if self._refusal:
-            return unavailable(self._refusal)
-        call = _Call(request.attempt, output, asyncio.get_running_loop().create_future())
-        if self._calls.setdefault(request.request_id, call) is not call:
-            return RequestError(f"the request {request.request_id} is already running")
+        """Open for the attempt's life. Cancelling it frees the request, and so does a later attempt."""
+        while earlier := self._calls.get(request.request_id):
+            if earlier.request.attempt >= request.attempt:
+                return RequestError(f"the request {request.request_id} is already running")
+            self._end(request.request_id, Setback("a later attempt took its place", "declined"))
+            await earlier.freed.wait()
+        if self.failure:
+            return Setback(self.failure, "declined")
+        call = self._calls[request.request_id] = _Call(
+            request, output, asyncio.get_running_loop().create_future()
+        )
         try:
             async with AsyncExitStack() as held:
                 if request.grammar_key is not None or request.images:
-                    await self._until_ended(call, self._hold(request, held))
+                    await self._until_ended(call, self._hold(call, held))
                 if not call.outcome.done():
                     self._schedule(request, held)
                 return await call.outcome
         finally:
             del self._calls[request.request_id]
+            call.freed.set()
 
     async def _until_ended(self, call: _Call, work: Coroutine[Any, Any, None]) -> None:
         """Do the work, unless the call is ended first, as it is when the engine stops."""
@@ -83,8 +91,9 @@ class StepLoop:
             with suppress(asyncio.CancelledError):
                 await task
 
-    async def _hold(self, request: EngineRequest, held: AsyncExitStack) -> None:
+    async def _hold(self, call: _Call, held: AsyncExitStack) -> None:
         """Have the workers hold the request's grammar and images, or end it."""
+        request = call.request
         try:
             if (key := request.grammar_key) is not None:
                 if request.grammar is not None:
@@ -92,9 +101,13 @@ class StepLoop:
                 if key not in self._grammars:
                     self._end(request.request_id, GrammarWanted())
                     return
+                call.is_loading_grammar = True
                 await held.enter_async_context(self._grammars.held(key))
+                call.is_loading_grammar = False
             if request.images:
                 await held.enter_async_context(self.images.held(request.images))
+        except RayActorError as error:
+            self._fail(error)
         except RayError as error:
             self._end(
                 request.request_id, unavailable(f"the workers could not load the grammar ({brief(error)})")
@@ -111,47 +124,31 @@ class StepLoop:
         except ValueError as error:
             self._end(request.request_id, RequestError(str(error)))
         else:
-            held.callback(self._scheduler.abort, request.request_id)
+            held.callback(self._abort, request.request_id)
             self._launch()
 
-    def refuse(self, reason: str) -> int:
-        """End every open request, and every later one, with this error. Returns how many were open."""
-        self._refusal = reason
-        for request_id in self._calls:
-            self._end(request_id, unavailable(reason))
-        return len(self._calls)
+    def _abort(self, request_id: str) -> None:
+        self._scheduler.abort(request_id)
+        self._launch()  # If it was on trial, the others were waiting for it.
 
-    async def check(self) -> str | None:
-        """Why the engine cannot answer, if it cannot. A busy engine is watched by its plans' time limit."""
-        if not self._failure and not self._scheduler.in_flight:
-            if self._ping is None or self._ping.done():
-                self._ping = self._background.start(self._check_workers())
-            await asyncio.shield(self._ping)
-        return self._failure
-
-    async def _check_workers(self) -> None:
+    async def _or_fail(self, work: Coroutine[Any, Any, None]) -> None:
         try:
-            await self._workers.ping()
-        except (RayError, TimeoutError) as error:
+            await work
+        except Exception as error:
             self._fail(error)
 
     async def _run(self) -> None:
-        try:
-            while True:
-                while not self._scheduler.in_flight:
-                    self._launched.clear()
-                    await self._launched.wait()
-                passes = max(row.num_passes for row in self._scheduler.in_flight[0].rows)
-                started = time.monotonic()
-                progress = self._scheduler.commit(await self._next_result())
-                fitting = round(
-                    passes * _PLAN_SECONDS[self._workers.device] / max(time.monotonic() - started, 1e-6)
-                )
-                self._passes = max(1, min(self._max_passes, fitting, 2 * self._passes))
-                self._launch()
-                self._settle(progress)
-        except Exception as error:
-            self._fail(error)
+        now = asyncio.get_running_loop().time
+        while True:
+            while not self._scheduler.in_flight:
+                self._launched.clear()
+                await self._launched.wait()
+            passes, started = max(row.num_passes for row in self._scheduler.in_flight[0].rows), now()
+            progress = self._scheduler.commit(await self._next_result())
+            fitting = round(passes * _PLAN_SECONDS[self._workers.device] / max(now() - started, 1e-6))
+            self._passes = max(1, min(self._max_passes, fitting, 2 * self._passes))
+            self._launch()
+            self._settle(progress)
 
     async def _next_result(self) -> PlanResult:
         """A GPU worker answers each plan with the result of the one before. The last has to be asked for."""
@@ -162,9 +159,15 @@ class StepLoop:
                 return result
 
     def _launch(self) -> None:
-        while len(self._scheduler.in_flight) < self._depth and (plan := self._scheduler.plan(self._passes)):
-            self._results.append(self._background.call(self._workers.execute, plan))
-            self._launched.set()
+        scheduler = self._scheduler
+        try:
+            while not self.failure and len(scheduler.in_flight) < self._depth:
+                if not (plan := scheduler.plan(self._passes)):
+                    return
+                self._results.append(self._background.call(self._workers.execute, plan))
+                self._launched.set()
+        except Exception as error:
+            self._fail(error)
 
     def _settle(self, progress: Progress) -> None:
         by_output: dict[Any, list[Chunk]] = defaultdict(list)
@@ -180,24 +183,47 @@ class StepLoop:
         try:
             unwanted = await output.put.remote(chunks)
         except RayError as error:
-            for chunk in chunks:
-                self._end(chunk.request_id, output_actor_lost(error))
+            for request_id, call in self._calls.items():
+                if call.output == output:
+                    self._end(request_id, Setback(f"the output actor was lost ({brief(error)})", "none"))
             return
         for request_id, attempt, choice in unwanted:
-            if request_id in self._calls and self._calls[request_id].attempt == attempt:
+            if request_id in self._calls and self._calls[request_id].request.attempt == attempt:
                 self._settle(self._scheduler.stop_choice(request_id, choice))
+        if unwanted:
+            self._launch()
+
+    async def _check_callers(self) -> None:
+        """A dead ingress cancels nothing. Its output actor goes with it, which an empty message finds out."""
+        while True:
+            await asyncio.sleep(beat_s(self._settings.health_timeout_s))
+            for output in dict.fromkeys(call.output for call in self._calls.values()):
+                self._background.start(self._deliver(output, []))
 
     def _end(self, request_id: str, outcome: Outcome) -> None:
         if (call := self._calls.get(request_id)) and not call.outcome.done():
             call.outcome.set_result(outcome)
 
     def _fail(self, error: BaseException) -> None:
-        if self._failure:
+        if self.failure:
             return
-        self._failure = f"the engine's workers failed and are being replaced ({brief(error)})"
-        logger.error("The workers failed: %s", error)
-        self.refuse(self._failure)
+        self.failure = f"the engine's workers failed ({brief(error)})"
+        by_workers = isinstance(error, RayError | TimeoutError)
+        logger.error("The workers failed: %s", brief(error), exc_info=None if by_workers else error)
+        for request_id, blame in self._blame(by_workers).items():
+            self._end(request_id, Setback(self.failure, blame))
         while self._results:
             self._results.pop().close()
-        self._task.cancel()
+        for task in self._tasks:
+            task.cancel()
         self._workers.close()
+
+    def _blame(self, by_workers: bool) -> dict[str, Blame]:
+        """A request that the workers had not seen cannot have harmed them. Any can have harmed the engine."""
+        if not by_workers:
+            return dict.fromkeys(self._calls, "shared")
+        on_trial, running = self._scheduler.on_trial, self._scheduler.running.values()
+        seen = {on_trial} if on_trial else {sequence.request.request_id for sequence in running}
+        seen |= {request_id for request_id, call in self._calls.items() if call.is_loading_grammar}
+        blame: Blame = "sole" if seen == {on_trial} else "shared"
+        return {request_id: blame if request_id in seen else "none" for request_id in self._calls}

@@ -6,15 +6,15 @@ from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from seriatim.cluster.engine.fingerprint import engine_fingerprint
 from seriatim.cluster.engine.image_encoder import EncoderClient
-from seriatim.cluster.engine.placement import worker_bundle
+from seriatim.cluster.engine.placement import replicas_per_node, worker_bundle
 from seriatim.cluster.log import logger
 from seriatim.cluster.settings import Settings
-from seriatim.workers.actor import Loaded, Place, Worker
+from seriatim.workers.actor import PULSE_GROUP, Loaded, Place, Worker
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.errors import StartupError
 from seriatim.workers.grammar.compiled import CompiledGrammar
@@ -23,6 +23,7 @@ from seriatim.workers.vision.images import BadImage, ImageFile
 
 _WAIT_NOTICE_S = 20
 _GRAMMAR_POLL_S = 0.01
+_OWN_NODE_WAIT_S = 3
 
 
 class WorkerGroup:
@@ -33,22 +34,40 @@ class WorkerGroup:
     def __init__(self, config: WorkerConfig, settings: Settings) -> None:
         self._config, self._settings, self.device = config, settings, config.device
         self.embedding_bytes = 4 * config.spec.hidden_size
-        size, self._bundle = settings.tensor_parallel_size, worker_bundle(settings)
-        self._placement = placement_group([self._bundle] * size, strategy="PACK")
-        actor: Any = ray.remote(Worker)
+        self._bundle = worker_bundle(settings)
+
+    async def _reserve(self) -> PlacementGroup:
+        """On the engine's own node if they fit there, so that the loss of one node takes fewer replicas."""
+        bundles = [self._bundle] * self._settings.tensor_parallel_size
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        room = nodes.get(here["ray.io/node-id"], {})
+        if len(nodes) > 1 and all(room.get(k, 0) >= each * len(bundles) for k, each in self._bundle.items()):
+            placement: PlacementGroup = placement_group(
+                bundles, "PACK", bundle_label_selector=[here] * len(bundles)
+            )
+            if await asyncio.to_thread(placement.wait, _OWN_NODE_WAIT_S):
+                return placement
+            remove_placement_group(placement)
+        placement = placement_group(bundles, "PACK")
+        placed = asyncio.ensure_future(placement.ready())
+        while not (await asyncio.wait([placed], timeout=_WAIT_NOTICE_S))[0]:
+            logger.warning("Waiting for Ray to find %d × %s", len(bundles), self._bundle)
+        return placement
+
+    async def start(self) -> None:
+        self._placement, size = await self._reserve(), self._settings.tensor_parallel_size
+        remote: Any = ray.remote
+        actor = remote(concurrency_groups={PULSE_GROUP: 1})(Worker)
         self._workers = [
             actor.options(
                 num_cpus=self._bundle["CPU"],
                 num_gpus=self._bundle.get("GPU"),
+                allow_out_of_order_execution=False,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank),
-            ).remote(config, rank, size, settings.step_timeout_s)
+            ).remote(self._config, rank, size, self._settings.step_timeout_s)
             for rank in range(size)
         ]
-
-    async def start(self) -> None:
-        placed = asyncio.ensure_future(self._placement.ready())
-        while not (await asyncio.wait([placed], timeout=_WAIT_NOTICE_S))[0]:
-            logger.warning("Waiting for Ray to find %d × %s", len(self._workers), self._bundle)
         logger.info("Loading weights and kernels. The first start on a machine also compiles the kernels")
         places: list[Place] = await asyncio.gather(*(worker.place.remote() for worker in self._workers))
         if self._config.spec.vision and self._settings.max_images:
@@ -78,17 +97,19 @@ class WorkerGroup:
     async def _load(self, places: list[Place]) -> list[Loaded]:
         if self.device == "cuda" and len(set(places)) < len(places):
             logger.warning("Ranks share a GPU, so they talk through the host, slowly and with no CUDA graphs")
-        cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
-        neighbours = Counter(place.node for place in places)
+        cores = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
+        ranks = Counter(place.node for place in places)
+        replicas = replicas_per_node(self._settings, sum(map(bool, cores.values())), len(ranks))
 
         def load(worker: Any, place: Place) -> Any:
-            threads = self._settings.threads_per_worker or max(1, cores[place.node] // neighbours[place.node])
-            return worker.load.remote(self._placement.id.hex(), places, threads)
+            neighbours = ranks[place.node] * replicas
+            threads = self._settings.threads_per_worker or max(1, int(cores[place.node]) // neighbours)
+            return worker.load.remote(self._placement.id.hex(), places, threads, neighbours)
 
         return list(await asyncio.gather(*map(load, self._workers, places)))
 
     def execute(self, plan: Plan | None) -> Coroutine[Any, Any, PlanResult | None]:
-        """Call `Runner.execute` on every rank now. The time limit starts when the result is awaited."""
+        """Call `Runner.execute` on every rank now."""
         return self._first_answer([worker.execute.remote(plan) for worker in self._workers])
 
     async def load_grammar(self, compiled: CompiledGrammar) -> None:
@@ -118,9 +139,13 @@ class WorkerGroup:
         for worker in self._workers:
             worker.drop_images.remote(keys)
 
-    async def ping(self) -> None:
+    async def pulse(self, wait_s: float) -> int:
         if self._encoder and self._encoder.loss:
             raise self._encoder.loss
+        methods = (worker.pulse.options(concurrency_group=PULSE_GROUP) for worker in self._workers)
+        return sum(await asyncio.gather(*(method.remote(wait_s) for method in methods)))
+
+    async def ping(self) -> None:
         await self._first_answer([worker.place.remote() for worker in self._workers])
 
     def close(self) -> None:
@@ -132,10 +157,4 @@ class WorkerGroup:
 
     async def _first_answer(self, calls: Iterable[Any]) -> Any:
         """Rank 0's answer, once every rank has given one."""
-        try:
-            async with asyncio.timeout(self._settings.step_timeout_s):
-                return (await asyncio.gather(*calls))[0]
-        except TimeoutError:
-            raise TimeoutError(
-                f"no answer within step_timeout_s, {self._settings.step_timeout_s:g} s"
-            ) from None
+        return (await asyncio.gather(*calls))[0]

@@ -1,8 +1,9 @@
 """The OrderedOutput actor: a thin shell round a ReorderBuffer. Each ingress replica has one."""
 
 import asyncio
+from collections.abc import Mapping
 
-from seriatim.cluster.output.chunk import Chunk
+from seriatim.cluster.output.chunk import AttemptId, Chunk
 from seriatim.cluster.output.reorder import IntegrityError, ReorderBuffer
 
 
@@ -10,17 +11,17 @@ class OrderedOutput:
     def __init__(self) -> None:
         self._buffer = ReorderBuffer()
         self._ready: list[Chunk] = []
-        self._broken: dict[str, str] = {}
+        self._broken: dict[AttemptId, str] = {}
         self._news = asyncio.Event()
 
-    async def open(self, request_id: str, num_choices: int) -> None:
-        self._buffer.open(request_id, num_choices)
+    async def open(self, attempt: AttemptId, starts: Mapping[int, int]) -> None:
+        self._buffer.open(attempt, starts)
 
-    async def close(self, request_id: str) -> None:
-        self._buffer.close(request_id)
+    async def close(self, attempt: AttemptId) -> None:
+        self._buffer.close(attempt)
 
-    async def close_choice(self, request_id: str, choice: int) -> None:
-        self._buffer.close_choice(request_id, choice)
+    async def close_choice(self, attempt: AttemptId, choice: int) -> None:
+        self._buffer.close_choice(attempt, choice)
 
     async def put(self, chunks: list[Chunk]) -> list[tuple[str, int, int]]:
         """Take one step's chunks, and return the request, attempt and choice of each that nobody wants."""
@@ -30,15 +31,17 @@ class OrderedOutput:
                 if ready := self._buffer.put(chunk):
                     self._ready.append(ready)
             except IntegrityError as error:
-                self._broken[chunk.request_id] = f"choice {chunk.choice}: {error}"
-                self._buffer.close(chunk.request_id)
+                self._broken[chunk.attempt_id] = f"choice {chunk.choice}: {error}"
+                self._buffer.close(chunk.attempt_id)
         if self._ready or self._broken:
             self._news.set()
         return unwanted
 
-    async def take(self) -> tuple[list[Chunk], dict[str, str]]:
-        """Wait for news, then hand over all of it: chunks in order, and requests whose chunks disagreed."""
+    async def take(self, wait_s: float) -> tuple[list[Chunk], dict[AttemptId, str]]:
+        """Wait up to that long for news: chunks in order, and attempts whose chunks disagreed."""
+        timer = asyncio.get_running_loop().call_later(wait_s, self._news.set)
         await self._news.wait()
+        timer.cancel()
         self._news.clear()
         news = self._ready, self._broken
         self._ready, self._broken = [], {}

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from seriatim.workers.plan import TokenRecord
 
+AttemptId = tuple[str, int]  # A request's id, and the number of one of its attempts.
+
 
 class Chunk(NamedTuple):
     """Consecutive records of one choice. The finish rides on the choice's last record."""
@@ -15,3 +17,7 @@ class Chunk(NamedTuple):
     records: tuple[TokenRecord, ...]
     num_cached_tokens: int = 0  # How much of the prompt came from the prefix cache.
     fingerprint: str = ""  # Of the engine that computed them.
+
+    @property
+    def attempt_id(self) -> AttemptId:
+        return self.request_id, self.attempt

@@ -1,107 +1,129 @@
 """An ingress replica's end of its OrderedOutput actor."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from seriatim.cluster.background import Background
-from seriatim.cluster.errors import RequestError, brief, output_actor_lost
+from seriatim.cluster.engine.outcome import Setback
+from seriatim.cluster.engine.request import EngineRequest
+from seriatim.cluster.errors import RequestError, brief, inconsistent
 from seriatim.cluster.log import logger
 from seriatim.cluster.output.actor import OrderedOutput
-from seriatim.cluster.output.chunk import Chunk
+from seriatim.cluster.output.chunk import AttemptId, Chunk
+from seriatim.cluster.patience import beat_s, num_beats
 
 _RESTART_PAUSE_S = 0.2
+_START_S = 60  # How much longer an actor may take over its first answer.
 
 
-@dataclass
-class Inbox:
-    """One request's chunks, in order. It holds no more than the request's own max_tokens allows."""
+class Actors(Protocol):
+    def start(self) -> Any: ...
 
-    actor: Any
-    _chunks: list[Chunk] = field(default_factory=list)
-    _error: RequestError | None = None
-    _news: asyncio.Event = field(default_factory=asyncio.Event)
-
-    def put(self, chunk: Chunk) -> None:
-        self._chunks.append(chunk)
-        self._news.set()
-
-    def fail(self, error: RequestError) -> None:
-        self._error = self._error or error
-        self._news.set()
-
-    async def take(self) -> list[Chunk]:
-        """Everything that has come. An error is raised only after the chunks before it are taken."""
-        while not self._chunks:
-            if self._error:
-                raise self._error
-            self._news.clear()
-            await self._news.wait()
-        chunks, self._chunks = self._chunks, []
-        return chunks
+    def kill(self, actor: Any) -> None: ...
 
 
-class Receiver:
-    """One open call to the actor serves every request of the replica."""
-
-    def __init__(self) -> None:
-        self._inboxes: dict[str, Inbox] = {}
-        self._actor = self._new_actor()
-        self._background = Background()
-        self._background.start(self._run())
-
-    @asynccontextmanager
-    async def open(self, request_id: str, num_choices: int) -> AsyncIterator[Inbox]:
-        inbox = self._inboxes[request_id] = Inbox(self._actor)
-        opening = self._background.start(self._open(inbox, request_id, num_choices))
-        try:
-            if error := await asyncio.shield(opening):
-                raise error
-            yield inbox
-        finally:
-            del self._inboxes[request_id]
-            self._background.start(self._close(inbox, request_id, opening))
-
-    @staticmethod
-    async def _open(inbox: Inbox, request_id: str, num_choices: int) -> RequestError | None:
-        try:
-            await inbox.actor.open.remote(request_id, num_choices)
-        except RayError as error:
-            return output_actor_lost(error)
-        return None
-
-    @staticmethod
-    async def _close(inbox: Inbox, request_id: str, opening: asyncio.Task[RequestError | None]) -> None:
-        # An async actor may reorder calls, and a close that overtook its open would leak the id.
-        await opening
-        inbox.actor.close.remote(request_id)
-
-    @staticmethod
-    def _new_actor() -> Any:
+class RayActors:
+    def start(self) -> Any:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         actor: Any = ray.remote(OrderedOutput)
         return actor.options(num_cpus=0, scheduling_strategy=here).remote()
 
-    async def _run(self) -> None:
+    def kill(self, actor: Any) -> None:
+        ray.kill(actor)
+
+
+@dataclass(frozen=True)
+class Line:
+    """One attempt's place at an output actor. Send the attempt once `opened` is done."""
+
+    id: AttemptId
+    actor: Any
+    opened: asyncio.Task[None]
+    put: Callable[[Chunk], None]
+    end: Callable[[Setback | RequestError], None]
+
+
+class Receiver:
+    """One open call to the actor serves every request of the replica. Make it outside any request."""
+
+    def __init__(self, actors: Actors, timeout_s: float) -> None:
+        self._actors, self._timeout_s = actors, timeout_s
+        self._lines: dict[AttemptId, Line] = {}
+        self._background = Background()
+        self._start()
+        self._background.start(self._watch())
+
+    @contextmanager
+    def line(
+        self,
+        request: EngineRequest,
+        put: Callable[[Chunk], None],
+        end: Callable[[Setback | RequestError], None],
+    ) -> Iterator[Line]:
+        """`put` gets the attempt's chunks in order, and `end` hears if no more can come."""
+        attempt = request.request_id, request.attempt
+        starts = {i: choice.num_records for i, choice in enumerate(request.choices) if choice.needs_model}
+        opened = self._background.start(self._tell(self._actor, "open", attempt, starts))
+        line = self._lines[attempt] = Line(attempt, self._actor, opened, put, end)
+        try:
+            yield line
+        finally:
+            del self._lines[attempt]
+            self._background.start(self._tell_once_open(line, "close"))
+
+    def close_choice(self, line: Line, choice: int) -> None:
+        self._background.start(self._tell_once_open(line, "close_choice", choice))
+
+    async def _tell_once_open(self, line: Line, method: str, *arguments: Any) -> None:
+        # An async actor may reorder calls, and a close that overtook its open would leak the id.
+        await asyncio.shield(line.opened)
+        await self._tell(line.actor, method, line.id, *arguments)
+
+    async def _tell(self, actor: Any, method: str, *arguments: Any) -> None:
+        try:
+            await getattr(actor, method).remote(*arguments)
+        except RayError as error:
+            self._replace(actor, brief(error))
+
+    def _start(self, pause_s: float = 0) -> None:
+        self._actor, self._silent_beats = self._actors.start(), -num_beats(_START_S, self._timeout_s)
+        self._taking = self._background.start(self._take(self._actor, pause_s))
+
+    def _replace(self, actor: Any, cause: str) -> None:
+        if actor is self._actor:
+            logger.error("Replacing the output actor: %s", cause)
+            self._actors.kill(actor)
+            self._taking.cancel()
+            self._start(_RESTART_PAUSE_S)
+            for line in self._lines.values():
+                line.end(Setback(f"the output actor was lost ({cause})", "none"))
+
+    async def _take(self, actor: Any, pause_s: float) -> None:
+        await asyncio.sleep(pause_s)
         while True:
             try:
-                chunks, broken = await self._actor.take.remote()
+                chunks, broken = await actor.take.remote(beat_s(self._timeout_s))
             except RayError as error:
-                logger.error("Replacing the output actor: %s", brief(error))
-                for waiting in self._inboxes.values():
-                    waiting.fail(output_actor_lost(error))
-                self._actor = self._new_actor()
-                await asyncio.sleep(_RESTART_PAUSE_S)
-                continue
+                self._replace(actor, brief(error))
+                return
+            self._silent_beats = 0
             for chunk in chunks:
-                if inbox := self._inboxes.get(chunk.request_id):
-                    inbox.put(chunk)
-            for request_id, reason in broken.items():
-                if inbox := self._inboxes.get(request_id):
-                    inbox.fail(RequestError(f"the engine's output is inconsistent: {reason}", status=500))
+                if line := self._lines.get(chunk.attempt_id):
+                    line.put(chunk)
+            for attempt, reason in broken.items():
+                if line := self._lines.get(attempt):
+                    line.end(inconsistent(reason))
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(beat_s(self._timeout_s))
+            self._silent_beats += 1
+            if self._silent_beats > num_beats(self._timeout_s, self._timeout_s):
+                self._replace(self._actor, f"no sign of life within health_timeout_s, {self._timeout_s:g} s")

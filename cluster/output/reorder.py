@@ -1,8 +1,9 @@
 """Merging chunks, in whatever order and grouping they come, into one gapless log per choice."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from seriatim.cluster.output.chunk import Chunk
+from seriatim.cluster.output.chunk import AttemptId, Chunk
 from seriatim.workers.plan import TokenRecord
 
 
@@ -10,59 +11,66 @@ class IntegrityError(Exception):
     """Two chunks disagree, so the stream cannot be trusted."""
 
 
+def check_repeat(position: int, known: TokenRecord, record: TokenRecord) -> None:
+    # repr tells apart what == does not: the two zeros.
+    if known is not record and repr(known) != repr(record):
+        raise IntegrityError(f"record {position} came twice with different contents")
+
+
 @dataclass
 class _Log:
+    first: int  # The position at which this attempt starts.
     released: list[TokenRecord] = field(default_factory=list)
     early: dict[int, TokenRecord] = field(default_factory=dict)  # Past a gap.
 
+    @property
+    def end(self) -> int:
+        return self.first + len(self.released)
+
     def add(self, position: int, record: TokenRecord) -> None:
+        if position < self.first:
+            raise IntegrityError(f"record {position} came, and the attempt starts at {self.first}")
+        is_released = position < self.end
         known = (
-            self.released[position]
-            if position < len(self.released)
-            else self.early.setdefault(position, record)
+            self.released[position - self.first] if is_released else self.early.setdefault(position, record)
         )
-        # repr tells apart what == does not: the two zeros.
-        if known is not record and repr(known) != repr(record):
-            raise IntegrityError(f"record {position} came twice with different contents")
+        check_repeat(position, known, record)
 
     def release(self) -> tuple[TokenRecord, ...]:
-        start = len(self.released)
-        while len(self.released) in self.early:
+        count = len(self.released)
+        while self.end in self.early:
             if self.released and self.released[-1].is_last:
-                raise IntegrityError(f"record {len(self.released)} came after the finish")
-            self.released.append(self.early.pop(len(self.released)))
-        return tuple(self.released[start:])
+                raise IntegrityError(f"record {self.end} came after the finish")
+            self.released.append(self.early.pop(self.end))
+        return tuple(self.released[count:])
 
 
 class ReorderBuffer:
     def __init__(self) -> None:
-        self._attempts: dict[str, int] = {}
-        self._logs: dict[str, dict[int, _Log]] = {}
+        self._logs: dict[AttemptId, dict[int, _Log]] = {}
 
-    def open(self, request_id: str, num_choices: int, attempt: int = 0) -> None:
-        """Opening an id again, for a later attempt, keeps its logs."""
-        self._attempts[request_id] = attempt
-        self._logs.setdefault(request_id, {choice: _Log() for choice in range(num_choices)})
+    def __len__(self) -> int:
+        return len(self._logs)
 
-    def close(self, request_id: str) -> None:
-        self._attempts.pop(request_id, None)
-        self._logs.pop(request_id, None)
+    def open(self, attempt: AttemptId, starts: Mapping[int, int]) -> None:
+        """`starts` has each wanted choice's first position."""
+        self._logs[attempt] = {choice: _Log(start) for choice, start in starts.items()}
 
-    def close_choice(self, request_id: str, choice: int) -> None:
-        self._logs.get(request_id, {}).pop(choice, None)
+    def close(self, attempt: AttemptId) -> None:
+        self._logs.pop(attempt, None)
+
+    def close_choice(self, attempt: AttemptId, choice: int) -> None:
+        self._logs.get(attempt, {}).pop(choice, None)
 
     def wants(self, chunk: Chunk) -> bool:
-        return (
-            self._attempts.get(chunk.request_id) == chunk.attempt
-            and chunk.choice in self._logs[chunk.request_id]
-        )
+        return chunk.choice in self._logs.get(chunk.attempt_id, ())
 
     def put(self, chunk: Chunk) -> Chunk | None:
         """The records that this chunk makes ready, which may be none, or more than its own."""
         if not self.wants(chunk):
             return None
-        log = self._logs[chunk.request_id][chunk.choice]
+        log = self._logs[chunk.attempt_id][chunk.choice]
         for position, record in enumerate(chunk.records, chunk.start):
             log.add(position, record)
-        start, ready = len(log.released), log.release()
+        start, ready = log.end, log.release()
         return chunk._replace(start=start, records=ready) if ready else None

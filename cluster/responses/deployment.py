@@ -1,7 +1,7 @@
 """The ResponseStore deployment. It is no ingress replica's child, so it outlives them all."""
 
-from seriatim.cluster.private_ray import keep_replica_on_loopback
 from seriatim.cluster.responses.store import Store
+from seriatim.cluster.serve_internals import keep_replica_on_loopback
 from seriatim.cluster.settings import Settings
 
 

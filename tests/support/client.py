@@ -70,7 +70,7 @@ def _merge(total, part):
             total[key] = total[key] + value
 
 
-def _collected(response):
+def collected(response):
     is_chunks = not response.url.path.endswith(RESPONSES)
     return collect(events_of(response)) if is_chunks else final_of(events_in(response))
 
@@ -81,6 +81,8 @@ def text_of(reply, index=0):
 
 
 class Client:
+    headers = None
+
     def __init__(self, url="http://in-process", app=None):
         self.url, self._app = url, app
 
@@ -88,7 +90,13 @@ class Client:
         transport = httpx.ASGITransport(self._app) if self._app else None
         limits = httpx.Limits(max_connections=None)
         return httpx.AsyncClient(
-            base_url=self.url, transport=transport, timeout=120, limits=limits, trust_env=False, verify=False
+            base_url=self.url,
+            headers=self.headers,
+            transport=transport,
+            timeout=120,
+            limits=limits,
+            trust_env=False,
+            verify=False,
         )
 
     def request(self, method, path, **options):
@@ -130,4 +138,4 @@ class Client:
         responses = asyncio.run(send_all())
         for response in responses:
             assert response.status_code == 200, response.text
-        return [_collected(r) if stream else strict_json(r.text) for r in responses]
+        return [collected(r) if stream else strict_json(r.text) for r in responses]

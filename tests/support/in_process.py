@@ -10,6 +10,8 @@ from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.service import Service
 from seriatim.cluster.checkpoint import open_checkpoint
 from seriatim.cluster.engine.local import LocalEngine
+from seriatim.cluster.engine.outcome import Setback
+from seriatim.cluster.failover import Failover
 from seriatim.cluster.output.chunk import Chunk
 from seriatim.cluster.responses.store import Store
 from seriatim.cluster.settings import Settings
@@ -77,8 +79,39 @@ class ModelSource:
             for chunk in progress.chunks:
                 self._chunks.setdefault(chunk.request_id, []).append(chunk)
 
-    async def failure(self):
-        return None
+    def health(self):
+        return {}
+
+
+class HoppingSource:
+    """Two engines, each of which fails a request as soon as it has made a few new records."""
+
+    def __init__(self, model, **settings):
+        layouts = [{"max_num_batched_tokens": 37, "block_size": 5}, {"enable_prefix_caching": False}]
+        self._engines = [
+            local_engine(Settings(model=str(model), max_decode_steps=2, **settings, **each))
+            for each in layouts
+        ]
+        self.num_hops = 0
+
+    async def events(self, reply):
+        failover, events = Failover(reply.request, max_failovers=1000), reply.start()
+        reply.fingerprint = self._engines[0].fingerprint
+        while reply.open_choices and not reply.error:
+            engine, num_new = self._engines[failover.attempt % 2], 0
+            engine.add(failover.resubmission())
+            while reply.open_choices and num_new < 2 + failover.attempt:
+                for chunk in filter(None, map(failover.accept, engine.step().chunks)):
+                    events += reply.feed(chunk)
+                    num_new += len(chunk.records)
+                for choice in set(failover.open_choices) - reply.open_choices:
+                    del failover.open_choices[choice]
+            engine.scheduler.abort(reply.request.request_id)
+            failover.retry(Setback("it is time to hop", "shared"))
+            self.num_hops += bool(reply.open_choices)
+        if reply.error:
+            raise reply.error
+        yield events
 
 
 class ScriptedSource:
@@ -111,8 +144,8 @@ class ScriptedSource:
                 return [*records[:-1], records[-1]._replace(finish="stop")]
         return records if self.error else [*records[:-1], records[-1]._replace(finish="length")]
 
-    async def failure(self):
-        return None
+    def health(self):
+        return {}
 
 
 class InProcess(Client):
@@ -123,10 +156,10 @@ class InProcess(Client):
             (tuple(self.model.vocabulary.pieces), self.model.vocab_limit, settings.grammar_timeout_s),
             self.model.grammars,
         )
-        self.now, service = 0.0, Service(self.model, self.source)
+        self.now, self.service = 0.0, Service(self.model, self.source)
         self.store = Store(settings.response_store_bytes, settings.response_store_ttl_s, lambda: self.now)
-        responses = ResponsesService(service, lambda name, *given: getattr(self.store, name)(*given))
-        super().__init__(app=build_routes(service, responses))
+        responses = ResponsesService(self.service, lambda name, *given: getattr(self.store, name)(*given))
+        super().__init__(app=build_routes(self.service, responses))
 
     def num_preemptions(self):
         return self.source.engine.scheduler.num_preemptions

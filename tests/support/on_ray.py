@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import ray
 from ray import serve
 
 from seriatim.cluster import build_app
@@ -60,10 +61,16 @@ def is_gone(process):
         return True
 
 
+def num_ready(client):
+    response = client.get("/health")
+    return response.json()["ready_engines"] if response.status_code == 200 else 0
+
+
 def last_event_after(client, harm):
     """How a long stream ends, when `harm` is done in the middle of it."""
     body = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True, "n": 100, "stream": True}
-    with httpx.stream("POST", client.url + COMPLETIONS, json=body, timeout=120, trust_env=False) as response:
+    options = {"headers": client.headers, "timeout": 120, "trust_env": False}
+    with httpx.stream("POST", client.url + COMPLETIONS, json=body, **options) as response:
         lines = filter(None, response.iter_lines())
         assert "choices" in next(lines)
         harm()
@@ -72,22 +79,67 @@ def last_event_after(client, harm):
     return strict_json(last.removeprefix("data: "))
 
 
+@contextlib.contextmanager
+def second_node(address, folder):
+    """Another raylet on this machine, as quiet as the first. Use it inside `local_ray`."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    env = os.environ | {"HOME": str(folder), "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
+    assert env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == env["RAY_USAGE_STATS_ENABLED"] == "0"
+    command = [
+        BIN / "ray",
+        "start",
+        "--block",
+        "--address",
+        address,
+        "--num-cpus=1",
+        '--resources={"TPU": 0}',
+    ]
+    with (folder / "node.log").open("w") as log:
+        process = subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
+
+    def count():
+        return sum(node["Alive"] for node in ray.nodes())
+
+    try:
+        wait_until(lambda: count() == 2, "the node has joined")
+        yield psutil.Process(process.pid)
+    finally:
+        signal_all(psutil.Process(process.pid), "kill")
+        process.wait()
+        wait_until(lambda: count() == 1, "Ray knows that the node is gone")
+
+
+def signal_all(root, how):
+    for process in [*root.children(recursive=True), root]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            getattr(process, how)()
+
+
 class App(Client):
     def __init__(self, cluster, name, model, **settings):
         super().__init__(f"{cluster.url}/{name}")
         self.name = name
-        app = build_app({"model": str(model), "served_model_name": "tiny", "device": "cpu", **settings})
-        self.handle = serve.run(
-            app, name=name, route_prefix=f"/{name}", logging_config={"log_level": "WARNING"}
-        )
+        self.headers = {"Authorization": f"Bearer {settings['api_key']}"} if "api_key" in settings else None
+        self.deploy(model, **settings)
         self._engine = serve.get_deployment_handle("Engine", name)
         self.wait_until_healthy()
+
+    def deploy(self, model, **settings):
+        app = build_app({"model": str(model), "served_model_name": "tiny", "device": "cpu", **settings})
+        self.handle = serve.run(
+            app, name=self.name, route_prefix=f"/{self.name}", logging_config={"log_level": "WARNING"}
+        )
 
     def wait_until_healthy(self):
         wait_until(lambda: self.get("/health").status_code == 200, "the application is healthy")
 
     def status(self):
         return self._engine.status.remote().result()
+
+    def statuses(self):
+        """Of the engines that answer."""
+        answers = self._engine.broadcast("status").results(timeout_s=5, return_exceptions=True)
+        return {each.name: each for each in answers if not isinstance(each, BaseException)}
 
     def num_preemptions(self):
         return self.status().num_preemptions

@@ -1,47 +1,114 @@
-"""When a process dies or freezes, a stream ends with an explicit error and the server comes back."""
+"""Two engines on two Ray nodes. Whatever dies or freezes, every stream equals its undisturbed run."""
 
+import contextlib
+
+import httpx
 import pytest
 
-from tests.support.on_ray import App, descendants, is_gone, last_event_after, wait_until
+from tests.support.client import Client
+from tests.support.load import LIMITS, Load, undisturbed
+from tests.support.on_ray import (
+    App,
+    descendants,
+    is_gone,
+    num_ready,
+    second_node,
+    signal_all,
+    wait_until,
+)
 
-PROBE = {"prompt": [5], "seed": 1, "logprobs": 1}
+ENGINE, INGRESS = (f"ray::ServeReplica:failing:{name}" for name in ("Engine", "Ingress"))
+ENDLESS = {"prompt": [5], "max_tokens": 600, "ignore_eos": True, "n": 1000, "stream": True}
+KEY = "a key with spaces"
 
 
 @pytest.fixture(scope="module")
-def app(cluster, tiny):
+def node(cluster, tmp_path_factory):
     wait_until(lambda: not descendants("ray::Worker"), "earlier tests' workers are gone")
-    with App(cluster, "failing", tiny, tensor_parallel_size=2, max_num_seqs=4, step_timeout_s=10) as deployed:
+    with second_node(cluster.address, tmp_path_factory.mktemp("node")) as process:
+        yield process
+
+
+@pytest.fixture(scope="module")
+def app(cluster, node, tiny):
+    settings = {
+        "data_parallel_size": 2,
+        "threads_per_worker": 1,
+        "health_timeout_s": 6,
+        "shutdown_timeout": 2,
+    }
+    with App(cluster, "failing", tiny, api_key=KEY, max_num_seqs=32, **LIMITS, **settings) as deployed:
         yield deployed
 
 
-def check_recovery(app, workers, expected):
-    wait_until(lambda: all(map(is_gone, workers)), "every rank is gone")
-    app.wait_until_healthy()
-    assert app.ask(PROBE)["choices"] == expected
+@contextlib.contextmanager
+def surviving(app, tiny):
+    """The block does its harm under load. Some stream has to have been taken up in its middle."""
+    wait_until(lambda: num_ready(app) == 2, "both engines are ready")
+    before = {name: status.num_resumed for name, status in app.statuses().items()}
+    with Load(app, undisturbed(tiny)) as load:
+        wait_until(lambda: all(each.num_running > 1 for each in app.statuses().values()), "both are busy")
+        yield
+    assert set(load.outcomes) == {"whole"}
+    assert any(status.num_resumed > before.get(name, 0) for name, status in app.statuses().items())
 
 
-def test_health_fails_when_an_idle_worker_dies(app):
-    workers, expected = descendants("ray::Worker"), app.ask(PROBE)["choices"]
-    workers[1].kill()
-    wait_until(lambda: is_gone(workers[1]), "it is dead")
-    assert app.get("/health").status_code == 503
-    check_recovery(app, workers, expected)
+def test_each_node_has_an_engine_and_its_worker(app, node):
+    assert [len(descendants(title, node.pid)) for title in (ENGINE, "ray::Worker", INGRESS)] == [1, 1, 0]
+    assert app.get("/health").json() == {"ready_engines": 2, "unready_engines": 0}
+
+
+def test_the_key_guards_every_route_under_a_prefix_but_health(app):
+    stranger = Client(app.url)
+    assert [stranger.get(path).status_code for path in ("/health", "/v1/models", "/docs")] == [200, 401, 401]
+    assert app.get("/v1/models").status_code == 200
+
+
+def test_a_prompt_goes_back_to_the_engine_that_holds_it(app):
+    before = {name: status.num_prompts for name, status in app.statuses().items()}
+    for turn in range(3):
+        for first in (7, 8, 9):  # An odd number, which taking turns would spread over both.
+            usage = app.ask({"prompt": [first] * 200 + [turn + 3], "max_tokens": 1})["usage"]
+            assert usage["prompt_tokens_details"]["cached_tokens"] == (192 if turn else 0)
+    assert sorted(status.num_prompts - before[name] for name, status in app.statuses().items()) == [3, 6]
 
 
 @pytest.mark.parametrize(
     ("title", "harm"),
-    [("Worker", "kill"), ("Worker", "suspend"), ("ServeReplica:failing:Engine", "kill")],
+    [
+        ("ray::OrderedOutput", "kill"),
+        pytest.param("ray::OrderedOutput", "suspend", marks=pytest.mark.long),
+        ("ray::Worker", "kill"),
+        ("ray::Worker", "suspend"),
+        (ENGINE, "kill"),
+        pytest.param(ENGINE, "suspend", marks=pytest.mark.long),
+    ],
 )
-def test_a_stream_ends_with_an_error_and_every_rank_is_replaced(app, title, harm):
-    workers, expected = descendants("ray::Worker"), app.ask(PROBE)["choices"]
-    event = last_event_after(app, getattr(descendants(f"ray::{title}")[-1], harm))
-    assert event["error"]["code"] == "engine_unavailable"
-    assert "Traceback" not in event["error"]["message"]
-    check_recovery(app, workers, expected)
+def test_streams_survive_the_loss_of_a_process(app, tiny, title, harm):
+    with surviving(app, tiny):
+        victim = descendants(title)[0]
+        getattr(victim, harm)()
+    wait_until(lambda: is_gone(victim), "it has been ended")
 
 
-def test_every_token_passes_through_an_output_actor_which_is_replaced_if_it_dies(app):
-    (actor,), expected = descendants("ray::OrderedOutput"), app.ask(PROBE)["choices"]
-    assert "output actor" in last_event_after(app, actor.kill)["error"]["message"]
-    wait_until(lambda: app.status().num_running == 0, "the engine has let go")
-    assert app.ask(PROBE)["choices"] == expected
+def test_a_dead_ingress_frees_its_running_and_queued_work(app):
+    wait_until(lambda: num_ready(app) == 2, "both engines are ready")
+    options = {"json": ENDLESS, "headers": app.headers, "trust_env": False, "timeout": 60}
+    with httpx.stream("POST", f"{app.url}/v1/completions", **options) as response:
+        assert any(status.num_waiting for status in app.statuses().values())
+        descendants(INGRESS)[0].kill()
+        with pytest.raises(httpx.RemoteProtocolError):  # It must not look like a stream's end.
+            response.read()
+
+    def load():
+        return [
+            (each.num_running, each.num_waiting, each.num_used_blocks) for each in app.statuses().values()
+        ]
+
+    wait_until(lambda: load() == [(0, 0, 0)] * 2, "the engines have let go", 30)
+
+
+def test_streams_survive_the_loss_of_a_node(app, tiny, node):
+    with surviving(app, tiny):
+        assert descendants("ray::Worker", node.pid)
+        signal_all(node, "kill")

@@ -7,7 +7,7 @@ from seriatim.cluster.engine.request import Choice, EngineRequest
 from seriatim.workers.params import SamplingParams
 from tests.support import dialects, simulated_gpu
 from tests.support.client import user
-from tests.support.in_process import InProcess
+from tests.support.in_process import HoppingSource, InProcess
 from tests.support.on_ray import App, Server, listeners, users_environment
 from tests.system import matrix
 
@@ -80,6 +80,18 @@ def test_every_request_preempted_again_and_again(checkpoint, family, caching):
     engine.step = step_and_preempt
     assert matrix.alone(api, requests) == expected(model)
     assert len(seen) >= len(requests)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2.5-vl"])
+def test_every_request_failed_over_again_and_again(checkpoint, family):
+    """Each moves between two unlike engines every few records, in a scored prompt and in its output."""
+    model = checkpoint(family)
+    requests, expected = (
+        (matrix.REQUESTS, baseline) if family == "llama" else (matrix.IMAGE_REQUESTS, image_baseline)
+    )
+    source = HoppingSource(model, **matrix.SHARED)
+    assert matrix.alone(InProcess(model, source, **matrix.SHARED), requests) == expected(model)
+    assert source.num_hops > 3 * len(requests)
 
 
 @pytest.mark.parametrize(
@@ -208,6 +220,11 @@ def test_reasoning_calls_and_responses_join_the_matrix(checkpoint, dialect):
         replies = tight.ask_together([*bodies, *matrix.CROWD], stream)
         assert list(map(matrix.essence, replies[: len(bodies)])) == list(map(matrix.essence, expected))
     assert tight.num_preemptions()
+    model = checkpoint("llama", tokenizer)
+    hopping = InProcess(model, HoppingSource(model, max_model_len=640), max_model_len=640, **parsers)
+    assert list(map(matrix.essence, hopping.ask_together(bodies, True))) == list(
+        map(matrix.essence, expected)
+    )
 
 
 def test_chat_and_completions_agree_on_the_same_tokens(api):

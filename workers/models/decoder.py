@@ -76,6 +76,7 @@ class Decoder:
             self._blocks[Mlp] = MlpBlock(sharding, rank, tokens, kernels)
         if spec.experts:
             self._blocks[Experts] = ExpertBlock(spec.experts, sharding, rank, tokens, kernels)
+        self.num_layers_run = 0  # Another thread reads it, to see that a long pass is advancing.
         self._picked = buffer(spec.hidden_size, config.max_num_seqs)
         self._logits = ColumnBuffer(sharding.vocab, rank, config.max_num_seqs, torch.float32, kernels.device)
 
@@ -116,6 +117,7 @@ class Decoder:
 
             kernels.add_rms_norm(residual, delta.gather(ranks), layer.mlp_norm, eps, x, gain)
             pending = feed_forward[type(layer.mlp)](layer.mlp)
+            self.num_layers_run += 1
         kernels.add_rms_norm(residual, pending, self._last_norm, eps, x, gain)
 
     def logits(self, rows: Tensor, ranks: Communicator) -> Tensor:

@@ -11,65 +11,14 @@ from seriatim.cluster.engine.request import Choice, EngineRequest
 from seriatim.cluster.engine.scheduler import Scheduler
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.params import SamplingParams
-from seriatim.workers.plan import NULL_BLOCK, PlanResult
-from seriatim.workers.seats import Seated
-
-VOCAB = 13
-
-
-def next_token(context, noise):
-    return hash((*context, noise)) % VOCAB
-
-
-def solo(choice):
-    tokens = list(choice.prompt)
-    for _ in range(choice.params.max_tokens):
-        tokens.append(next_token(tokens, choice.noise))
-        if choice.params.stops_at(tokens[-1]):
-            break
-    return tokens[choice.params.first_record(len(choice.prompt)) :]
-
-
-class FakeWorker:
-    def __init__(self, config):
-        self.config, self.seats, self.cache = config, {}, {}
-
-    def execute(self, plan):
-        assert sum(row.num_tokens for row in plan.rows) <= self.config.max_num_batched_tokens
-        for a in plan.admissions:
-            assert a.seat < self.config.max_num_seqs
-            seated = Seated(a, a.params, list(a.tokens), a.num_computed, a.num_computed, a.next_record, None)
-            self.seats[a.seat] = seated, [[] for _ in self.config.spec.table_windows]
-        for row in plan.rows:
-            seated, tables = self.seats[row.seat]
-            assert (seated.admission.sequence, seated.admission.epoch) == (row.sequence, row.epoch)
-            for table, new in zip(tables, row.new_blocks, strict=True):
-                table += new
-            for _ in range(row.num_slots):
-                if not seated.finished:
-                    self.compute_one(seated, tables)
-        return PlanResult(plan.number, tuple(self.seats[row.seat][0].take_result() for row in plan.rows))
-
-    def compute_one(self, seated, tables):
-        """A slot holds what real keys and values depend on: the kind of layer, and every token so far."""
-        size, position = self.config.block_size, seated.num_computed
-        context = seated.tokens[: position + 1]
-        for table, window in zip(tables, self.config.spec.table_windows, strict=True):
-            assert table[position // size] != NULL_BLOCK
-            self.cache[table[position // size], position % size] = window, context
-            for seen in range(position + 1)[-(window or 0) :]:
-                assert self.cache[table[seen // size], seen % size] == (window, context[: seen + 1])
-        seated.num_computed += 1
-        if seated.num_computed == seated.next_record:
-            known = seated.tokens[position + 1 : position + 2]
-            seated.report(known[0] if known else next_token(context, seated.admission.choice), None, None, ())
+from tests.simulator.model import VOCAB, FakeRunner, solo
 
 
 def make(num_blocks=100, caching=True, windows=(None,), spare=None, **settings):
     spec = SimpleNamespace(vocab_size=VOCAB, table_windows=windows, vision=None)
     config = WorkerConfig(None, spec, "float32", 40, **{"block_size": 4, **settings})
     num_blocks = num_blocks if spare is None else config.min_cache_blocks + spare
-    return Scheduler(config, num_blocks, "fp", caching), FakeWorker(config)
+    return Scheduler(config, num_blocks, "fp", caching), FakeRunner(config)
 
 
 def request(name, prompt, max_tokens=4, salt=None, **params):
@@ -95,7 +44,9 @@ def random_request(draw, name):
     )
     plain = replace(params, prompt_logprobs=None) if draw.random() < 0.7 else params
     choices = (Choice(prompt, plain if noise else params, noise) for noise in range(draw.randint(1, 4)))
-    return EngineRequest(name, tuple(choices))
+    return EngineRequest(
+        name, tuple(choices), priority=draw.choice([0, 0, 0, -1, 1]), is_suspect=draw.random() < 0.1
+    )
 
 
 def simulate(seed):
@@ -135,8 +86,8 @@ def simulate(seed):
 
     assert (scheduler.pool.num_free, len(scheduler.running), len(scheduler.waiting)) == (num_blocks, 0, 0)
     for (name, index), records in logs.items():
-        expected = solo(requests[name].choices[index])
-        assert [record.token_id for record in records] == expected[: len(records)]
+        expected = solo(requests[name].choices[index], windows)
+        assert records == expected[: len(records)]
         assert name in aborted or finished[name][index] == len(records)
         if name not in aborted and (name, index) not in cut:
             ends = [record.finish is not None for record in records]
@@ -209,6 +160,44 @@ def test_a_hit_falls_back_to_where_the_whole_window_is_still_cached():
     assert [cached_after_losing(*lost) for lost in losses] == [32, 32, 28, 24, 8, 0]
 
 
+def order_of_ends(scheduler, worker):
+    return [chunk.request_id for chunk in drain(scheduler, worker) if chunk.records[-1].is_last]
+
+
+def test_the_queue_goes_by_priority_then_resumed_requests_then_arrival():
+    scheduler, worker = make(max_num_seqs=1)
+    for name, priority in [("late", 5), ("first", 0), ("second", 0), ("resumed", 0), ("urgent", -1)]:
+        scheduler.add(replace(request(name, [1]), priority=priority, is_resumed=name == "resumed"))
+    assert [scheduler.waiting.count_ahead_of(priority) for priority in (-2, 0, 5)] == [0, 4, 5]
+    assert order_of_ends(scheduler, worker) == ["urgent", "resumed", "first", "second", "late"]
+
+
+@pytest.mark.parametrize(
+    ("limits", "preemptions"),
+    [({"max_num_seqs": 1}, 1), ({"spare": 0}, 1), ({"max_num_batched_tokens": 2}, 0)],
+)
+def test_an_urgent_request_takes_a_seat_blocks_or_the_budget_from_a_running_one(limits, preemptions):
+    scheduler, worker = make(**limits)
+    scheduler.add(request("running", [1] * 30))
+    scheduler.commit(worker.execute(scheduler.plan()))
+    scheduler.add(replace(request("urgent", [2] * 20), priority=-1))
+    assert order_of_ends(scheduler, worker) == ["urgent", "running"]
+    assert scheduler.num_preemptions == preemptions
+
+
+def test_suspects_run_alone_for_a_while_and_the_others_get_as_many_plans_between():
+    scheduler, worker = make()
+    scheduler.add(request("plain", [1], 39))
+    scheduler.commit(worker.execute(scheduler.plan()))
+    for name in ("a", "b"):
+        scheduler.add(replace(request(name, [2], 39), is_suspect=True))
+    turns = []
+    while plan := scheduler.plan():
+        turns.append((scheduler.on_trial, len(plan.rows)))
+        scheduler.commit(worker.execute(plan))
+    assert turns[:49] == [("a", 1)] * 16 + [(None, 2)] * 16 + [("b", 1)] * 16 + [(None, 3)]
+
+
 def test_a_first_token_is_never_held_for_further_passes():
     scheduler, _ = make()
     scheduler.add(request("a", [1], max_tokens=30))
@@ -231,11 +220,15 @@ def test_a_first_token_is_never_held_for_further_passes():
         request("r", [1], logprobs=VOCAB + 1),
         request("r", [1], logit_bias=((VOCAB, 1.0),)),
         request("r", [1], bad_words=((),)),
+        *(
+            EngineRequest("r", (Choice((1,), SamplingParams(4), num_records=count, output=output),))
+            for count, output in [(4, (1,) * 4), (2, (1,)), (0, (1,)), (-1, ()), (1, (VOCAB,))]
+        ),
     ],
 )
 def test_the_engine_checks_a_request_whoever_made_it(bad):
     scheduler, _ = make()
-    with pytest.raises(ValueError, match=r"prompt|must be|holds|no token"):
+    with pytest.raises(ValueError, match=r"prompt|must be|holds|no token|resumed"):
         scheduler.add(bad)
     assert scheduler.plan() is None
 

@@ -24,7 +24,7 @@ def chunk(start, *tokens, attempt=0, request_id="r"):
 @pytest.fixture
 def buffer():
     opened = ReorderBuffer()
-    opened.open("r", 1)
+    opened.open(("r", 0), {0: 0})
     return opened
 
 
@@ -50,30 +50,35 @@ def test_a_record_after_the_finish_is_an_error(buffer):
 
 def test_chunks_of_an_older_attempt_or_a_closed_id_are_dropped(buffer):
     buffer.put(chunk(0, 10))
-    buffer.open("r", 1, attempt=1)
+    buffer.close(("r", 0))
+    buffer.open(("r", 1), {0: 1})
     assert buffer.put(chunk(1, 99)) is None
     assert buffer.put(chunk(0, 99, attempt=1, request_id="never opened")) is None
-    assert buffer.put(chunk(0, 10, 11, attempt=1)) == chunk(1, 11, attempt=1)
-    buffer.close("r")
-    assert buffer.put(chunk(2, 12, attempt=1)) is None
+    assert buffer.put(chunk(1, 11, attempt=1)) == chunk(1, 11, attempt=1)
+    with pytest.raises(IntegrityError, match="starts at 1"):
+        buffer.put(chunk(0, 10, attempt=1))
 
 
 def test_the_actor_reports_unwanted_choices_and_a_broken_request_spares_the_rest():
     async def scenario():
         actor = OrderedOutput()
         for name in ("r", "other", "stopped"):
-            await actor.open(name, 1)
-        await actor.close_choice("stopped", 0)
+            await actor.open((name, 0), {0: 0})
+        await actor.close_choice(("stopped", 0), 0)
         chunks = [
             chunk(3, 1),
             chunk(3, 2),
             chunk(0, 7, request_id="other"),
             chunk(0, 7, request_id="stopped"),
         ]
-        return await actor.put(chunks), await actor.take()
+        return await actor.put(chunks), await actor.take(60)
 
     unwanted, (ready, broken) = asyncio.run(scenario())
-    assert (unwanted, ready, list(broken)) == ([("stopped", 0, 0)], [chunk(0, 7, request_id="other")], ["r"])
+    assert (unwanted, ready, list(broken)) == (
+        [("stopped", 0, 0)],
+        [chunk(0, 7, request_id="other")],
+        [("r", 0)],
+    )
 
 
 PHRASES = ["la", " la", "a", "b", " ", "山", "🦉", "𠮷", "é", "maple", " cedar", "<|im_start|>"]
@@ -128,7 +133,7 @@ def reply_to(api, body, messages, stream):
     options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
     endpoint, kind = (ChatView, ChatRequest) if "messages" in body else (CompletionView, CompletionRequest)
     view, buffer = endpoint(api.model, kind(**body, **options)), ReorderBuffer()
-    buffer.open("r", body["n"])
+    buffer.open(("r", 0), dict.fromkeys(range(body["n"]), 0))
 
     async def events():
         for message in messages:

@@ -1,0 +1,41 @@
+"""API keys."""
+
+import hashlib
+import hmac
+import os
+
+from seriatim.cluster.errors import RequestError
+from seriatim.cluster.log import logger
+from seriatim.cluster.settings import Settings
+
+KEY_VARIABLES = ("SERIATIM_API_KEY", "VLLM_API_KEY")
+
+
+def key_variable() -> str | None:
+    """The one that gives the key, when the settings have none."""
+    return next((name for name in KEY_VARIABLES if os.environ.get(name, "").strip()), None)
+
+
+class ApiKeys:
+    """Digests are compared, and all of them, so the time tells nothing of a key or its length."""
+
+    def __init__(self, settings: Settings) -> None:
+        keys = [os.fsencode(key.get_secret_value()) for key in settings.api_key]
+        if not keys and (name := key_variable()):
+            keys = [os.fsencode(os.environ[name].strip())]
+        for name in KEY_VARIABLES:
+            if not keys and name in os.environ:
+                logger.warning("%s is empty, so no API key is required", name)
+        self._digests = [hashlib.sha256(key).digest() for key in keys]
+
+    def check(self, authorization: bytes) -> None:
+        if not self._digests:
+            return
+        scheme, _, token = authorization.strip().partition(b" ")
+        digest = hashlib.sha256(token.strip()).digest()
+        matches = sum(hmac.compare_digest(digest, each) for each in self._digests)
+        if scheme.lower() != b"bearer":
+            problem = "this server needs an API key, in the header Authorization: Bearer KEY"
+            raise RequestError(problem, status=401, code="invalid_api_key")
+        if not matches:
+            raise RequestError("the API key is wrong", status=401, code="invalid_api_key")

@@ -1,0 +1,70 @@
+"""One copy of the model as an ingress sees it, once its workers have started."""
+
+from collections import deque
+from itertools import islice
+from typing import Any
+
+from seriatim.cluster.engine.fingerprint import contract_of
+from seriatim.cluster.engine.outcome import EngineStatus, Outcome, QueueFull, Setback
+from seriatim.cluster.engine.request import EngineRequest
+from seriatim.cluster.engine.scheduler import Scheduler
+from seriatim.cluster.engine.step_loop import StepLoop
+from seriatim.cluster.engine.worker_group import WorkerGroup
+from seriatim.cluster.routing.prefixes import Marks
+from seriatim.cluster.settings import Settings
+from seriatim.workers.config import WorkerConfig
+
+_PROMPTS_KEPT = 1024
+
+
+class EngineService:
+    """Make it outside any request."""
+
+    def __init__(self, name: str, config: WorkerConfig, workers: WorkerGroup, settings: Settings) -> None:
+        self._name, self._workers, self._max_queued = name, workers, settings.max_queued_seqs
+        self._contract, caching = contract_of(config, settings), settings.enable_prefix_caching
+        self._cache_tokens = config.tokens_in(workers.num_blocks) if caching else 0
+        self._scheduler = Scheduler(config, workers.num_blocks, workers.fingerprint, caching)
+        self._loop = StepLoop(self._scheduler, workers, settings)
+        # Of the latest prompts, so that every ingress learns what the others have sent here.
+        self._prefixes: deque[Marks] = deque(maxlen=_PROMPTS_KEPT)
+        self._num_prompts = self._num_resumed = 0
+
+    async def generate(self, request: EngineRequest, marks: Marks, output: Any, *, replica: str) -> Outcome:
+        """`replica` is whom the caller means. Serve brings the call elsewhere if that one has just gone."""
+        if replica != self._name:
+            return Setback("the engine has left", "declined")
+        if (
+            not request.is_resumed
+            and self._scheduler.waiting.count_ahead_of(request.priority) >= self._max_queued
+        ):
+            return QueueFull()
+        self._prefixes.append(marks)
+        self._num_prompts += 1
+        self._num_resumed += any(choice.num_records for choice in request.choices)
+        return await self._loop.generate(request, output)
+
+    async def status(self, num_prompts: int | None = None, *, replica: str | None = None) -> EngineStatus:
+        """`num_prompts` is that of the caller's last status."""
+        scheduler = self._scheduler
+        num_new = 0 if num_prompts is None else max(0, self._num_prompts - num_prompts)
+        return EngineStatus(
+            name=self._name,
+            failure=self._loop.failure,
+            contract=self._contract,
+            fingerprint=self._workers.fingerprint,
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting),
+            num_used_blocks=scheduler.pool.num_blocks - scheduler.pool.num_free,
+            num_preemptions=scheduler.num_preemptions,
+            num_images_encoded=self._loop.images.num_encoded,
+            num_resumed=self._num_resumed,
+            cache_tokens=self._cache_tokens,
+            num_prompts=self._num_prompts,
+            prefixes=tuple(islice(reversed(self._prefixes), num_new))[::-1],
+        )
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that raises here. Its workers and their placement group go with it."""
+        if self._loop.failure:
+            raise RuntimeError(self._loop.failure)

@@ -1,0 +1,133 @@
+"""Getting a request's records: attempt after attempt, each one open call to an engine."""
+
+import asyncio
+from dataclasses import replace
+from typing import Any
+
+from seriatim.cluster.engine.outcome import GrammarWanted, Outcome, QueueFull, Setback
+from seriatim.cluster.engine.request import EngineRequest
+from seriatim.cluster.errors import RequestError, brief, inconsistent, overloaded
+from seriatim.cluster.failover import Failover
+from seriatim.cluster.log import logger
+from seriatim.cluster.output.chunk import Chunk
+from seriatim.cluster.output.receiver import Line, Receiver
+from seriatim.cluster.output.reorder import IntegrityError
+from seriatim.cluster.patience import is_done_within
+from seriatim.cluster.routing.fleet import Fleet
+from seriatim.cluster.routing.member import Member
+from seriatim.cluster.routing.prefixes import marks_of
+from seriatim.cluster.settings import Settings
+
+# Chunks may trail the engine's word that it has sent them all by this many health timeouts.
+_SHORTFALL = 3
+
+
+class Journey:
+    """`run` goes on whether or not anyone takes the chunks, which max_tokens bounds."""
+
+    def __init__(self, request: EngineRequest, fleet: Fleet, receiver: Receiver, settings: Settings) -> None:
+        self._fleet, self._receiver, self._timeout_s = fleet, receiver, settings.health_timeout_s
+        self._request_id, self._marks = request.request_id, marks_of(request)
+        self._failover = Failover(request, settings.max_failovers)
+        self._chunks: list[Chunk] = []
+        self._error: Exception | None = None
+        self._news = asyncio.Event()
+        self._is_cut = False  # The text has ended a choice, so the engine may still be working.
+        self._line: Line | None = None
+        self._call: Any = None
+
+    async def take(self) -> list[Chunk]:
+        """Everything that has come. An error is raised only after the chunks before it are taken."""
+        while not self._chunks:
+            if self._error:
+                raise self._error
+            self._news.clear()
+            await self._news.wait()
+        chunks, self._chunks = self._chunks, []
+        return chunks
+
+    def fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._news.set()
+
+    def close_choice(self, choice: int) -> None:
+        if self._failover.open_choices.pop(choice, None):
+            self._is_cut = True
+            if self._line and self._failover.open_choices:
+                self._receiver.close_choice(self._line, choice)
+
+    async def run(self) -> None:
+        failover, since = self._failover, 0
+        full: list[Member] = []
+        try:
+            while failover.open_choices:
+                if (
+                    member := await self._fleet.choose(self._marks, failover.fingerprint, since, full)
+                ) is None:
+                    raise overloaded("the queue of every engine is full (see --max-queued-seqs)")
+                ending = await self._attempt(member) if failover.open_choices else None
+                if isinstance(ending, RequestError):
+                    raise ending
+                if isinstance(ending, QueueFull):
+                    full.append(member)
+                    failover.redirect()
+                elif ending and failover.open_choices:
+                    logger.warning(
+                        "%s was interrupted on %s: %s", self._request_id, member.name, ending.reason
+                    )
+                    failover.retry(ending)
+                    since, full = self._fleet.recheck(), []
+        except Exception as error:
+            self.fail(error)
+
+    async def _attempt(self, member: Member) -> Setback | RequestError | QueueFull | None:
+        """It gives None once every choice has all of its records."""
+        failover, request = self._failover, self._failover.resubmission()
+        ending: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
+        def end(outcome: Setback | RequestError | QueueFull | None) -> None:
+            if not ending.done():
+                ending.set_result(outcome)
+
+        def put(chunk: Chunk) -> None:
+            member.silent_beats = 0
+            try:
+                if not ending.done() and (new := failover.accept(chunk)):
+                    self._chunks.append(new)
+                    self._news.set()
+            except IntegrityError as error:
+                end(inconsistent(f"choice {chunk.choice}: {error}"))
+            if not failover.open_choices:
+                end(None)
+
+        async def send(line: Line) -> None:
+            await asyncio.shield(line.opened)
+            if isinstance(outcome := await self._send(member, request, line.actor), tuple):
+                await is_done_within(ending, _SHORTFALL * self._timeout_s)
+                outcome = Setback(f"the engine sent {sum(outcome)} records, and not all arrived", "none")
+            end(outcome)
+
+        with member.running(len(failover.open_choices), end), self._receiver.line(request, put, end) as line:
+            self._line, sending = line, asyncio.create_task(send(line))
+            try:
+                return await ending  # type: ignore[no-any-return]
+            finally:
+                if self._call is not None and (failover.open_choices or self._is_cut):
+                    self._call.cancel()
+                sending.cancel()
+                self._line = self._call = None
+
+    async def _send(
+        self, member: Member, request: EngineRequest, output: Any
+    ) -> tuple[int, ...] | Setback | RequestError | QueueFull:
+        """A grammar can take megabytes, so it is sent only to an engine that asks for it."""
+        for version in (replace(request, grammar=None), request):
+            try:
+                self._call = self._fleet.replicas.call(member.name, "generate", version, self._marks, output)
+                outcome: Outcome = await self._call
+            except Exception as error:
+                return member.setback(f"the engine was lost ({brief(error)})")
+            self._call = None
+            if not isinstance(outcome, GrammarWanted):
+                return outcome
+        return RequestError("the engine did not take the request's grammar", status=500)

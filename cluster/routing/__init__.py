@@ -1,0 +1,1 @@
+"""Which engines an ingress has, and which of them gets a request."""

@@ -1,0 +1,118 @@
+"""Requests, the clients that send them, and what each should get."""
+
+import asyncio
+from contextlib import aclosing
+from dataclasses import replace
+from types import SimpleNamespace
+
+from seriatim.cluster.engine.request import Choice, EngineRequest
+from seriatim.cluster.errors import RequestError
+from seriatim.cluster.output.chunk import Chunk
+from seriatim.cluster.text.pipeline import TextOptions
+from seriatim.cluster.text.reply import Reply
+from seriatim.cluster.text.vocabulary import Vocabulary
+from seriatim.workers.params import SamplingParams
+from seriatim.workers.vision.images import Grid, ImageFile, ImageSpan
+from tests.simulator.model import IMAGE_TOKEN, VOCAB, require, solo
+
+MAX_MODEL_LEN = 48
+# Some tokens are parts of characters, and some span the stop strings.
+VOCABULARY = Vocabulary(
+    [
+        b"a",
+        b"b",
+        b"ab",
+        b" ",
+        b"a b",
+        b"\xe5",
+        b"\xb1",
+        b"\xb1a",
+        b"\xe5\xb1",
+        b"c",
+        b"ba",
+        b"\xc3\xa9",
+        b"<>",
+    ],
+    frozenset({IMAGE_TOKEN}),
+)
+_STOPS = ["aba", "b a", "山", "cé", "bb"]
+
+
+def random_request(draw, number):
+    """Its seed is its number, by which the fake workers know it."""
+    prompt = [draw.randrange(2)] * draw.randrange(12) + draw.choices(range(IMAGE_TOKEN), k=draw.randint(2, 6))
+    spans, images = (), ()
+    if draw.random() < 0.25:
+        key, start, grid = str(draw.randrange(3)), draw.choice([0, 0, len(prompt) // 2]), Grid(1, 3)
+        prompt[start:start] = [IMAGE_TOKEN] * 3
+        spans, images = (ImageSpan(key, start, start + 3, grid),), (ImageFile(key, b"", {}, grid, "image"),)
+    grammar = SimpleNamespace(key=draw.choice("xy"), loaded_bytes=1) if draw.random() < 0.2 else None
+    scored = draw.choice([None, None, None, 0])
+    params = SamplingParams(
+        draw.randint(scored is None, draw.choice([6, 24])),
+        seed=number,
+        stop_token_ids=frozenset(draw.sample(range(VOCAB), draw.randrange(2))),
+        prompt_logprobs=scored,
+        grammar=grammar and grammar.key,
+    )
+    first = Choice(tuple(prompt), params, images=spans)
+    other = replace(first, params=replace(params, prompt_logprobs=None), scored_by=scored)
+    choices = (first, *(replace(other, noise=noise) for noise in range(1, draw.choice([1, 1, 2, 3]))))
+    salt, priority = draw.choice([None, None, "salt"]), draw.choice([0, 0, 0, -1, 1])
+    return EngineRequest(
+        f"request {number}", choices, salt, grammar=grammar, images=images, priority=priority
+    )
+
+
+class Client:
+    def __init__(self, world, ingress, request):
+        draw = world.draw
+        self.world, self.ingress, self.request = world, ingress, request
+        self._options = TextOptions(tuple(draw.sample(_STOPS, draw.randrange(3))), draw.random() < 0.5)
+        self._reply = Reply(request, VOCABULARY, self._options)
+        self._events = [[] for _ in request.choices]
+        self.error, self.has_left = None, False
+        self.task = ingress.process.start(self._read(draw.random() * 0.6, draw.choice([0, 0, 0, 0.2])))
+
+    @property
+    def is_done(self):
+        return self.task.done() or self.ingress.process.is_dead
+
+    async def _read(self, start_s, pause_s):
+        await asyncio.sleep(start_s)
+        try:
+            async with aclosing(self.ingress.client.events(self._reply)) as batches:
+                async for batch in batches:
+                    for event in batch:
+                        self._events[event.choice].append(event)
+                    if pause_s:
+                        await asyncio.sleep(pause_s)
+        except RequestError as error:
+            self.error = error
+        self.world.note(f"{self.request.request_id} ends: {self.error or 'whole'}")
+
+    def leave(self):
+        self.has_left = True
+        self.task.cancel()
+
+    def check(self):
+        """Whatever arrived is its solo run or a start of it, and only an error or a parting cuts it short."""
+        name, is_lost = self.request.request_id, self.has_left or self.ingress.process.is_dead
+        if self.task.done() and not self.task.cancelled():
+            self.task.result()
+        for index, (got, expected) in enumerate(zip(self._events, self._solo(), strict=True)):
+            require(got == expected[: len(got)], f"choice {index} of {name} differs from its solo run")
+            if not (is_lost or self.error):
+                endings = [event.finish_reason is not None for event in got]
+                require(got == expected and sum(endings) == 1, f"choice {index} of {name} did not end once")
+            cached = self._reply.num_cached_tokens[index]
+            require(cached < len(self.request.choices[index].prompt), f"{name} has {cached} cached tokens")
+
+    def _solo(self):
+        reply, windows = Reply(self.request, VOCABULARY, self._options), self.world.config.spec.table_windows
+        events = reply.start()
+        for index, choice in enumerate(self.request.choices):
+            if choice.needs_model:
+                records = tuple(solo(choice, windows, int(self._reply.fingerprint or 0)))
+                events += reply.feed(Chunk("", 0, index, 0, records))
+        return [[event for event in events if event.choice == i] for i in range(len(self.request.choices))]

@@ -1,0 +1,220 @@
+"""What stands in for Ray's actors and for Serve, around the real engines, output actors and clients."""
+
+import asyncio
+from collections import deque
+from functools import partial
+from types import SimpleNamespace
+
+from seriatim.cluster.engine.fingerprint import contract_of
+from seriatim.cluster.engine.service import EngineService
+from seriatim.cluster.engine_client import EngineClient
+from seriatim.cluster.output.actor import OrderedOutput
+from seriatim.cluster.output.receiver import Receiver
+from seriatim.cluster.routing.fleet import Fleet
+from tests.simulator.machine import Call, Lost, Process
+from tests.simulator.model import FakeRunner, require
+
+_LAYER_S = 0.4
+
+
+class Workers:
+    """A WorkerGroup. Its calls run in turn, and on a "GPU" each answers with the result of the last."""
+
+    embedding_bytes = 1
+
+    def __init__(self, world, engine, weights):
+        self._world, self._engine, self._runner = world, engine, FakeRunner(world.config, weights)
+        self.device, self.num_blocks, self.fingerprint = world.device, world.num_blocks, str(weights)
+        self.process = Process(world.network, f"{engine.name}'s workers")
+        self.is_stuck = self.was_harmed = self.was_unlucky = False
+        self.held, self._num_layers, self._open = set(), 0, None
+        self._queue, self._has_work = deque(), asyncio.Event()
+        self.process.start(self._work())
+
+    def _in_turn(self, function, *arguments):
+        call = Call(self._world.network)
+        self.process.calls[call] = None
+        if self.process.is_dead:
+            call.answer(error=Lost("a worker is dead"))
+        self._queue.append((call, function, arguments))
+        self._has_work.set()
+        return call
+
+    async def _work(self):
+        while True:
+            while not self._queue or self.is_stuck:
+                self._has_work.clear()
+                await self._has_work.wait()
+            call, function, arguments = self._queue.popleft()
+            seconds = self._world.step_s() if function == self._execute else 0
+            while seconds > 0:
+                await asyncio.sleep(min(seconds, _LAYER_S))
+                seconds, self._num_layers = seconds - _LAYER_S, self._num_layers + 1
+            try:
+                result = function(*arguments)
+            except Exception as error:
+                self._world.loop.errors.append({"exception": error})
+                return
+            if not self.process.is_dead:
+                del self.process.calls[call]
+                call.answer(result)
+
+    def execute(self, plan):
+        scheduler = self._engine.scheduler
+        if name := scheduler.on_trial:
+            own = {sequence.number for sequence in scheduler._trials.current}
+            if any(row.sequence not in own for each in scheduler.in_flight for row in each.rows):
+                self._world.fail(f"{name} is not alone in its trial")
+        return self._in_turn(self._execute, plan)
+
+    def _execute(self, plan):
+        result = self._runner.execute(plan) if plan else None
+        seated = [self._runner.seats[row.seat][0] for row in plan.rows] if plan else []
+        for each in seated:
+            needed = {each.params.grammar, *(span.key for span in each.admission.images)} - {None}
+            require(needed <= self.held, "a plan needs a grammar or an image that the workers lack")
+        if any(self._world.is_poisoned(each) for each in seated):
+            self._world.note_poisoning(self._engine)
+            self.kill()
+        if self.device == "cuda":
+            result, self._open = self._open, result
+        return result
+
+    async def _load(self, key):
+        await self._in_turn(self.held.add, key)
+
+    def load_grammar(self, compiled):
+        return self._load(compiled.key)
+
+    async def load_image(self, image):
+        await asyncio.sleep(self._world.step_s())
+        self._in_turn(self.held.add, image.key)
+
+    def drop_images(self, keys):
+        self._in_turn(self.held.difference_update, keys)
+
+    drop_grammars = drop_images
+
+    async def ping(self):
+        await self._in_turn(int)
+
+    async def pulse(self, wait_s):
+        return await Call(self._world.network).send(self.process, self._pulse, wait_s)
+
+    async def _pulse(self, wait_s):
+        await asyncio.sleep(wait_s)
+        return self._num_layers
+
+    def kill(self):
+        self.was_harmed = True
+        self.process.kill()
+
+    def close(self):
+        self._world.note_failure(self._engine)
+        self.process.kill()
+        self._world.serve.replace(self._engine, after_s=self._world.draw.random() / 2)
+
+
+class Engine:
+    def __init__(self, world, name, weights):
+        self.name, self.weights, self.process = name, weights, Process(world.network, name)
+        self.workers = Workers(world, self, weights)
+        self.service = self.process.run(EngineService, name, world.config, self.workers, world.settings)
+        self.scheduler, self.is_leaving = self.service._scheduler, False
+
+    def kill(self):
+        self.process.kill()
+        self.workers.kill()
+
+
+class Serve:
+    """It lists engines, replaces those that fail, and sends a call elsewhere if its replica has gone."""
+
+    def __init__(self, world):
+        self._world, self.engines, self._listed, self._queued = world, [], {}, []
+
+    def names(self):
+        return list(self._listed)
+
+    def listed(self):
+        return list(self._listed.values())
+
+    def add(self, weights):
+        self.engines.append(engine := Engine(self._world, f"engine {len(self.engines)}", weights))
+        self._listed[engine.name] = engine
+        self._world.note(f"{engine.name} starts")
+        queued, self._queued = self._queued, []
+        for route in queued:
+            route()
+
+    def replace(self, engine, after_s=0):
+        if not engine.is_leaving:
+            engine.is_leaving = True
+            self._world.network.after(after_s, self._stop, engine)
+
+    def _stop(self, engine):
+        world = self._world
+        del self._listed[engine.name]
+        world.network.after(world.settings.shutdown_timeout, engine.kill)
+        world.network.after(world.draw.random() / 2, self.add, engine.weights)
+
+    def call(self, name, method, *arguments):
+        self._route(call := Call(self._world.network), name, method, arguments)
+        return call
+
+    def _route(self, call, name, method, arguments):
+        living = {key: engine for key, engine in self._listed.items() if not engine.process.is_dead}
+        if engine := living.get(name) or next(iter(living.values()), None):
+            if method == "generate":
+                self._world.note_attempt(arguments[0], engine)
+            call.send(engine.process, getattr(engine.service, method), *arguments, replica=name)
+        else:
+            self._queued.append(partial(self._route, call, name, method, arguments))
+
+
+class Output:
+    """A handle to an OrderedOutput. Messages of chunks are split, repeated and dropped on the way."""
+
+    def __init__(self, world, name):
+        self._world, self.process, self.actor = world, Process(world.network, name), OrderedOutput()
+        for method in ("open", "close", "close_choice", "take"):
+            setattr(self, method, SimpleNamespace(remote=partial(self._call, getattr(self.actor, method))))
+        self.put = SimpleNamespace(remote=self._put)
+
+    def _call(self, method, *arguments):
+        return Call(self._world.network).send(self.process, method, *arguments)
+
+    def _put(self, chunks):
+        world, draw = self._world, self._world.draw
+        if chunks and world.drops:
+            world.note(f"{len(chunks)} chunks are dropped")
+            call, is_silent = Call(world.network), world.drops.pop()
+            call.answer([], None if is_silent else Lost("the connection broke"))
+            return call
+        if chunks and draw.random() < world.repeats:
+            chunk = draw.choice(chunks)
+            skip = draw.randrange(len(chunk.records))
+            self._call(
+                self.actor.put, [chunk._replace(start=chunk.start + skip, records=chunk.records[skip:])]
+            )
+        return self._call(self.actor.put, chunks)
+
+
+class Ingress:
+    def __init__(self, world, name):
+        self._world, self.name, self.outputs = world, name, []
+        self.process, settings = Process(world.network, name), world.settings
+        self.receiver = self.process.run(Receiver, self, settings.health_timeout_s)
+        self.fleet = self.process.run(Fleet, world.serve, contract_of(world.config, settings), settings)
+        self.client = self.process.run(EngineClient, self.fleet, self.receiver, settings)
+
+    def start(self):
+        self.outputs.append(Output(self._world, f"{self.name}'s output actor {len(self.outputs)}"))
+        return self.outputs[-1]
+
+    def kill(self, output):
+        output.process.kill()
+
+    def die(self):
+        self.process.kill()
+        self.outputs[-1].process.kill()

@@ -1,0 +1,95 @@
+import inspect
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+
+import pytest
+
+from seriatim.cluster.engine import health
+from seriatim.cluster.engine.block_pool import BlockPool
+from seriatim.cluster.engine.block_table import BlockTable
+from seriatim.cluster.engine.scheduler import Scheduler
+from seriatim.cluster.engine.sequence import Sequence
+from seriatim.cluster.failover import Failover
+from seriatim.cluster.journey import Journey
+from seriatim.cluster.output import reorder
+from seriatim.cluster.output.receiver import Receiver
+from seriatim.cluster.routing.fleet import Fleet
+from seriatim.cluster.text.reply import Reply
+from tests.simulator.__main__ import outcome_of
+from tests.simulator.faults import FAULTS
+from tests.simulator.world import World
+from tests.support.on_ray import ROOT
+
+QUICK = range(400)
+# Each is a function of the real code, a piece of its source, and what to write in its place.
+PLANTED = {
+    "a resumed choice forgets its output": (Sequence.tokens.func, ", *self.choice.output", ""),
+    "the repeated record is sent on": (Failover.accept, "chunk.records[num_repeats:]", "chunk.records"),
+    "cached tokens count the replay": (Failover.accept, "=log.num_cached_tokens", "=chunk.num_cached_tokens"),
+    "a stream moves to other weights": (Fleet._able, "fingerprint in (None, member.fingerprint)", "True"),
+    "a killer never runs alone": (Failover.resubmission, ">= STRIKES_TO_RUN_ALONE", "> 99"),
+    "others run during a trial": (Scheduler._draft, "return draft\n        for", "pass\n        for"),
+    "a frozen engine is waited for": (Fleet._count_beat, "member.give_up(reason)", "pass"),
+    "a busy engine is given up": (health.watch, "pulse.result() != last_count or ", ""),
+    "a frozen output actor is waited for": (Receiver._watch, "+= 1", "+= 0"),
+    "a lost message is waited for": (Journey._attempt, "_SHORTFALL *", "999 *"),
+    "chunks are released past a gap": (reorder._Log.add, "setdefault(position,", "setdefault(self.end,"),
+    "an attempt is never closed": (
+        Receiver.line.__wrapped__,
+        'self._tell_once_open(line, "close")',
+        "asyncio.sleep(0)",
+    ),
+    "a stale result is committed": (Scheduler.commit, " or sequence.epoch != outcome.epoch", ""),
+    "a block is cached before it is full": (BlockTable.settle, "_published < num", "_published <= num"),
+    "an evicted block is still found": (
+        BlockPool._evict,
+        "del self._by_key[self._key_of.pop(block)]",
+        "pass",
+    ),
+    "blocks leak": (BlockTable.release, "[self._first_held :]", "[self._first_held : 6]"),
+    "an image is left out of a block's key": (
+        Sequence.block_key,
+        "if start <= span.start < stop",
+        "if False",
+    ),
+    "a choice's early chunks are lost": (Reply.feed, "self._followers[scorer][index].append(chunk)", "pass"),
+}
+
+
+def test_the_quick_set_passes_and_meets_every_fault():
+    counts = sum((World(seed).run().counts for seed in QUICK), Counter())
+    endings = {
+        "resumed",
+        "suspects",
+        "preemptions",
+        "overloaded",
+        "request_fails_engines",
+        "too_many_failovers",
+    }
+    assert endings | {fault.__name__ for fault in FAULTS} <= set(counts)
+
+
+def test_a_seed_replays_the_same_in_another_process():
+    command, env = [sys.executable, "-m", "tests.simulator", "--seed", "1470"], {"PYTHONHASHSEED": "7"}
+    printed = subprocess.check_output(command, cwd=ROOT, env=os.environ | env, text=True).splitlines()
+    assert printed[2:] == [*World(1470).run().trace, "Seed 1470 passes."]
+    assert len(printed) > 30
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("bug", PLANTED)
+def test_a_planted_bug_is_caught(bug, monkeypatch):
+    function, right, wrong = PLANTED[bug]
+    source, made = textwrap.dedent(inspect.getsource(function)), {}
+    assert source.count(right) == 1
+    exec(re.sub(r"^@.*\n", "", source).replace(right, wrong), function.__globals__, made)
+    monkeypatch.setattr(function, "__code__", made[function.__name__].__code__)
+    caught = next((seed for seed in QUICK if outcome_of(seed)[2]), None)
+    assert caught is not None
+    print(caught, outcome_of(caught)[2])
+    monkeypatch.undo()
+    assert outcome_of(caught)[2] is None
