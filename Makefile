@@ -9,7 +9,7 @@ FETCHED := $(VENV)/oracles/fetched
 ORACLES := auto-gptq==0.7.1 litellm==1.114.2 scikit-image==0.26.0 trl==1.20.0 \
 	--python-version 3.11 --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64
 
-.PHONY: run test test-long lint bench
+.PHONY: run test test-long simulate soak lint bench
 
 run: $(INSTALLED)
 	exec $(BIN)/seriatim serve $(MODEL) $(ARGS)
@@ -20,6 +20,12 @@ test: lint $(FETCHED)
 
 test-long: $(FETCHED)
 	$(BIN)/pytest -m long --timeout 1800 $(ARGS)
+
+simulate: $(INSTALLED)
+	$(BIN)/python -m tests.simulator $(or $(ARGS),--seeds 100000)
+
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.soak $(ARGS)
 
 # mypy cannot follow setuptools' package-dir, so it gets a folder of links laid out as the wheel is.
 lint: $(INSTALLED)

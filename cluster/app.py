@@ -24,7 +24,8 @@ _SHARED: dict[str, Any] = {
     "max_constructor_retry_count": 1,  # A refused model is refused again.
     "graceful_shutdown_wait_loop_s": 0.1,
 }
-_ANYWHERE: dict[str, Any] = {"num_cpus": 0}
+# Ray deals replicas out over the nodes only if they reserve something. Otherwise it draws lots.
+_ANYWHERE: dict[str, Any] = {"num_cpus": 0, "memory": 1 << 20}
 # Nothing outlives the head node, so there the loss of an engine's node cannot take it.
 _ON_THE_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
@@ -56,6 +57,7 @@ def _engine(settings: Settings) -> Any:
             "target_ongoing_requests": settings.max_num_seqs,  # More than that have to queue.
         }
         replicas = {"autoscaling_config": defaults | scaling.model_dump(exclude_none=True)}
+    replicas["max_replicas_per_node"] = settings.max_replicas_per_node
     return serve.deployment(
         Engine,
         name="Engine",

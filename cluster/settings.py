@@ -269,6 +269,9 @@ class Settings(BaseModel):
         None,
         description="A JSON object. With it, the number of engines follows the load, up to `max_replicas`.",
     )
+    max_replicas_per_node: Annotated[Count, Field(le=100)] | None = Field(
+        None, description="The most engines on one node. By default they are spread, but not strictly."
+    )
     api_server_count: Count = Field(1, description="How many ingress replicas.")
     routing_policy: Literal["prefix", "round_robin"] = Field(
         "prefix",

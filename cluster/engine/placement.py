@@ -39,7 +39,8 @@ def worker_bundle(settings: Settings) -> dict[str, float]:
 
 def replicas_per_node(settings: Settings, num_nodes: int, nodes_per_replica: int) -> int:
     """How many engines a node's cores and memory are kept for, if Serve spreads them evenly."""
-    return math.ceil(settings.max_engines * nodes_per_replica / max(1, num_nodes))
+    even = math.ceil(settings.max_engines * nodes_per_replica / max(1, num_nodes))
+    return min(even, settings.max_replicas_per_node or even)
 
 
 def machine_has_gpu(devices: Path = Path("/dev")) -> bool:
@@ -52,6 +53,8 @@ def check_fit(settings: Settings, resources: Mapping[str, float], has_gpu: bool)
     """Refuse what a Ray of one machine, which will never grow, could not place."""
     degree, engines = settings.tensor_parallel_size, settings.min_engines
     ranks, cpus, gpus = degree * engines, resources["CPU"], int(resources.get("GPU", 0))
+    if engines > (settings.max_replicas_per_node or engines):
+        raise StartupError(f"--max-replicas-per-node leaves no room for {engines} engines on one machine")
     if (wanted := ranks * settings.cpus_per_worker) > cpus:
         raise StartupError(f"the workers would reserve {wanted:g} CPUs of {cpus:g}; lower --cpus-per-worker")
     if not gpus and has_gpu and settings.device != "cpu":

@@ -96,13 +96,13 @@ class World:
         if request.is_resumed and not (self.num_harms or self._num_poisonings):
             self.fail(f"{request.request_id} was sent again, though nothing had failed")
 
-    def run(self):
+    def run(self, scenario=None):
         """It raises Violation, or whatever the real code raised."""
         handlers, relay = logger.handlers, logging.Handler()
         relay.emit = lambda record: self.note(f"log: {record.getMessage()}")
         logger.handlers = [relay]
         try:
-            self.loop.run_until_complete(self._play())
+            self.loop.run_until_complete(scenario or self._play())
         finally:
             self._tear_down()
             logger.handlers = handlers

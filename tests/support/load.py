@@ -37,18 +37,22 @@ def undisturbed(model):
 class Load:
     """One client for each request. `outcomes` counts how streams ended: whole, different, cut or an error."""
 
-    def __init__(self, client, expected, requests=MIXED):
+    def __init__(self, client, expected, requests=MIXED, warm=True):
         self._client, self._expected, self._requests = client, expected, requests
-        self.outcomes, self._is_over = Counter(), False
+        self.outcomes, self._is_over, self._warm = Counter(), False, warm
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)
 
     def __enter__(self):
         self._thread.start()
-        wait_until(lambda: self.outcomes.total() > 1, "the load is running")
+        wait_until(lambda: self.outcomes.total() > 1 or not self._warm, "the load is running")
         return self
 
-    def __exit__(self, *error):
+    def finish(self):
+        """Send no more."""
         self._is_over = True
+
+    def __exit__(self, *error):
+        self.finish()
         self._thread.join(200)
         assert not self._thread.is_alive()
 

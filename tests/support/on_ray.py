@@ -19,6 +19,16 @@ from tests.support.client import COMPLETIONS, Client, strict_json
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
+# `ray start` will not add a node while Ray is kept on loopback, so this does as Ray's own test clusters do.
+_NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+options = {"num_cpus": 1, "resources": {"TPU": 0}, "object_store_memory": 200 << 20}
+options |= dict.fromkeys(["min_worker_port", "max_worker_port", "dashboard_agent_listen_port"], 0)
+Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", **options), head=False)
+signal.pause()
+"""
 
 
 def users_environment(**extra):
@@ -29,8 +39,8 @@ def users_environment(**extra):
     )
 
 
-def listeners(server):
-    sockets = [socket for process in server.family() for socket in process.net_connections()]
+def listeners(processes):
+    sockets = [socket for process in processes for socket in process.net_connections()]
     addresses = [ipaddress.ip_address(s.laddr.ip) for s in sockets if s.status == psutil.CONN_LISTEN]
     return {getattr(address, "ipv4_mapped", None) or address for address in addresses}
 
@@ -85,15 +95,7 @@ def second_node(address, folder):
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     env = os.environ | {"HOME": str(folder), "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
     assert env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == env["RAY_USAGE_STATS_ENABLED"] == "0"
-    command = [
-        BIN / "ray",
-        "start",
-        "--block",
-        "--address",
-        address,
-        "--num-cpus=1",
-        '--resources={"TPU": 0}',
-    ]
+    command = [sys.executable, "-c", _NODE, address]
     with (folder / "node.log").open("w") as log:
         process = subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
 
@@ -101,10 +103,12 @@ def second_node(address, folder):
         return sum(node["Alive"] for node in ray.nodes())
 
     try:
-        wait_until(lambda: count() == 2, "the node has joined")
+        wait_until(lambda: count() == 2 or process.poll(), "the node has joined")
+        assert process.poll() is None, (folder / "node.log").read_text()
         yield psutil.Process(process.pid)
     finally:
-        signal_all(psutil.Process(process.pid), "kill")
+        if process.poll() is None:
+            signal_all(psutil.Process(process.pid), "kill")
         process.wait()
         wait_until(lambda: count() == 1, "Ray knows that the node is gone")
 

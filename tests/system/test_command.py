@@ -7,7 +7,9 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import time
 import venv
+from pathlib import Path
 
 import openai
 import psutil
@@ -18,6 +20,7 @@ from ray import serve
 from seriatim.cluster.ports import free_port
 from tests.support.checkpoints import edit_json
 from tests.support.client import Client, text_of, user
+from tests.support.load import Load, undisturbed
 from tests.support.on_ray import (
     BIN,
     ROOT,
@@ -92,7 +95,7 @@ def test_two_servers_side_by_side_answer_alike_stay_on_loopback_and_leave_nothin
         }
         body["template_date"] = "2030-01-02"
         assert essence(four.ask(body, stream=True)) == essence(one.ask(body))
-        assert {address.is_loopback for address in listeners(four)} == {True}
+        assert {address.is_loopback for address in listeners(four.family())} == {True}
 
         stop(four, four.process.terminate)
         assert "Paris" in text_of(one.ask({"messages": QUESTION, "temperature": 0}))
@@ -106,6 +109,46 @@ def test_stopping_while_it_loads_leaves_nothing(tiny, tmp_path):
     with Server(tmp_path, tiny, "--port", 0, env=users_environment()) as server:
         wait_until(lambda: "Loading weights" in server.output, "it is loading")
         stop(server, server.process.terminate)
+
+
+@pytest.mark.long
+def test_sigterm_lets_open_streams_finish_and_the_key_is_in_no_log(tiny, tmp_path):
+    key, expected = f"key-{os.urandom(8).hex()}", undisturbed(tiny)
+    with Server(
+        tmp_path,
+        tiny,
+        "--port",
+        0,
+        "--max-model-len",
+        640,
+        "--served-model-name",
+        "tiny",
+        env=users_environment(VLLM_API_KEY=key),
+    ) as server:
+        assert server.ready().get("/v1/models").status_code == 401
+        server.headers = {"Authorization": f"Bearer {key}"}
+        (raylet,) = (process for process in server.family() if process.name() == "raylet")
+        (logs,) = (Path(each.partition("=")[2]) for each in raylet.cmdline() if each.startswith("--log_dir="))
+        with Load(server, expected) as load:
+            load.finish()
+            server.process.terminate()
+        assert set(load.outcomes) == {"whole"}
+        assert server.process.wait(60) == 0
+    assert "$VLLM_API_KEY" in server.output and key not in server.output
+    assert [path for path in logs.rglob("*") if path.is_file() and key.encode() in path.read_bytes()] == []
+
+
+@pytest.mark.long
+def test_a_second_signal_ends_open_streams_at_once(tiny, tmp_path):
+    def signal_twice():
+        server.process.terminate()
+        wait_until(lambda: server.get("/health").status_code == 503, "it is draining")
+        time.sleep(1)
+        server.process.terminate()
+
+    with Server(tmp_path, tiny, "--port", 0, "--shutdown-timeout", 3600, env=users_environment()) as server:
+        assert "shutting down" in last_event_after(server.ready(), signal_twice)["error"]["message"]
+        assert server.process.wait(60) == 0
 
 
 @pytest.mark.long
@@ -158,6 +201,8 @@ def test_joining_a_cluster_and_leaving_it_as_it_was(cluster, tiny, tmp_path):
         "guest",
         "--route-prefix",
         "guest/",
+        "--shutdown-timeout",
+        1,
     ]
     with Server(tmp_path, tiny, *flags).ready() as server:
         assert server.url == f"{cluster.url}/guest"

@@ -11,6 +11,7 @@ from tests.support.on_ray import (
     App,
     descendants,
     is_gone,
+    listeners,
     num_ready,
     second_node,
     signal_all,
@@ -33,6 +34,7 @@ def node(cluster, tmp_path_factory):
 def app(cluster, node, tiny):
     settings = {
         "data_parallel_size": 2,
+        "max_replicas_per_node": 1,
         "threads_per_worker": 1,
         "health_timeout_s": 6,
         "shutdown_timeout": 2,
@@ -55,6 +57,7 @@ def surviving(app, tiny):
 
 def test_each_node_has_an_engine_and_its_worker(app, node):
     assert [len(descendants(title, node.pid)) for title in (ENGINE, "ray::Worker", INGRESS)] == [1, 1, 0]
+    assert {address.is_loopback for address in listeners(descendants("", node.pid))} == {True}
     assert app.get("/health").json() == {"ready_engines": 2, "unready_engines": 0}
 
 

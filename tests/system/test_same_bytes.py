@@ -54,7 +54,7 @@ def test_the_command_takes_the_gpus_that_ray_has(tiny, tmp_path, flags, said):
         replies = server.ask_together(list(matrix.REQUESTS.values()), stream=True)
         assert dict(zip(matrix.REQUESTS, map(matrix.essence, replies), strict=True)) == baseline(tiny)
         assert said in server.output
-        assert {address.is_loopback for address in listeners(server)} == {True}
+        assert {address.is_loopback for address in listeners(server.family())} == {True}
 
 
 @pytest.mark.parametrize("caching", [True, False])

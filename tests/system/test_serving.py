@@ -170,14 +170,18 @@ def test_a_stop_string_frees_its_choice_while_the_others_run(cluster, app, api):
     wait_until_idle(app)
 
 
-@pytest.mark.long
-def test_a_burst_is_queued_and_restarts_nothing(app, capsys):
-    replicas = set(descendants("ray::ServeReplica:serving"))
-    sizes = ["--clients", "1000", "--input-tokens", "5", "--output-tokens", "4", "--vocab-size", "300"]
+def test_bench_counts_what_it_sent(app, capsys):
+    sizes = ["--clients", "20", "--input-tokens", "5", "--output-tokens", "4", "--vocab-size", "300"]
     assert main(["bench", app.url, *sizes, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["failed"], report["input_tokens"], report["output_tokens"]) == (0, 5000, 4000)
-    assert set(descendants("ray::ServeReplica:serving")) == replicas
+    assert (report["failed"], report["input_tokens"], report["output_tokens"]) == (0, 100, 80)
+
+
+def test_an_urgent_request_passes_a_full_engine_and_a_deadline_frees_a_queued_one(cluster, app):
+    with send(cluster, app, ENDLESS):
+        wait_until(lambda: app.status().num_running, "it runs")
+        assert app.ask({"prompt": [5], "priority": -1})["choices"]
+        assert app.post({"prompt": [5], "deadline_s": 0.3}).status_code == 504
     wait_until_idle(app)
 
 

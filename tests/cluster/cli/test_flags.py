@@ -75,7 +75,7 @@ def test_idle_vllm_flags_give_a_notice():
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--api-key secret", "unsupported: --api-key;"),
+        ("--ssl-keyfile key", "unsupported: --ssl-keyfile;"),
         ("--max-model-length 5", "did you mean --max-model-len?"),
         ("--address 127.0.0.1", "HOST:PORT"),
     ],
@@ -98,6 +98,24 @@ def test_an_idle_flag_is_refused_at_a_value_that_would_matter(capsys):
 def test_a_bad_value_names_its_flag(flag):
     with pytest.raises(StartupError, match=f"^{flag.split()[0]} "):
         settings(f"org/m {flag}")
+
+
+def test_replicas_take_vllms_spellings_and_serves_keys():
+    read = settings("org/m -dp 2 -asc 3 --autoscaling-config " + """'{"max_replicas":5}'""")
+    assert (read.min_engines, read.max_engines, read.api_server_count) == (2, 5, 3)
+    for config, said in [("{}", "max_replicas: Field required"), ('{"max_replicas":1}', "is below")]:
+        with pytest.raises(StartupError, match=said):
+            settings(f"org/m -dp 2 --autoscaling-config '{config}'")
+
+
+def test_a_key_comes_from_the_flag_or_else_the_environment_and_a_bad_one_is_not_echoed(monkeypatch):
+    def keys(line):
+        return [key.get_secret_value() for key in settings(line).api_key]
+
+    monkeypatch.setenv("VLLM_API_KEY", "outer")
+    assert (keys("org/m"), keys("org/m --api-key a b")) == (["outer"], ["a", "b"])
+    with pytest.raises(StartupError, match=r"^--api-key: must be printable"):
+        settings("org/m --api-key geheim-ü")
 
 
 def test_a_misspelt_config_key_is_named():

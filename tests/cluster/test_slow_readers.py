@@ -1,0 +1,52 @@
+import asyncio
+
+import pytest
+
+from seriatim.cluster.slow_readers import MAX_BACKLOG_BYTES, MAX_LAG_S, SlowReaders
+from tests.simulator.machine import Loop
+
+MESSAGE = b"x" * (1 << 16)
+
+
+def relay(num_messages, make_s, read_s, kind=b"text/event-stream; charset=utf-8"):
+    """How many messages were made and read, and whether the reader saw the end. The clock is fake."""
+    made, read = [], []
+
+    async def proxy(scope, receive, send):
+        gone = asyncio.create_task(receive())
+        await send({"type": "http.response.start", "headers": [(b"content-type", kind)]})
+        while len(made) < num_messages and not gone.done():
+            made.append({"body": MESSAGE, "number": len(made), "more_body": len(made) + 1 < num_messages})
+            await send(made[-1])
+            await asyncio.sleep(make_s)
+        gone.cancel()
+
+    async def client(message):
+        if "body" in message:
+            await asyncio.sleep(read_s)
+            read.append(message)
+
+    with asyncio.Runner(loop_factory=Loop) as runner:
+        runner.run(SlowReaders(proxy)({"type": "http"}, asyncio.Event().wait, client))
+    assert read == made[: len(read)]
+    return len(made), len(read)
+
+
+@pytest.mark.parametrize(
+    ("count", "make_s", "read_s"), [(500, 0, 0.01), (20, 0.1, 600)], ids=["a large burst", "a small backlog"]
+)
+def test_a_reader_who_is_behind_in_only_bytes_or_time_gets_everything(count, make_s, read_s):
+    assert relay(count, make_s, read_s) == (count, count)
+
+
+def test_a_stalled_reader_is_cut_off_and_the_stream_is_told_to_stop():
+    made, read = relay(10_000, 1, 1e6)
+    assert (made, read) == (MAX_BACKLOG_BYTES // len(MESSAGE) + 1, 0)
+
+
+def test_a_finished_stream_is_not_kept_for_a_stalled_reader_either():
+    assert relay(500, 0, 3 * MAX_LAG_S) == (500, 0)
+
+
+def test_other_replies_pass_untouched():
+    assert relay(500, 0, 600, b"application/json") == (500, 500)

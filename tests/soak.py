@@ -1,0 +1,109 @@
+"""A long run on two Ray nodes, with random kills, freezes and disconnects under mixed load.
+
+python -m tests.soak [--minutes 20] [--seed 0]
+
+It fails if a stream that was read to its end is not its undisturbed run, or if memory grows.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+from ray import serve
+
+from seriatim.cluster import local_ray
+from seriatim.cluster.ports import free_port
+from tests.support import checkpoints
+from tests.support.load import LIMITS, Load, undisturbed
+from tests.support.on_ray import App, descendants, is_gone, num_ready, second_node, wait_until
+
+ENGINE, WORKER, OUTPUT = "ray::ServeReplica:soak:Engine", "ray::Worker", "ray::OrderedOutput"
+HARMS = [(title, how) for title in (ENGINE, WORKER, OUTPUT) for how in ("kill", "kill", "suspend")]
+WATCHED = [
+    ENGINE,
+    WORKER,
+    "ray::ServeReplica:soak:Ingress",
+    "ray::ServeReplica:soak:ResponseStore",
+    "ray::Proxy",
+]
+SETTINGS = {"data_parallel_size": 2, "max_replicas_per_node": 1, "threads_per_worker": 1}
+# Caches this small are full within a minute, so that filling them does not look like a leak.
+SETTINGS |= {"num_gpu_blocks_override": 150, "response_store_bytes": 1 << 20, "health_timeout_s": 6}
+MAX_GROWTH = 1.03
+
+
+class Leavers(Load):
+    """Clients that hang up at a random moment."""
+
+    async def _stream(self, session, name):
+        try:
+            return await asyncio.wait_for(super()._stream(session, name), random.expovariate(1))
+        except TimeoutError:
+            return "left"
+
+
+def harm_and_watch(app, node, minutes, draw):
+    """After the first quarter the head's engine is spared, so that its memory can be followed."""
+    started, harms, memory = time.monotonic(), Counter(), defaultdict(lambda: defaultdict(list))
+    while (quarter := int((time.monotonic() - started) / (15 * minutes))) < 4:
+        wait_until(lambda: num_ready(app) == 2, "both engines are ready", 180)
+        time.sleep(draw.uniform(2, 10))
+        on_node = set(descendants("", node.pid))
+        for title in WATCHED:
+            (process,) = set(descendants(title)) - on_node
+            memory[title][quarter].append(process.memory_info().rss >> 20)
+        title, how = draw.choice(HARMS)
+        victim = draw.choice(
+            [p for p in descendants(title) if p in on_node or title == OUTPUT or not quarter]
+        )
+        print(f"{time.monotonic() - started:5.0f} s: {how} {title}", flush=True)
+        harms[f"{how} {title.rpartition(':')[2]}"] += 1
+        with contextlib.suppress(psutil.NoSuchProcess):
+            getattr(victim, how)()
+        wait_until(lambda: is_gone(victim), "it has been ended", 180)  # noqa: B023
+        time.sleep(2)
+    return harms, memory
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments, port = parser.parse_args(), free_port()
+    with (
+        tempfile.TemporaryDirectory() as name,
+        local_ray() as address,
+        second_node(address, Path(name)) as node,
+    ):
+        (folder := Path(name) / "model").mkdir()
+        expected = undisturbed(model := checkpoints.build(folder, "llama", checkpoints.byte_level_tokenizer))
+        quiet = {"log_level": "ERROR", "enable_access_log": False}
+        serve.start(proxy_location="HeadOnly", http_options={"port": port}, logging_config=quiet)
+        with App(SimpleNamespace(url=f"http://127.0.0.1:{port}"), "soak", model, **SETTINGS, **LIMITS) as app:
+            with Load(app, expected) as readers, Leavers(app, expected) as leavers:
+                harms, memory = harm_and_watch(app, node, arguments.minutes, random.Random(arguments.seed))
+            wait_until(
+                lambda: not any(each.num_used_blocks for each in app.statuses().values()), "all is freed"
+            )
+
+    outcomes = readers.outcomes + leavers.outcomes
+    print(f"Harms: {dict(harms)}\nStreams: {dict(outcomes)}\nMiB resident, in quarters 2, 3 and 4:")
+    is_flat = True
+    for title, quarters in memory.items():
+        medians = [statistics.median(quarters[quarter]) for quarter in (1, 2, 3)]
+        is_flat &= medians[-1] <= MAX_GROWTH * medians[0]
+        print(f"  {title}: {medians}")
+    return 0 if is_flat and set(outcomes) == {"whole", "left"} else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
