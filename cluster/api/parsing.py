@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from seriatim.cluster.api.fields import Fields
 from seriatim.cluster.errors import RequestError, bad_field
 
+MAX_VALUES = 500_000
 _MAX_DEPTH = 64
 _HEAVY = 1 << 16
 _Request = TypeVar("_Request", bound=Fields)
@@ -17,11 +18,25 @@ _Request = TypeVar("_Request", bound=Fields)
 
 def decode_json(body: bytes) -> Any:
     try:
-        return json.loads(body)
+        text = body.decode(json.detect_encoding(body), "surrogatepass")
+        if len(text) > MAX_VALUES and _has_too_many_values(text):
+            raise RequestError(f"the body has more than {MAX_VALUES} strings, lists and objects", status=413)
+        return json.loads(text)
     except RecursionError:
         raise RequestError(f"the body is nested more than {_MAX_DEPTH} levels deep") from None
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
+
+
+def _has_too_many_values(text: str) -> bool:
+    """No stream moves while a body is decoded, and millions of small lists would take many seconds."""
+    if text.count('"') + text.count("[") + text.count("{") <= MAX_VALUES:
+        return False
+    text = text.replace("\\\\", "").replace('\\"', "")
+    if (num_strings := text.count('"') // 2) > MAX_VALUES:
+        return True
+    outside = "".join(text.split('"')[::2])
+    return num_strings + outside.count("[") + outside.count("{") > MAX_VALUES
 
 
 def is_heavy(body: Any) -> bool:

@@ -1,6 +1,7 @@
 """Keys, overload, deadlines and draining, through the real routes."""
 
 import asyncio
+import json
 import re
 import threading
 
@@ -8,6 +9,7 @@ import pytest
 from pydantic import ValidationError
 
 from seriatim.cluster.api.http import MAX_BODY_BYTES
+from seriatim.cluster.api.parsing import MAX_VALUES
 from seriatim.cluster.settings import Settings
 from tests.support.client import COMPLETIONS, GENERATE, events_of, user
 from tests.support.in_process import InProcess, ScriptedSource
@@ -107,6 +109,19 @@ def test_a_stated_size_over_the_limit_is_refused_unread(scripted):
 
     headers = {"Content-Length": str(MAX_BODY_BYTES + 1)}
     assert scripted.request("POST", COMPLETIONS, content=unsent(), headers=headers).status_code == 413
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("item", [[], {}, "\u2222", "\\"])
+def test_a_body_of_countless_values_is_refused_undecoded(scripted, item, encoding):
+    body = json.dumps({"prompt": [item] * MAX_VALUES}, ensure_ascii=False)[:-1]  # Decoding would fail.
+    response = scripted.request("POST", COMPLETIONS, content=body.encode(encoding))
+    assert response.status_code == 413 and "strings, lists and objects" in response.text
+
+
+def test_brackets_and_quotes_inside_a_string_are_not_values(scripted):
+    body = {"prompt": "a", "user": '"[{\\' * MAX_VALUES}
+    assert scripted.post(body, "/tokenize").status_code == 200
 
 
 def test_a_full_server_says_429_and_still_answers_health_and_cancel(tiny):

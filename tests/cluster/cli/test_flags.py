@@ -101,11 +101,11 @@ def test_a_bad_value_names_its_flag(flag):
 
 
 def test_replicas_take_vllms_spellings_and_serves_keys():
-    read = settings("org/m -dp 2 -asc 3 --autoscaling-config " + """'{"max_replicas":5}'""")
+    read = settings('org/m -dp 2 -asc 3 --autoscaling-config {"max_replicas":5}')
     assert (read.min_engines, read.max_engines, read.api_server_count) == (2, 5, 3)
     for config, said in [("{}", "max_replicas: Field required"), ('{"max_replicas":1}', "is below")]:
         with pytest.raises(StartupError, match=said):
-            settings(f"org/m -dp 2 --autoscaling-config '{config}'")
+            settings(f"org/m -dp 2 --autoscaling-config {config}")
 
 
 def test_a_key_comes_from_the_flag_or_else_the_environment_and_a_bad_one_is_not_echoed(monkeypatch):
