@@ -1,54 +1,64 @@
 """The Serve application."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import ray
+from pydantic import SecretStr
 from ray import serve
 from ray.serve.config import BackpressureConfig
 
+from seriatim.cluster.api.keys import key_variable
 from seriatim.cluster.api.service import GOODBYE_S
 from seriatim.cluster.engine.deployment import Engine
-from seriatim.cluster.engine.placement import machine_has_gpu, with_device
+from seriatim.cluster.engine.placement import HEAD, engine_placement, machine_has_gpu, with_device
 from seriatim.cluster.errors import RETRY_AFTER_S
 from seriatim.cluster.ingress import Ingress
 from seriatim.cluster.responses.deployment import ResponseStore
 from seriatim.cluster.routing.pinned_router import PinnedRouter
 from seriatim.cluster.settings import Settings
 
-_UNLIMITED = (
-    1 << 20
-)  # The ingress replicas bound these calls, and a health check must never wait for a place.
+# The ingress replicas bound these calls, and a health check must never wait for a place.
+_UNLIMITED = 1 << 20
 _SPARE_PLACES = 1024  # Past max_open_requests, for /health and for saying 429.
-_SHARED: dict[str, Any] = {
-    "max_constructor_retry_count": 1,  # A refused model is refused again.
-    "graceful_shutdown_wait_loop_s": 0.1,
-}
 # Ray deals replicas out over the nodes only if they reserve something. Otherwise it draws lots.
 _ANYWHERE: dict[str, Any] = {"num_cpus": 0, "memory": 1 << 20}
 # Nothing outlives the head node, so there the loss of an engine's node cannot take it.
-_ON_THE_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+_ON_THE_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {HEAD: 0.001}}
 
 
 def build_app(settings: Settings | Mapping[str, Any]) -> serve.Application:
     """The builder for `serve deploy`, `serve run` and `serve.run`. It reads no file and loads nothing."""
-    settings = Settings.model_validate(settings if isinstance(settings, Settings) else dict(settings))
+    given = settings if isinstance(settings, Settings) else dict(settings)
+    return application(Settings.model_validate(given))
+
+
+def application(settings: Settings, retry_starts: bool = True) -> serve.Application:
+    """Without retries a refused model is told sooner, but one failure would halt a redeploy for good."""
+    if not settings.api_key and (name := key_variable()):  # An ingress's node has its own environment.
+        settings = settings.model_copy(update={"api_key": (SecretStr(os.environ[name].strip()),)})
+    engine_actor = _ANYWHERE
     if ray.is_initialized():  # Decided once, or an engine that lost its GPU would come back on the CPU.
         settings = with_device(settings, ray.cluster_resources(), machine_has_gpu())
+        engine_actor = _ANYWHERE | engine_placement(settings, ray.nodes())
+    shared: dict[str, Any] = {"graceful_shutdown_wait_loop_s": 0.1}
+    shared |= {} if retry_starts else {"max_constructor_retry_count": 1}
     store: Any = serve.deployment(
         ResponseStore,
         name="ResponseStore",
         max_ongoing_requests=_UNLIMITED,
         ray_actor_options=_ON_THE_HEAD,
-        **_SHARED,
+        **shared,
     )
-    app: serve.Application = _ingress(settings).bind(
-        settings, _engine(settings).bind(settings), store.bind(settings)
+    engine = _engine(settings, ray_actor_options=engine_actor, **shared)
+    app: serve.Application = _ingress(settings, **shared).bind(
+        settings, engine.bind(settings), store.bind(settings)
     )
     return app
 
 
-def _engine(settings: Settings) -> Any:
+def _engine(settings: Settings, **options: Any) -> Any:
     replicas: dict[str, Any] = {"num_replicas": settings.data_parallel_size}
     if scaling := settings.autoscaling_config:
         defaults = {
@@ -66,13 +76,12 @@ def _engine(settings: Settings) -> Any:
         health_check_period_s=1,
         health_check_timeout_s=settings.health_timeout_s,
         graceful_shutdown_timeout_s=settings.shutdown_timeout,
-        ray_actor_options=_ANYWHERE,
         **replicas,
-        **_SHARED,
+        **options,
     )
 
 
-def _ingress(settings: Settings) -> Any:
+def _ingress(settings: Settings, **options: Any) -> Any:
     return serve.deployment(
         serve.ingress()(Ingress),
         name="Ingress",
@@ -83,5 +92,5 @@ def _ingress(settings: Settings) -> Any:
         graceful_shutdown_timeout_s=settings.shutdown_timeout + 2 * GOODBYE_S,
         max_surge_percent=100,  # In a redeploy the old replicas serve until the new ones can.
         ray_actor_options=_ON_THE_HEAD if settings.api_server_count == 1 else _ANYWHERE,
-        **_SHARED,
+        **options,
     )

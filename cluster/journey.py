@@ -12,7 +12,7 @@ from seriatim.cluster.log import logger
 from seriatim.cluster.output.chunk import Chunk
 from seriatim.cluster.output.receiver import Line, Receiver
 from seriatim.cluster.output.reorder import IntegrityError
-from seriatim.cluster.patience import is_done_within
+from seriatim.cluster.patience import answer_to, is_done_within
 from seriatim.cluster.routing.fleet import Fleet
 from seriatim.cluster.routing.member import Member
 from seriatim.cluster.routing.prefixes import marks_of
@@ -101,7 +101,11 @@ class Journey:
                 end(None)
 
         async def send(line: Line) -> None:
-            await asyncio.shield(line.opened)
+            try:
+                await answer_to(asyncio.shield(line.opened))
+            except Exception as error:
+                end(Setback(f"the output actor was lost ({brief(error)})", "none"))
+                return
             if isinstance(outcome := await self._send(member, request, line.actor), tuple):
                 await is_done_within(ending, _SHORTFALL * self._timeout_s)
                 outcome = Setback(f"the engine sent {sum(outcome)} records, and not all arrived", "none")
@@ -124,7 +128,7 @@ class Journey:
         for version in (replace(request, grammar=None), request):
             try:
                 self._call = self._fleet.replicas.call(member.name, "generate", version, self._marks, output)
-                outcome: Outcome = await self._call
+                outcome: Outcome = await answer_to(self._call)
             except Exception as error:
                 return member.setback(f"the engine was lost ({brief(error)})")
             self._call = None

@@ -1,7 +1,8 @@
-"""Deadlines for another process's answer, which a pause of this process does not use up."""
+"""Waiting for another process's answer, with deadlines that a pause of this process does not use up."""
 
 import asyncio
 import math
+from collections.abc import Awaitable
 from typing import Any
 
 
@@ -20,3 +21,13 @@ async def is_done_within(future: "asyncio.Future[Any]", seconds: float) -> bool:
         if future.done() or (await asyncio.wait([future], timeout=beat_s(seconds)))[0]:
             return True
     return False
+
+
+async def answer_to(call: Awaitable[Any]) -> Any:
+    """If something else cancels the call, that is an error, and does not end the caller in silence."""
+    try:
+        return await call
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise ConnectionAbortedError("the call was cancelled") from None

@@ -7,18 +7,21 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from seriatim.cluster.api.gate import Gate
 from seriatim.cluster.api.http import check_size, json_reply
 from seriatim.cluster.api.keys import ApiKeys
+from seriatim.cluster.api.uploads import Uploads
 from seriatim.cluster.errors import RequestError
 
 
 class Door:
     def __init__(self, app: ASGIApp, keys: ApiKeys, gate: Gate) -> None:
         self._app, self._keys, self._gate = app, keys, gate
+        self._uploads = Uploads()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with ExitStack() as stack:
             try:
                 if scope["type"] == "http":
                     self._let_in(scope, stack)
+                    receive = stack.enter_context(self._uploads.metered(receive))
             except RequestError as error:
                 await json_reply(error.body(), error.headers, error.status)(scope, receive, send)
             else:

@@ -13,7 +13,7 @@ from seriatim.cluster.api.responses_types import InputItem, ResponsesRequest
 from seriatim.cluster.api.service import Service, as_request_error
 from seriatim.cluster.api.view import Json
 from seriatim.cluster.background import Background
-from seriatim.cluster.errors import RequestError, bad_field, brief
+from seriatim.cluster.errors import RequestError, bad_field, brief, shutting_down
 from seriatim.cluster.log import logger
 from seriatim.cluster.responses.log import home_of
 from seriatim.cluster.responses.store import LEASE_S
@@ -66,10 +66,12 @@ class ResponsesService:
         return dict(orjson.loads(await self._store("get", response_id)))
 
     async def resume(self, response_id: str, starting_after: int) -> Batches:
-        """A batch may be empty. If the store is lost on the way, the last event is an `error`."""
+        """A batch may be empty. If the store is lost or this replica stops, the last event is an `error`."""
         first, is_all, has_begun = starting_after + 1, False, False
         while not is_all:
             try:
+                if self._service.has_stopped:
+                    raise shutting_down()
                 events, is_all = await self._store("read", response_id, first)
             except RequestError as error:
                 if not has_begun:
@@ -195,4 +197,4 @@ class ResponsesService:
 
 def _failure(view: ResponseView, error: Exception) -> Json:
     failure = as_request_error(error)
-    return view.log.fail(failure.message, failure.status < 500)
+    return view.log.fail(failure.message, failure.status)

@@ -40,6 +40,7 @@ class Service:
     def __init__(self, model: ServedModel, source: TokenSource) -> None:
         self.model, self.source = model, source
         self.gate = Gate(model.settings.max_open_requests)
+        self.has_stopped = False  # A drain's time is up.
         self._heavy_lane = ThreadPoolExecutor(1, "heavy requests")
 
     def health(self) -> Json:
@@ -50,6 +51,7 @@ class Service:
     async def drain(self, seconds: float) -> None:
         """Let open requests run for that long, and then end them with an error."""
         if not await self.gate.empties_within(seconds):
+            self.has_stopped = True
             self.source.refuse(shutting_down())
             await self.gate.empties_within(GOODBYE_S)
 

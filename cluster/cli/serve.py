@@ -77,7 +77,7 @@ def _serve(settings: Settings, arguments: argparse.Namespace) -> None:
     from ray import serve
     from ray.serve.exceptions import RayServeException
 
-    from seriatim.cluster.app import build_app
+    from seriatim.cluster.app import application
 
     counts = settings.api_server_count, settings.min_engines, settings.tensor_parallel_size
     logger.info("Starting %d ingress replica(s) and %d engine(s), each with %d worker(s)", *counts)
@@ -86,7 +86,7 @@ def _serve(settings: Settings, arguments: argparse.Namespace) -> None:
     try:
         serve.start(http_options={"host": arguments.host, "port": arguments.port}, logging_config=quiet)
         serve.run(
-            build_app(settings),
+            application(settings, retry_starts=False),
             name=arguments.app_name,
             route_prefix=arguments.route_prefix,
             logging_config=quiet,

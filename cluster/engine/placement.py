@@ -2,12 +2,15 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from seriatim.cluster.settings import Settings
 from seriatim.workers.errors import StartupError
 
+HEAD = "node:__internal_head__"  # A resource that only Ray's head has.
+NODE_LABEL = "ray.io/node-id"
 _GPU_SETTINGS = ("enforce_eager", "gpu_memory_utilization", "gpus_per_worker")
 _UNLISTED = (
     "this machine has an NVIDIA GPU, but Ray does not list it. If its driver is at fault, nvidia-smi should "
@@ -35,6 +38,19 @@ def worker_bundle(settings: Settings) -> dict[str, float]:
     return {"CPU": settings.cpus_per_worker} | (
         {"GPU": settings.gpus_per_worker} if settings.device == "cuda" else {}
     )
+
+
+def has_room(resources: Mapping[str, float], settings: Settings, num_workers: int) -> bool:
+    return all(resources.get(name, 0) >= each * num_workers for name, each in worker_bundle(settings).items())
+
+
+def engine_placement(settings: Settings, nodes: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Its actor's options. On a head with no room, an engine's workers would escape max_replicas_per_node."""
+    heads = (node for node in nodes if node["Alive"] and HEAD in node["Resources"])
+    head = next(heads, None) if settings.max_replicas_per_node else None
+    if head is None or has_room(head["Resources"], settings, 1):
+        return {}
+    return {"label_selector": {NODE_LABEL: f"!{head['NodeID']}"}}
 
 
 def replicas_per_node(settings: Settings, num_nodes: int, nodes_per_replica: int) -> int:

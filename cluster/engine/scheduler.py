@@ -79,6 +79,11 @@ class Scheduler:
         """The request that has the workers to itself."""
         return self._trials.current[0].request.request_id if self._trials.current else None
 
+    def count_waiting(self, priority: float) -> int:
+        """Those of that priority or a more urgent one, and all that wait for a trial."""
+        suspects = (sequence for each in self._trials.suspects.values() for sequence in each)
+        return self.waiting.count_ahead_of(priority) + sum(not sequence.ended for sequence in suspects)
+
     def abort(self, request_id: str) -> None:
         self._trials.suspects.pop(request_id, None)
         for sequence in self._requests.pop(request_id, ()):

@@ -34,10 +34,7 @@ class EngineService:
         """`replica` is whom the caller means. Serve brings the call elsewhere if that one has just gone."""
         if replica != self._name:
             return Setback("the engine has left", "declined")
-        if (
-            not request.is_resumed
-            and self._scheduler.waiting.count_ahead_of(request.priority) >= self._max_queued
-        ):
+        if not request.is_resumed and self._loop.count_waiting(request.priority) >= self._max_queued:
             return QueueFull()
         self._prefixes.append(marks)
         self._num_prompts += 1
@@ -54,7 +51,7 @@ class EngineService:
             contract=self._contract,
             fingerprint=self._workers.fingerprint,
             num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting),
+            num_waiting=self._loop.count_waiting(),
             num_used_blocks=scheduler.pool.num_blocks - scheduler.pool.num_free,
             num_preemptions=scheduler.num_preemptions,
             num_images_encoded=self._loop.images.num_encoded,

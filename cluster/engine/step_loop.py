@@ -1,9 +1,10 @@
 """Keeping the workers fed, and sending what they produce to the output actors."""
 
 import asyncio
-from collections import defaultdict, deque
-from collections.abc import Coroutine
-from contextlib import AsyncExitStack, suppress
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Coroutine, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +45,7 @@ class StepLoop:
         self._scheduler, self._workers, self._settings = scheduler, workers, settings
         self._depth, self._max_passes = settings.plans_in_flight, settings.max_decode_steps
         self._calls: dict[str, _Call] = {}
+        self._unready: Counter[int] = Counter()  # Sequences that wait for a grammar or an image, by priority.
         self._results: deque[Coroutine[Any, Any, PlanResult | None]] = deque()
         self._launched = asyncio.Event()
         self._passes = 1
@@ -73,13 +75,28 @@ class StepLoop:
         try:
             async with AsyncExitStack() as held:
                 if request.grammar_key is not None or request.images:
-                    await self._until_ended(call, self._hold(call, held))
+                    with self._counted(request):
+                        await self._until_ended(call, self._hold(call, held))
                 if not call.outcome.done():
                     self._schedule(request, held)
                 return await call.outcome
         finally:
             del self._calls[request.request_id]
             call.freed.set()
+
+    def count_waiting(self, priority: float = math.inf) -> int:
+        """The sequences with no seat, of that priority or a more urgent one."""
+        unready = sum(count for each, count in self._unready.items() if each <= priority)
+        return unready + self._scheduler.count_waiting(priority)
+
+    @contextmanager
+    def _counted(self, request: EngineRequest) -> Iterator[None]:
+        own = Counter({request.priority: sum(choice.needs_model for choice in request.choices)})
+        self._unready += own
+        try:
+            yield
+        finally:
+            self._unready -= own
 
     async def _until_ended(self, call: _Call, work: Coroutine[Any, Any, None]) -> None:
         """Do the work, unless the call is ended first, as it is when the engine stops."""
@@ -223,7 +240,10 @@ class StepLoop:
         if not by_workers:
             return dict.fromkeys(self._calls, "shared")
         on_trial, running = self._scheduler.on_trial, self._scheduler.running.values()
-        seen = {on_trial} if on_trial else {sequence.request.request_id for sequence in running}
-        seen |= {request_id for request_id, call in self._calls.items() if call.is_loading_grammar}
+        loading = [call.request for call in self._calls.values() if call.is_loading_grammar]
+        seen = {request.request_id for request in loading} | ({on_trial} if on_trial else set())
+        # A suspect's grammar is the likelier cause, and it cannot be loaded while nothing else runs.
+        if not on_trial and not any(request.is_suspect for request in loading):
+            seen |= {sequence.request.request_id for sequence in running}
         blame: Blame = "sole" if seen == {on_trial} else "shared"
         return {request_id: blame if request_id in seen else "none" for request_id in self._calls}

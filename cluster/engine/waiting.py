@@ -18,7 +18,7 @@ class Waiting:
     def first(self) -> Sequence | None:
         return next(iter(self._lines[min(self._lines)].values())) if self._lines else None
 
-    def count_ahead_of(self, priority: int) -> int:
+    def count_ahead_of(self, priority: float) -> int:
         return sum(len(line) for key, line in self._lines.items() if key[0] <= priority)
 
     def add(self, sequence: Sequence) -> None:

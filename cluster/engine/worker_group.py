@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from seriatim.cluster.engine.fingerprint import engine_fingerprint
 from seriatim.cluster.engine.image_encoder import EncoderClient
-from seriatim.cluster.engine.placement import replicas_per_node, worker_bundle
+from seriatim.cluster.engine.placement import NODE_LABEL, has_room, replicas_per_node, worker_bundle
 from seriatim.cluster.log import logger
 from seriatim.cluster.settings import Settings
 from seriatim.workers.actor import PULSE_GROUP, Loaded, Place, Worker
@@ -39,10 +39,9 @@ class WorkerGroup:
     async def _reserve(self) -> PlacementGroup:
         """On the engine's own node if they fit there, so that the loss of one node takes fewer replicas."""
         bundles = [self._bundle] * self._settings.tensor_parallel_size
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        here = {NODE_LABEL: ray.get_runtime_context().get_node_id()}
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-        room = nodes.get(here["ray.io/node-id"], {})
-        if len(nodes) > 1 and all(room.get(k, 0) >= each * len(bundles) for k, each in self._bundle.items()):
+        if len(nodes) > 1 and has_room(nodes.get(here[NODE_LABEL], {}), self._settings, len(bundles)):
             placement: PlacementGroup = placement_group(
                 bundles, "PACK", bundle_label_selector=[here] * len(bundles)
             )

@@ -84,8 +84,9 @@ class ResponseLog:
             "incomplete", status="incomplete", usage=usage, incomplete_details={"reason": "max_output_tokens"}
         )
 
-    def fail(self, message: str, is_requests_fault: bool = False) -> Json:
-        error = {"code": "invalid_prompt" if is_requests_fault else "server_error", "message": message}
+    def fail(self, message: str, status: int = 500) -> Json:
+        code = "invalid_prompt" if status < 500 else "server_error"
+        error = {"code": "rate_limit_exceeded" if status == 429 else code, "message": message}
         return self._change("failed", status="failed", error=error)
 
     def cancel(self) -> Json:

@@ -17,7 +17,7 @@ from seriatim.cluster.responses.log import Json, ResponseLog
 
 # A background response fails if its ingress has not been heard from for this long.
 LEASE_S = 15.0
-_POLL_S = 2.0
+_POLL_S = 1.0  # Short enough for a reader whose replica is stopping to be told so.
 _MOST_EVENTS_AT_ONCE = 1024
 _ENTRY_BYTES, _EVENT_BYTES = 1024, 48  # What Python adds to the JSON.
 

@@ -1,7 +1,7 @@
 """An ingress replica's view of the engines: which there are, which of them answer, and whose turn it is."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import count
 from typing import Any, Protocol
@@ -9,13 +9,14 @@ from typing import Any, Protocol
 from seriatim.cluster.background import Background
 from seriatim.cluster.errors import brief, unavailable
 from seriatim.cluster.log import logger
-from seriatim.cluster.patience import beat_s, num_beats
+from seriatim.cluster.patience import answer_to, beat_s, num_beats
 from seriatim.cluster.routing.member import Member
 from seriatim.cluster.routing.policy import POLICIES
 from seriatim.cluster.routing.prefixes import Marks
 from seriatim.cluster.settings import Settings
 
 _LATE_BEATS = 3  # An engine this silent gets new requests only if all are.
+_ROUND_S = 0.1  # After a failure, how long every other engine has to answer before one is chosen.
 _OTHER_MODEL = "an engine serves another model or has other limits, as in a redeploy"
 
 
@@ -49,8 +50,7 @@ class Fleet:
         return listed[0].failure if listed else "no engine is running"
 
     async def ready(self) -> None:
-        while self.failure:
-            await self._wait_for_news()
+        await self._wait_until(lambda: not self.failure)
 
     def recheck(self) -> int:
         """Ask every engine now, since what took one may have taken its neighbours. Returns the round."""
@@ -63,14 +63,13 @@ class Fleet:
         self, marks: Marks, fingerprint: str | None, since: int, full: Collection[Member]
     ) -> Member | None:
         """An engine that has answered since that round, or None if all of those are full."""
+        limit = self._settings.failover_timeout_s
+        # Without this wait, every stream of a failed engine would go to whichever other answered first.
+        await self._wait_until(lambda: self._able(fingerprint, 0) == self._able(fingerprint, since), _ROUND_S)
+        await self._wait_until(lambda: self._able(fingerprint, since), limit)
         if not (able := self._able(fingerprint, since)):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(limit := self._settings.failover_timeout_s):
-                    while not self._able(fingerprint, since):
-                        await self._wait_for_news()
-            if not (able := self._able(fingerprint, since)):
-                reason = self.failure or "no engine has the fingerprint that this reply began with"
-                raise unavailable(f"{reason}, and the request has waited failover_timeout_s, {limit:g} s")
+            reason = self.failure or "no engine has the fingerprint that this reply began with"
+            raise unavailable(f"{reason}, and the request has waited failover_timeout_s, {limit:g} s")
         able = [member for member in able if member not in full]
         prompt = [member for member in able if member.silent_beats < _LATE_BEATS] or able
         return POLICIES[self._settings.routing_policy](prompt, marks, next(self._turns)) if able else None
@@ -82,9 +81,13 @@ class Fleet:
             if member.is_ready and member.round >= since and fingerprint in (None, member.fingerprint)
         ]
 
-    async def _wait_for_news(self) -> None:
-        self._news.clear()
-        await self._news.wait()
+    async def _wait_until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
+        if not condition():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    while not condition():
+                        self._news.clear()
+                        await self._news.wait()
 
     async def _run(self) -> None:
         timeout_s = self._settings.health_timeout_s
@@ -119,9 +122,9 @@ class Fleet:
     async def _ask(self, member: Member, due: asyncio.Event) -> None:
         while True:
             due.clear()
-            asked_in, call = self._round, self.replicas.call(member.name, "status", member.num_prompts)
+            asked_in = self._round
             try:
-                status = await call
+                status = await answer_to(self.replicas.call(member.name, "status", member.num_prompts))
             except Exception as error:
                 member.failure = f"an engine was lost ({brief(error)})"
             else:
@@ -135,5 +138,5 @@ class Fleet:
                     member.hear(status, asked_in)
             if member.is_ready:
                 self.fingerprint = member.fingerprint
-                self._news.set()
+            self._news.set()
             await due.wait()

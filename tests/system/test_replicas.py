@@ -117,6 +117,17 @@ def test_a_redeploy_loses_no_stream(cluster, tiny):
         assert set(load.outcomes) == {"whole"}
 
 
+def test_workers_that_die_in_a_redeploy_are_still_replaced(cluster, tiny):
+    with App(cluster, "rough", tiny, shutdown_timeout=1, **LIMITS) as app, ThreadPoolExecutor(1) as pool:
+        seen, expected = descendants("ray::Worker"), app.ask({"prompt": [5], "seed": 1})["choices"]
+        deploying = pool.submit(app.deploy, tiny, block_size=8, **LIMITS)
+        (new,) = wait_until(lambda: set(descendants("ray::Worker")) - set(seen), "a new worker has started")
+        new.kill()
+        deploying.result()
+        app.wait_until_healthy()
+        assert app.ask({"prompt": [5], "seed": 1})["choices"] == expected
+
+
 def test_a_stream_that_outlasts_a_deletion_ends_with_an_error(cluster, tiny):
     with App(cluster, "deleted", tiny, shutdown_timeout=1) as app:
         event = last_event_after(app, lambda: serve.delete(app.name, _blocking=False))

@@ -6,6 +6,7 @@ import functools
 import pytest
 
 from seriatim.cluster.api import responses_service
+from seriatim.cluster.errors import overloaded
 from seriatim.cluster.responses.store import LEASE_S
 from tests.support.dialects import script
 from tests.support.in_process import InProcess, ScriptedSource
@@ -19,6 +20,7 @@ class Paused(ScriptedSource):
     def __init__(self):
         super().__init__()
         self.reached, self.go, self.freed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self.error = None
 
     async def pace(self, position):
         if position == 5:
@@ -27,6 +29,11 @@ class Paused(ScriptedSource):
                 await self.go.wait()
             finally:
                 self.freed.set()
+            if self.error:
+                raise self.error
+
+    def refuse(self, error):
+        """The response goes on, as if another ingress ran it."""
 
 
 @pytest.fixture
@@ -145,4 +152,25 @@ def test_an_ingress_runs_only_so_many(half_way, monkeypatch):
         assert (await http.post(RESPONSES, json=BODY)).status_code == 200
 
     monkeypatch.setattr(responses_service, "MAX_BACKGROUND_RESPONSES", 1)
+    half_way(scenario)
+
+
+def test_overload_is_not_put_down_to_the_prompt(half_way):
+    async def scenario(api, http, path):
+        api.source.error = overloaded("every queue is full")
+        api.source.go.set()
+        assert (await ending(http, path))[1]["error"]["code"] == "rate_limit_exceeded"
+
+    half_way(scenario)
+
+
+def test_a_reader_whose_ingress_stops_is_told_where_to_resume(half_way):
+    async def scenario(api, http, path):
+        reading = asyncio.ensure_future(http.get(path, params={"stream": True}))
+        await asyncio.sleep(0.05)
+        await api.service.drain(0)
+        *events, last = events_in(await reading)
+        assert (last["type"], last["sequence_number"]) == ("error", len(events))
+        assert "shutting down" in last["message"]
+
     half_way(scenario)

@@ -8,6 +8,8 @@ import threading
 import pytest
 from pydantic import ValidationError
 
+from seriatim.cluster import build_app
+from seriatim.cluster.api import uploads
 from seriatim.cluster.api.http import MAX_BODY_BYTES
 from seriatim.cluster.api.parsing import MAX_VALUES
 from seriatim.cluster.settings import Settings
@@ -93,6 +95,13 @@ def test_the_key_may_come_from_the_environment(tiny, monkeypatch, variable):
     )
 
 
+def test_the_deployers_key_goes_with_the_application(monkeypatch):
+    monkeypatch.setenv("SERIATIM_API_KEY", "from-outside")
+    for given, key in (({}, "from-outside"), ({"api_key": "given"}, "given")):
+        settings, *_ = build_app({"model": "m"} | given)._bound_deployment.init_args
+        assert [each.get_secret_value() for each in settings.api_key] == [key]
+
+
 def test_settings_and_their_errors_never_show_a_key():
     settings = Settings(model="m", api_key="hush")
     assert "hush" not in f"{settings!r} {settings} {settings.model_dump()} {settings.model_dump_json()}"
@@ -122,6 +131,31 @@ def test_a_body_of_countless_values_is_refused_undecoded(scripted, item, encodin
 def test_brackets_and_quotes_inside_a_string_are_not_values(scripted):
     body = {"prompt": "a", "user": '"[{\\' * MAX_VALUES}
     assert scripted.post(body, "/tokenize").status_code == 200
+
+
+def test_large_bodies_share_a_budget_and_small_ones_are_always_taken(tiny, monkeypatch):
+    monkeypatch.setattr(uploads, "MAX_HELD_BYTES", 3 * uploads.SMALL_BYTES)
+    api, large = InProcess(tiny, Gated()), BODY | {"user": "a" * (3 * uploads.SMALL_BYTES - 50)}
+
+    async def scenario(session):
+        held = [await held_open(api, session, body) for body in (large, BODY | {"user": "a" * 1000})]
+        refused = await session.post(COMPLETIONS, json=large)
+        assert (refused.status_code, "bodies of open requests" in refused.text) == (429, True)
+        api.source.go.set()
+        assert {response.status_code for response in await asyncio.gather(*held)} == {200}
+        assert (await session.post(COMPLETIONS, json=large)).status_code == 200
+
+    play(api, scenario)
+
+
+def test_a_body_that_stops_coming_gives_up_its_place(tiny, monkeypatch):
+    async def stalled():
+        yield b'{"prompt": '
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(uploads, "GRACE_S", 0.1)
+    response = InProcess(tiny, Gated()).request("POST", COMPLETIONS, content=stalled())
+    assert (response.status_code, "too slowly: 11 bytes" in response.text) == (408, True)
 
 
 def test_a_full_server_says_429_and_still_answers_health_and_cancel(tiny):

@@ -2,7 +2,9 @@ import pytest
 
 from seriatim.cluster import Settings, build_app
 from seriatim.cluster.engine.placement import (
+    HEAD,
     check_fit,
+    engine_placement,
     idle_settings,
     machine_has_gpu,
     with_device,
@@ -28,6 +30,7 @@ def test_workers_take_gpus_when_ray_has_them(given, gpus, bundle):
 def test_auto_never_falls_to_the_cpu_beside_a_gpu(monkeypatch):
     monkeypatch.setattr("ray.is_initialized", lambda: True)
     monkeypatch.setattr("ray.cluster_resources", lambda: {"GPU": 1})
+    monkeypatch.setattr("ray.nodes", list)
     settings, *_ = build_app({"model": "m"})._bound_deployment.init_args
     assert settings.device == "cuda"  # So a replacement waits for a GPU, if the only one has gone.
     with pytest.raises(StartupError, match="Ray does not list it"):
@@ -70,3 +73,14 @@ def test_a_gpu_is_seen_by_its_device_file_unless_the_user_hid_it(tmp_path, monke
     assert machine_has_gpu(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert not machine_has_gpu(tmp_path)
+
+
+@pytest.mark.parametrize(("limit", "gpus", "is_kept_off"), [(1, 0, True), (1, 1, False), (None, 0, False)])
+def test_engines_that_are_kept_apart_stay_off_a_head_that_has_no_room_for_a_worker(limit, gpus, is_kept_off):
+    nodes = [
+        {"NodeID": "dead", "Alive": False, "Resources": {HEAD: 1}},
+        {"NodeID": "other", "Alive": True, "Resources": {"CPU": 8, "GPU": 8}},
+        {"NodeID": "head", "Alive": True, "Resources": {HEAD: 1, "CPU": 8, "GPU": gpus}},
+    ]
+    options = engine_placement(Settings(model="m", device="cuda", max_replicas_per_node=limit), nodes)
+    assert options == ({"label_selector": {"ray.io/node-id": "!head"}} if is_kept_off else {})
