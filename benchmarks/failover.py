@@ -18,8 +18,9 @@ from typing import Any
 import httpx
 import psutil
 
-from seriatim.cluster.bench.client import Target, run_load
+from seriatim.cluster.bench.client import run_load
 from seriatim.cluster.bench.workload import TOKEN_RANGE
+from seriatim.cluster.target import Target
 from serving import server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

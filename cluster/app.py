@@ -15,6 +15,7 @@ from seriatim.cluster.engine.deployment import Engine
 from seriatim.cluster.engine.placement import HEAD, engine_placement, machine_has_gpu, with_device
 from seriatim.cluster.errors import RETRY_AFTER_S
 from seriatim.cluster.ingress import Ingress
+from seriatim.cluster.metrics.deployment import MetricsLedger
 from seriatim.cluster.responses.deployment import ResponseStore
 from seriatim.cluster.routing.pinned_router import PinnedRouter
 from seriatim.cluster.settings import Settings
@@ -44,16 +45,15 @@ def application(settings: Settings, retry_starts: bool = True) -> serve.Applicat
         engine_actor = _ANYWHERE | engine_placement(settings, ray.nodes())
     shared: dict[str, Any] = {"graceful_shutdown_wait_loop_s": 0.1}
     shared |= {} if retry_starts else {"max_constructor_retry_count": 1}
-    store: Any = serve.deployment(
-        ResponseStore,
-        name="ResponseStore",
-        max_ongoing_requests=_UNLIMITED,
-        ray_actor_options=_ON_THE_HEAD,
-        **shared,
-    )
+    on_the_head = {"max_ongoing_requests": _UNLIMITED, "ray_actor_options": _ON_THE_HEAD, **shared}
+    store: Any = serve.deployment(ResponseStore, name="ResponseStore", **on_the_head)
+    ledger: Any = serve.deployment(MetricsLedger, name="MetricsLedger", **on_the_head)
     engine = _engine(settings, ray_actor_options=engine_actor, **shared)
     app: serve.Application = _ingress(settings, **shared).bind(
-        settings, engine.bind(settings), store.bind(settings)
+        settings,
+        engine.bind(settings),
+        store.bind(settings),
+        ledger.bind(settings) if settings.api_server_count > 1 else None,
     )
     return app
 

@@ -6,6 +6,7 @@ from seriatim.cluster.api.view import Events, Json
 from seriatim.cluster.background import Background
 from seriatim.cluster.errors import RequestError, unavailable
 from seriatim.cluster.journey import Journey
+from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.receiver import Receiver
 from seriatim.cluster.routing.fleet import Fleet
 from seriatim.cluster.settings import Settings
@@ -15,8 +16,8 @@ from seriatim.cluster.text.reply import Reply
 class EngineClient:
     """Make it outside any request."""
 
-    def __init__(self, fleet: Fleet, receiver: Receiver, settings: Settings) -> None:
-        self._fleet, self._receiver, self._settings = fleet, receiver, settings
+    def __init__(self, fleet: Fleet, receiver: Receiver, incidents: Incidents, settings: Settings) -> None:
+        self._fleet, self._receiver, self._incidents, self._settings = fleet, receiver, incidents, settings
         self._journeys: dict[Journey, asyncio.Task[None]] = {}
         self._refusal: RequestError | None = None
         self._background = Background()
@@ -29,7 +30,7 @@ class EngineClient:
             reply.fingerprint = self._fleet.fingerprint
             yield events
             return
-        journey = Journey(reply.request, self._fleet, self._receiver, self._settings)
+        journey = Journey(reply.request, self._fleet, self._receiver, self._incidents, self._settings)
         self._journeys[journey] = self._background.start(journey.run())
         try:
             while reply.open_choices:
@@ -37,6 +38,7 @@ class EngineClient:
                     events += reply.feed(chunk)
                     if reply.error:
                         break
+                reply.engine = journey.engine
                 for event in events:
                     if event.is_cut:
                         journey.close_choice(event.choice)
@@ -46,6 +48,7 @@ class EngineClient:
                 if reply.error:
                     raise reply.error
         finally:
+            reply.engine = journey.engine
             self._journeys.pop(journey).cancel()
 
     def refuse(self, error: RequestError) -> None:

@@ -1,12 +1,14 @@
 """The Ingress deployment. Its public methods are the handle API."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing
 from typing import Any, TypeVar
 
 from fastapi import FastAPI
 from pydantic import BaseModel
+from ray import serve
 
 from seriatim.cluster.api.chat import ChatView
 from seriatim.cluster.api.chat_types import ChatCompletion, ChatCompletionChunk, ChatRequest
@@ -25,6 +27,9 @@ from seriatim.cluster.api.view import Json, View
 from seriatim.cluster.background import Background
 from seriatim.cluster.engine_client import EngineClient
 from seriatim.cluster.errors import bad_field
+from seriatim.cluster.log import withhold_error_text
+from seriatim.cluster.metrics.exporter import Exporter
+from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.receiver import RayActors, Receiver
 from seriatim.cluster.routing.fleet import Fleet
 from seriatim.cluster.routing.replicas import ServeReplicas
@@ -35,16 +40,20 @@ _View = TypeVar("_View", bound=View)
 
 
 class Ingress:
-    async def __init__(self, settings: Settings, engine: Any, store: Any) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, engine: Any, store: Any, ledger: Any) -> None:  # type: ignore[misc]
         """Serve awaits it."""
         keep_replica_on_loopback()
-        receiver = Receiver(RayActors(), settings.health_timeout_s)
+        logging.getLogger("ray.serve").addFilter(withhold_error_text)  # It logs what a handle's call raises.
+        incidents = Incidents()
+        receiver = Receiver(RayActors(), settings.health_timeout_s, incidents)
         model = await asyncio.to_thread(ServedModel, settings)
         await asyncio.to_thread(model.grammars.start)
         await engine.status.remote()  # It also gives the handle its router, which lists the replicas.
         fleet = Fleet(ServeReplicas(engine), model.contract, settings)
         await fleet.ready()  # No route is served until the model can answer.
-        self._service = Service(model, EngineClient(fleet, receiver, settings))
+        self._service = Service(model, EngineClient(fleet, receiver, incidents, settings))
+        name = serve.get_replica_context().replica_tag
+        self._exporter = Exporter(name, self._service, fleet, incidents, ledger)
         self._background, self._draining = Background(), list[asyncio.Task[None]]()
         when_draining(lambda: self._drain(settings.shutdown_timeout))
         self._responses = ResponsesService(
@@ -63,9 +72,11 @@ class Ingress:
     async def __del__(self) -> None:
         """Serve awaits it once every connection has ended. Background responses may not have."""
         await asyncio.gather(*getattr(self, "_draining", ()))
+        if hasattr(self, "_exporter"):
+            await self._exporter.report()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_routes(self._service, self._responses)
+        return build_routes(self._service, self._responses, self._exporter.scrape)
 
     async def chat(self, request: ChatRequest | Mapping[str, Any]) -> ChatCompletion:
         return ChatCompletion.model_validate(await self._whole(ChatRequest, ChatView, request))

@@ -8,7 +8,8 @@ from seriatim.cluster.engine.outcome import GrammarWanted, Outcome, QueueFull, S
 from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.errors import RequestError, brief, inconsistent, overloaded
 from seriatim.cluster.failover import Failover
-from seriatim.cluster.log import logger
+from seriatim.cluster.log import logger, request_id, set_request_id
+from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.chunk import Chunk
 from seriatim.cluster.output.receiver import Line, Receiver
 from seriatim.cluster.output.reorder import IntegrityError
@@ -25,9 +26,18 @@ _SHORTFALL = 3
 class Journey:
     """`run` goes on whether or not anyone takes the chunks, which max_tokens bounds."""
 
-    def __init__(self, request: EngineRequest, fleet: Fleet, receiver: Receiver, settings: Settings) -> None:
+    def __init__(
+        self,
+        request: EngineRequest,
+        fleet: Fleet,
+        receiver: Receiver,
+        incidents: Incidents,
+        settings: Settings,
+    ) -> None:
         self._fleet, self._receiver, self._timeout_s = fleet, receiver, settings.health_timeout_s
         self._request_id, self._marks = request.request_id, marks_of(request)
+        self._incidents, self._log_id = incidents, request_id()
+        self.engine: str | None = None  # That of the latest attempt.
         self._failover = Failover(request, settings.max_failovers)
         self._chunks: list[Chunk] = []
         self._error: Exception | None = None
@@ -57,6 +67,7 @@ class Journey:
                 self._receiver.close_choice(self._line, choice)
 
     async def run(self) -> None:
+        set_request_id(self._log_id)
         failover, since = self._failover, 0
         full: list[Member] = []
         try:
@@ -65,6 +76,7 @@ class Journey:
                     member := await self._fleet.choose(self._marks, failover.fingerprint, since, full)
                 ) is None:
                     raise overloaded("the queue of every engine is full (see --max-queued-seqs)")
+                self.engine = member.name
                 ending = await self._attempt(member) if failover.open_choices else None
                 if isinstance(ending, RequestError):
                     raise ending
@@ -76,6 +88,8 @@ class Journey:
                         "%s was interrupted on %s: %s", self._request_id, member.name, ending.reason
                     )
                     failover.retry(ending)
+                    self._incidents.num_moves += ending.blame == "declined"
+                    self._incidents.num_failovers += ending.blame != "declined"
                     since, full = self._fleet.recheck(), []
         except Exception as error:
             self.fail(error)

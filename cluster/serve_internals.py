@@ -1,6 +1,7 @@
 """What a replica needs and Serve has no public way to do. Call each from the replica's constructor."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,11 @@ def keep_replica_on_loopback() -> None:
         vars(replica)["add_port_to_grpc_server"] = lambda server, address: add_port(
             server, address.replace("[::]", host)
         )
+
+
+def without_access_log() -> None:
+    """For a replica that each ingress calls every second."""
+    logging.getLogger("ray.serve").addFilter(lambda line: not getattr(line, "serve_access_log", False))
 
 
 def when_draining(callback: Callable[[], object]) -> None:

@@ -317,6 +317,9 @@ class Settings(BaseModel):
         description="Keys, one of which every route but /health needs as a bearer token. By default, that of "
         "`SERIATIM_API_KEY` or `VLLM_API_KEY`, if either is set.",
     )
+    enable_log_requests: bool = Field(
+        False, description="Log a line for each request, with its ids, counts and times and none of its text."
+    )
     disable_fastapi_docs: bool = Field(False, description="Turn off /docs, /redoc and /openapi.json.")
 
     @model_validator(mode="before")

@@ -1,40 +1,58 @@
-"""What every HTTP request passes before its body is read: the key, the stated size, and the gate."""
+"""What every HTTP request passes: the key, the stated size and the gate, and a count on its way out."""
 
 from contextlib import ExitStack
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from seriatim.cluster.api.gate import Gate
 from seriatim.cluster.api.http import check_size, json_reply
 from seriatim.cluster.api.keys import ApiKeys
+from seriatim.cluster.api.service import Service, as_request_error
 from seriatim.cluster.api.uploads import Uploads
-from seriatim.cluster.errors import RequestError
+from seriatim.cluster.log import logger, set_request_id
 
 
 class Door:
-    def __init__(self, app: ASGIApp, keys: ApiKeys, gate: Gate) -> None:
-        self._app, self._keys, self._gate = app, keys, gate
+    def __init__(self, app: ASGIApp, keys: ApiKeys, service: Service) -> None:
+        self._app, self._keys, self._service = app, keys, service
         self._uploads = Uploads()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with ExitStack() as stack:
-            try:
-                if scope["type"] == "http":
-                    self._let_in(scope, stack)
-                    receive = stack.enter_context(self._uploads.metered(receive))
-            except RequestError as error:
-                await json_reply(error.body(), error.headers, error.status)(scope, receive, send)
-            else:
-                await self._app(scope, receive, send)
-
-    def _let_in(self, scope: Scope, stack: ExitStack) -> None:
-        if scope["path"] == scope.get("root_path", "") + "/health":
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
             return
-        headers = dict(scope["headers"])
+        path, headers = scope["path"].removeprefix(scope.get("root_path", "")), dict(scope["headers"])
+        set_request_id(headers.get(b"x-request-id", b"").decode("latin-1"))  # The client's, or Serve's.
+        has_begun = False
+
+        async def counted(message: Message) -> None:
+            nonlocal has_begun
+            if message["type"] == "http.response.start":
+                has_begun = True
+                if path not in ("/health", "/metrics"):
+                    self._count(message["status"])
+            await send(message)
+
+        try:
+            with ExitStack() as stack:
+                if path != "/health":
+                    self._let_in(scope, headers, stack)
+                await self._app(scope, stack.enter_context(self._uploads.metered(receive)), counted)
+        except Exception as error:  # Serve would log its text.
+            failure = as_request_error(error)
+            if has_begun:
+                raise ConnectionAbortedError("the reply could not be finished") from None
+            await json_reply(failure.body(), failure.headers, failure.status)(scope, receive, counted)
+
+    def _let_in(self, scope: Scope, headers: dict[bytes, bytes], stack: ExitStack) -> None:
         self._keys.check(headers.get(b"authorization", b""))
         if (length := headers.get(b"content-length", b"")).isdigit():
             check_size(int(length[:30]))
         # A full server must still let a background response be cancelled, deleted or polled.
         adds_work = scope["method"] == "POST" and not scope["path"].endswith("/cancel")
         if adds_work or b"stream" in scope["query_string"]:
-            stack.enter_context(self._gate.entered())
+            stack.enter_context(self._service.gate.entered())
+
+    def _count(self, status: int) -> None:
+        self._service.meter.count_responses(status)
+        if status >= 400 and self._service.model.settings.enable_log_requests:
+            logger.info("Answered with status %d", status)

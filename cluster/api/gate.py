@@ -9,7 +9,7 @@ from seriatim.cluster.errors import overloaded, shutting_down
 
 class Gate:
     def __init__(self, max_open: int) -> None:
-        self._max_open, self._num_requests, self._num_busy = max_open, 0, 0
+        self._max_open, self.num_requests, self._num_busy = max_open, 0, 0
         self.is_shut = False
         self._idle = asyncio.Event()
         self._idle.set()
@@ -19,14 +19,14 @@ class Gate:
         """For a request's whole life, from before its body is read."""
         if self.is_shut:
             raise shutting_down()
-        if self._num_requests >= self._max_open:
+        if self.num_requests >= self._max_open:
             raise overloaded(f"{self._max_open} requests are open already (see --max-open-requests)")
-        self._num_requests += 1
+        self.num_requests += 1
         try:
             with self.busy():
                 yield
         finally:
-            self._num_requests -= 1
+            self.num_requests -= 1
 
     @contextmanager
     def busy(self) -> Iterator[None]:

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
@@ -49,14 +51,16 @@ _BODIES = (
 )
 
 
-def build_routes(service: Service, responses: ResponsesService) -> FastAPI:
+def build_routes(
+    service: Service, responses: ResponsesService, scrape: Callable[[], Awaitable[bytes]]
+) -> FastAPI:
     documented = not service.model.settings.disable_fastapi_docs
     app = FastAPI(
         title="Seriatim", version=version("seriatim"), openapi_url="/openapi.json" if documented else None
     )
-    for kind in (RequestError, HTTPException, RequestValidationError, Exception):
+    for kind in (RequestError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, error_response)
-    app.add_middleware(Door, ApiKeys(service.model.settings), service.gate)
+    app.add_middleware(Door, ApiKeys(service.model.settings), service)
 
     async def generate(http: Request, kind: Any, endpoint: Callable[..., ChoicesView]) -> Response:
         view, unknown = await service.accept(kind, endpoint, await read_json(http))
@@ -122,6 +126,10 @@ def build_routes(service: Service, responses: ResponsesService) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         return json_reply(service.health())
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        return Response(await scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     if documented:
         _, bodies = models_json_schema([(kind, "validation") for kind in _BODIES], ref_template=REFERENCE)

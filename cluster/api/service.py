@@ -1,6 +1,7 @@
 """The endpoints, apart from how they are reached. HTTP routes and handle methods both come here."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -14,14 +15,17 @@ from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.view import Events, Json, View
 from seriatim.cluster.errors import RequestError, shutting_down
 from seriatim.cluster.grammar.constraint import Constraint
-from seriatim.cluster.log import logger
+from seriatim.cluster.log import frames_of, logger, request_id, set_request_id
 from seriatim.cluster.media.urls import as_data_url, fetch_all, is_data_url
+from seriatim.cluster.metrics.account import Account
+from seriatim.cluster.metrics.meter import Meter
 from seriatim.cluster.text.pipeline import Delta, join
 from seriatim.cluster.text.reply import Reply
 
 _Request = TypeVar("_Request", bound=ModelRequest)
 _Result = TypeVar("_Result")
 _MAX_NAMED_FIELDS = 16
+_FIELD_PATH = re.compile(r"[\w.\[\]-]{1,80}", re.ASCII)  # Any other key may be a user's text.
 GOODBYE_S = 2  # For the errors of requests that a drain has ended to be sent.
 
 
@@ -40,6 +44,7 @@ class Service:
     def __init__(self, model: ServedModel, source: TokenSource) -> None:
         self.model, self.source = model, source
         self.gate = Gate(model.settings.max_open_requests)
+        self.meter = Meter(model.names[0], model.max_model_len)
         self.has_stopped = False  # A drain's time is up.
         self._heavy_lane = ThreadPoolExecutor(1, "heavy requests")
 
@@ -65,6 +70,7 @@ class Service:
     ) -> tuple[_Result, list[str]]:
         """Validate a body and hand it to an endpoint. Also returns the paths of its unknown fields."""
         arrived = asyncio.get_running_loop().time()
+        set_request_id(request_id())  # A handle's call has none yet.
         request, unknown, remote = await self.in_thread(body, self._read, kind, body)
         if remote:
             urls = {param: link.url for param, link in remote.items()}
@@ -73,9 +79,10 @@ class Service:
                 link.url = await asyncio.to_thread(as_data_url, data)
         result = await self.in_thread(body, endpoint, self.model, request)
         if isinstance(result, View):
-            result.arrived = arrived
+            result.arrived, result.log_id = arrived, request_id()
         if unknown:
-            logger.warning("Ignored unknown fields in a request: %r", unknown)
+            names = [name if _FIELD_PATH.fullmatch(name) else "?" for name in unknown]
+            logger.warning("Ignored unknown fields in a request: %s", ", ".join(names))
         return result, unknown
 
     def _read(self, kind: type[_Request], body: Any) -> tuple[_Request, list[str], dict[str, ImageLink]]:
@@ -96,7 +103,24 @@ class Service:
     def events(self, view: View) -> Events:
         is_free = view.form.constraint is None
         events = self.source.events(view.reply) if is_free else self._checked_events(view)
-        return events if view.deadline_s is None else _by_deadline(events, view.arrived, view.deadline_s)
+        if view.deadline_s is not None:
+            events = _by_deadline(events, view.arrived, view.deadline_s)
+        return self._accounted(view, events)
+
+    async def _accounted(self, view: View, events: Events) -> Events:
+        set_request_id(view.log_id)  # A background response runs in a task of its own.
+        account, failure = Account(view, self.meter), None
+        try:
+            async with aclosing(events):
+                async for deltas in events:
+                    account.note(deltas)
+                    yield deltas
+        except Exception as error:
+            failure = error
+            raise
+        finally:
+            account.close(failure, self.model.settings.enable_log_requests)
+            failure = None  # Its traceback holds this frame, and so the whole request.
 
     async def _checked_events(self, view: View) -> Events:
         """A choice's finish is passed on only once its answer is known to match."""
@@ -111,8 +135,7 @@ class Service:
                         continue
                     try:
                         await self._check(view, join(said[delta.choice]))
-                    except RequestError as error:
-                        logger.error("%s failed its check: %r", reply.request.request_id, error.message)
+                    except RequestError:
                         yield deltas[:index]
                         raise
                 yield deltas
@@ -151,7 +174,7 @@ async def _by_deadline(events: Events, arrived: float, seconds: float) -> Events
 def as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
-    logger.error("A request failed unexpectedly", exc_info=error)
+    logger.error("A request failed unexpectedly\n%s", frames_of(error))
     return RequestError(
         f"internal error ({type(error).__name__}); the server's log has the details", status=500
     )

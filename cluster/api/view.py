@@ -24,7 +24,8 @@ Events = AsyncGenerator[list[Delta], None]
 class View:
     id_prefix: ClassVar[str]
     is_dialogue: ClassVar[bool] = False
-    arrived: float  # On the event loop's clock. Whoever accepts the request sets it.
+    arrived: float  # On the event loop's clock. Whoever accepts the request sets these two.
+    log_id: str
 
     def __init__(
         self,
@@ -46,6 +47,7 @@ class View:
         self._model, self._fields, self._choices = model, request, choices
         self._formats = LogprobFormats(model.vocabulary, request.return_tokens_as_token_ids)
         self.streamed, self._created = request.stream, int(time.time())
+        self.choices_per_prompt = request.n
         self._num_tokens, self._num_reasoning_tokens = [0] * len(choices), 0
         engine_request = EngineRequest(
             f"{self.id_prefix}{uuid.uuid4().hex}",

@@ -9,9 +9,7 @@ from typing import Any
 import aiohttp
 import orjson
 
-
-class BenchError(Exception):
-    """The server did not give a whole, well-formed answer."""
+from seriatim.cluster.target import Target, TargetError
 
 
 @dataclass
@@ -27,18 +25,6 @@ class Timing:
     error: str | None = None
 
 
-@dataclass(frozen=True)
-class Target:
-    url: str
-    model: str | None = None
-    api_key: str | None = None
-    timeout_s: float = 600
-
-    def route(self, path: str) -> str:
-        base = self.url if "://" in self.url else f"http://{self.url}"
-        return f"{base.rstrip('/').removesuffix('/v1')}/v1/{path}"
-
-
 async def run_load(
     target: Target,
     prompts: Sequence[list[int]],
@@ -47,11 +33,9 @@ async def run_load(
     temperature: float = 0.0,
     on_done: Callable[[int], None] = lambda count: None,
 ) -> list[Timing]:
-    headers = {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
-    timeout, connector = aiohttp.ClientTimeout(total=target.timeout_s), aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(headers=headers, timeout=timeout, connector=connector) as session:
+    async with target.session() as session:
         body = {
-            "model": target.model or await _first_model(session, target),
+            "model": target.model or (await target.model_card(session))["id"],
             "max_tokens": output_tokens,
             "temperature": temperature,
             "ignore_eos": True,
@@ -72,22 +56,14 @@ async def run_load(
         return timings
 
 
-async def _first_model(session: aiohttp.ClientSession, target: Target) -> str:
-    try:
-        async with session.get(target.route("models"), raise_for_status=True) as response:
-            return str((await response.json(content_type=None))["data"][0]["id"])
-    except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
-        raise BenchError(f"cannot read a model's name from {target.route('models')}: {error}") from None
-
-
 async def _time_request(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Timing:
     timing = Timing(sent=time.perf_counter(), input_tokens=len(body["prompt"]))
     try:
         async with session.post(url, json=body) as response:
             if response.status != 200:
-                raise BenchError(f"HTTP {response.status}: {(await response.text())[:300]}")
+                raise TargetError(f"HTTP {response.status}: {(await response.text())[:300]}")
             await _read_stream(response, timing)
-    except (BenchError, aiohttp.ClientError, TimeoutError, ValueError) as error:
+    except (TargetError, aiohttp.ClientError, TimeoutError, ValueError) as error:
         timing.error = str(error) or type(error).__name__
     timing.ended = time.perf_counter()
     return timing
@@ -100,14 +76,14 @@ async def _read_stream(response: aiohttp.ClientResponse, timing: Timing) -> None
             continue
         chunk = orjson.loads(data)
         if "error" in chunk:
-            raise BenchError(f"error in the stream: {chunk['error']}")
+            raise TargetError(f"error in the stream: {chunk['error']}")
         if chunk.get("choices"):
             timing.arrivals.append(time.perf_counter())
             finished = finished or chunk["choices"][0].get("finish_reason") is not None
         usage = chunk.get("usage") or usage
     if not finished:
-        raise BenchError("the stream ended with no finish_reason")
+        raise TargetError("the stream ended with no finish_reason")
     if usage is None:
-        raise BenchError("the stream held no usage, so its tokens cannot be counted")
+        raise TargetError("the stream held no usage, so its tokens cannot be counted")
     timing.input_tokens, timing.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
     timing.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0

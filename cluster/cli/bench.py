@@ -4,49 +4,40 @@ import argparse
 import asyncio
 import dataclasses
 import json
-import os
 import sys
 
 from seriatim.cluster.bench.workload import TOKEN_RANGE, WORKLOADS, Workload
-
-
-def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
-    return int(text)
+from seriatim.cluster.cli.remote import add_target, positive, read_target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("url", metavar="URL", help="The server, with or without /v1.")
+    add_target(parser)
     add(
         "--workload",
         choices=WORKLOADS,
         default="batch",
         help="What the next four default to. Default: batch.",
     )
-    add("--clients", type=_positive, help="Requests open at once.")
-    add("--input-tokens", type=_positive, help="Tokens in each prompt.")
-    add("--output-tokens", type=_positive, help="Tokens in each answer.")
-    add("--requests", type=_positive, help="Requests in all. By default, at least one a client.")
-    add("--model", help="By default, the first that the server lists.")
-    add("--api-key", help="Sent as a bearer token. By default, $SERIATIM_API_KEY.")
+    add("--clients", type=positive, help="Requests open at once.")
+    add("--input-tokens", type=positive, help="Tokens in each prompt.")
+    add("--output-tokens", type=positive, help="Tokens in each answer.")
+    add("--requests", type=positive, help="Requests in all. By default, at least one a client.")
     add("--temperature", type=float, default=0.0, help="Default: 0.")
     add("--seed", type=int, help="Repeat a run's prompts, which a prefix cache will then hold.")
-    add("--vocab-size", type=_positive, help="Draw prompts from this many ids, for a very small vocabulary.")
-    add("--timeout", type=_positive, default=600, help="Seconds that one request may take. Default: 600.")
+    add("--vocab-size", type=positive, help="Draw prompts from this many ids, for a very small vocabulary.")
     add("--json", action="store_true", help="Print the report as JSON.")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from seriatim.cluster.bench.client import BenchError, Target, run_load
+    from seriatim.cluster.bench.client import run_load
     from seriatim.cluster.bench.report import as_text, summarise
+    from seriatim.cluster.target import TargetError
 
     preset = dataclasses.asdict(WORKLOADS[arguments.workload])
     preset["requests"] = max(preset["requests"], arguments.clients or 0)
     workload = Workload(**{name: getattr(arguments, name) or value for name, value in preset.items()})
-    api_key = arguments.api_key or os.environ.get("SERIATIM_API_KEY")
-    target = Target(arguments.url, arguments.model, api_key, arguments.timeout)
+    target = read_target(arguments)
     ids = range(arguments.vocab_size) if arguments.vocab_size else TOKEN_RANGE
 
     def progress(count: int) -> None:
@@ -56,13 +47,13 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         (warm_up,) = asyncio.run(run_load(target, Workload(1, 4, 2, 1).prompts(None, ids), 1, 2))
         if warm_up.error:
-            raise BenchError(f"the first request failed: {warm_up.error}")
+            raise TargetError(f"the first request failed: {warm_up.error}")
         prompts = workload.prompts(arguments.seed, ids)
         load = run_load(
             target, prompts, workload.clients, workload.output_tokens, arguments.temperature, progress
         )
         report = {**summarise(asyncio.run(load)), "workload": dataclasses.asdict(workload)}
-    except BenchError as error:
+    except TargetError as error:
         print(f"seriatim: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -16,7 +16,7 @@ _SHORT = {"tensor_parallel_size": ["-tp"], "enable_expert_parallel": ["-ep"], "q
 _SHORT |= {"data_parallel_size": ["-dp"], "api_server_count": ["-asc"]}
 _FIXED_GRAPHS = "decode steps are captured at fixed batch sizes, for any length; see --enforce-eager"
 _OWN_ENGINE = "each constraint goes to an engine that enforces all of it"
-_NO_REQUEST_LOG = "requests are not logged"
+_NO_REQUEST_LOG = "requests are logged only with --enable-log-requests"
 # vLLM's flags that cannot change what is served here: whether each takes a value, and why it is idle.
 IDLE_FLAGS = {
     "--compilation-config": (True, _FIXED_GRAPHS),
@@ -39,12 +39,10 @@ IDLE_FLAGS = {
     "--seed": (True, "each request has its own seed, which its reply names"),
     "--enable-prompt-tokens-details": (False, "usage always counts cached tokens"),
     "--disable-log-requests": (False, _NO_REQUEST_LOG),
-    "--enable-log-requests": (False, _NO_REQUEST_LOG),
-    "--no-enable-log-requests": (False, _NO_REQUEST_LOG),
-    "--max-log-len": (True, _NO_REQUEST_LOG),
+    "--max-log-len": (True, "no prompt is ever logged"),
     "--disable-uvicorn-access-log": (False, _NO_REQUEST_LOG),
     "--uvicorn-log-level": (True, "Ray Serve runs the HTTP server"),
-    "--disable-log-stats": (False, "no statistics are logged"),
+    "--disable-log-stats": (False, "statistics are at /metrics, and not in the log"),
 }
 # vLLM's flags that are idle only at these values. Any other asks for something that we do not do.
 IDLE_VALUES = {

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from seriatim.cluster.cli import bench, flags, serve
+from seriatim.cluster.cli import bench, flags, serve, verify
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -17,9 +17,10 @@ def make_parser() -> argparse.ArgumentParser:
     for name, module, summary in (
         ("serve", serve, "serve a model behind the OpenAI API"),
         ("bench", bench, "measure any OpenAI-compatible server"),
+        ("verify", verify, "test any OpenAI-compatible server for same request, same bytes"),
     ):
         command = commands.add_parser(
-            name, help=summary, description=summary.capitalize(), allow_abbrev=False
+            name, help=summary, description=summary[0].upper() + summary[1:], allow_abbrev=False
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -1,7 +1,6 @@
 """The Engine deployment: one copy of the model."""
 
 import asyncio
-import logging
 
 import ray
 from ray import serve
@@ -11,15 +10,14 @@ from seriatim.cluster.engine.placement import idle_settings, machine_has_gpu, wi
 from seriatim.cluster.engine.service import EngineService
 from seriatim.cluster.engine.worker_group import WorkerGroup
 from seriatim.cluster.log import logger
-from seriatim.cluster.serve_internals import keep_replica_on_loopback
+from seriatim.cluster.serve_internals import keep_replica_on_loopback, without_access_log
 from seriatim.cluster.settings import Settings, flag_of
 
 
 class Engine(EngineService):
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Serve awaits it.
         keep_replica_on_loopback()
-        # Each ingress calls every second, and an access log would list every call.
-        logging.getLogger("ray.serve").addFilter(lambda line: not getattr(line, "serve_access_log", False))
+        without_access_log()
         settings = with_device(settings, ray.cluster_resources(), machine_has_gpu())
         for name in idle_settings(settings):
             logger.warning("%s has no effect: the device is %s", flag_of(name), settings.device)

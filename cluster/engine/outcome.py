@@ -37,6 +37,7 @@ class EngineStatus:
     fingerprint: str
     num_running: int
     num_waiting: int
+    num_blocks: int
     num_used_blocks: int
     num_preemptions: int
     num_images_encoded: int
@@ -44,3 +45,7 @@ class EngineStatus:
     cache_tokens: int  # How much its prefix cache can hold.
     num_prompts: int  # That it has ever taken.
     prefixes: tuple[tuple[int, ...], ...]  # The marks of those that the caller has not heard of.
+
+    @property
+    def cache_usage(self) -> float:
+        return self.num_used_blocks / self.num_blocks

@@ -52,6 +52,7 @@ class EngineService:
             fingerprint=self._workers.fingerprint,
             num_running=len(scheduler.running),
             num_waiting=self._loop.count_waiting(),
+            num_blocks=scheduler.pool.num_blocks,
             num_used_blocks=scheduler.pool.num_blocks - scheduler.pool.num_free,
             num_preemptions=scheduler.num_preemptions,
             num_images_encoded=self._loop.images.num_encoded,

@@ -20,10 +20,10 @@ from seriatim.cluster.engine.scheduler import Progress, Scheduler
 from seriatim.cluster.engine.worker_group import WorkerGroup
 from seriatim.cluster.errors import RequestError, bad_field, brief, unavailable
 from seriatim.cluster.log import logger
-from seriatim.cluster.output.chunk import Chunk
+from seriatim.cluster.output.chunk import Chunk, Waits
 from seriatim.cluster.patience import beat_s
 from seriatim.cluster.settings import Settings
-from seriatim.workers.plan import PlanResult
+from seriatim.workers.plan import Plan, PlanResult
 from seriatim.workers.vision.images import BadImage
 
 # Decode steps are grouped into plans of about this long: enough to spread Ray's cost per call, and little
@@ -36,6 +36,8 @@ class _Call:
     request: EngineRequest
     output: Any  # The caller's OrderedOutput actor.
     outcome: asyncio.Future[Outcome]
+    arrived: float
+    seated: dict[int, float] = field(default_factory=dict)  # By choice, until its first chunk.
     freed: asyncio.Event = field(default_factory=asyncio.Event)
     is_loading_grammar: bool = False
 
@@ -69,9 +71,8 @@ class StepLoop:
             await earlier.freed.wait()
         if self.failure:
             return Setback(self.failure, "declined")
-        call = self._calls[request.request_id] = _Call(
-            request, output, asyncio.get_running_loop().create_future()
-        )
+        loop = asyncio.get_running_loop()
+        call = self._calls[request.request_id] = _Call(request, output, loop.create_future(), loop.time())
         try:
             async with AsyncExitStack() as held:
                 if request.grammar_key is not None or request.images:
@@ -182,14 +183,28 @@ class StepLoop:
                 if not (plan := scheduler.plan(self._passes)):
                     return
                 self._results.append(self._background.call(self._workers.execute, plan))
+                self._note_seated(plan)
                 self._launched.set()
         except Exception as error:
             self._fail(error)
 
+    def _note_seated(self, plan: Plan) -> None:
+        for admission in plan.admissions:
+            if admission.epoch == 1:
+                sequence = self._scheduler.running[admission.sequence]
+                self._calls[sequence.request.request_id].seated[sequence.index] = (
+                    asyncio.get_running_loop().time()
+                )
+
     def _settle(self, progress: Progress) -> None:
         by_output: dict[Any, list[Chunk]] = defaultdict(list)
         for chunk in progress.chunks:
-            by_output[self._calls[chunk.request_id].output].append(chunk)
+            call = self._calls[chunk.request_id]
+            if (seated := call.seated.pop(chunk.choice, None)) is not None:
+                chunk = chunk._replace(
+                    waits=Waits(seated - call.arrived, asyncio.get_running_loop().time() - seated)
+                )
+            by_output[call.output].append(chunk)
         for output, chunks in by_output.items():
             self._background.start(self._deliver(output, chunks))
         for request_id, lengths in progress.finished.items():

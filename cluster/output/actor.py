@@ -2,9 +2,17 @@
 
 import asyncio
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from seriatim.cluster.output.chunk import AttemptId, Chunk
 from seriatim.cluster.output.reorder import IntegrityError, ReorderBuffer
+
+
+class News(NamedTuple):
+    chunks: list[Chunk]  # In order.
+    broken: dict[AttemptId, str]  # Attempts whose chunks disagreed.
+    num_reordered: int
+    num_repeated: int
 
 
 class OrderedOutput:
@@ -37,12 +45,14 @@ class OrderedOutput:
             self._news.set()
         return unwanted
 
-    async def take(self, wait_s: float) -> tuple[list[Chunk], dict[AttemptId, str]]:
-        """Wait up to that long for news: chunks in order, and attempts whose chunks disagreed."""
+    async def take(self, wait_s: float) -> News:
+        """Wait up to that long for any."""
         timer = asyncio.get_running_loop().call_later(wait_s, self._news.set)
         await self._news.wait()
         timer.cancel()
         self._news.clear()
-        news = self._ready, self._broken
+        buffer = self._buffer
+        news = News(self._ready, self._broken, buffer.num_reordered, buffer.num_repeated)
+        buffer.num_reordered = buffer.num_repeated = 0
         self._ready, self._broken = [], {}
         return news

@@ -7,6 +7,13 @@ from seriatim.workers.plan import TokenRecord
 AttemptId = tuple[str, int]  # A request's id, and the number of one of its attempts.
 
 
+class Waits(NamedTuple):
+    """What a choice's first record took, on its engine's clock."""
+
+    queue_s: float
+    prefill_s: float
+
+
 class Chunk(NamedTuple):
     """Consecutive records of one choice. The finish rides on the choice's last record."""
 
@@ -17,6 +24,7 @@ class Chunk(NamedTuple):
     records: tuple[TokenRecord, ...]
     num_cached_tokens: int = 0  # How much of the prompt came from the prefix cache.
     fingerprint: str = ""  # Of the engine that computed them.
+    waits: Waits | None = None  # On an attempt's first chunk of the choice.
 
     @property
     def attempt_id(self) -> AttemptId:

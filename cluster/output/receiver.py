@@ -15,6 +15,7 @@ from seriatim.cluster.engine.outcome import Setback
 from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.errors import RequestError, brief, inconsistent
 from seriatim.cluster.log import logger
+from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.actor import OrderedOutput
 from seriatim.cluster.output.chunk import AttemptId, Chunk
 from seriatim.cluster.patience import beat_s, num_beats
@@ -53,8 +54,8 @@ class Line:
 class Receiver:
     """One open call to the actor serves every request of the replica. Make it outside any request."""
 
-    def __init__(self, actors: Actors, timeout_s: float) -> None:
-        self._actors, self._timeout_s = actors, timeout_s
+    def __init__(self, actors: Actors, timeout_s: float, incidents: Incidents) -> None:
+        self._actors, self._timeout_s, self._incidents = actors, timeout_s, incidents
         self._lines: dict[AttemptId, Line] = {}
         self._background = Background()
         self._start()
@@ -109,15 +110,17 @@ class Receiver:
         await asyncio.sleep(pause_s)
         while True:
             try:
-                chunks, broken = await actor.take.remote(beat_s(self._timeout_s))
+                news = await actor.take.remote(beat_s(self._timeout_s))
             except RayError as error:
                 self._replace(actor, brief(error))
                 return
             self._silent_beats = 0
-            for chunk in chunks:
+            self._incidents.num_reordered += news.num_reordered
+            self._incidents.num_repeated += news.num_repeated
+            for chunk in news.chunks:
                 if line := self._lines.get(chunk.attempt_id):
                     line.put(chunk)
-            for attempt, reason in broken.items():
+            for attempt, reason in news.broken.items():
                 if line := self._lines.get(attempt):
                     line.end(inconsistent(reason))
 

@@ -48,6 +48,7 @@ class _Log:
 class ReorderBuffer:
     def __init__(self) -> None:
         self._logs: dict[AttemptId, dict[int, _Log]] = {}
+        self.num_reordered = self.num_repeated = 0
 
     def __len__(self) -> int:
         return len(self._logs)
@@ -70,7 +71,10 @@ class ReorderBuffer:
         if not self.wants(chunk):
             return None
         log = self._logs[chunk.attempt_id][chunk.choice]
+        num_known = len(log.early)
         for position, record in enumerate(chunk.records, chunk.start):
             log.add(position, record)
+        self.num_repeated += len(log.early) - num_known < len(chunk.records)
+        self.num_reordered += chunk.start > log.end and len(log.early) > num_known
         start, ready = log.end, log.release()
         return chunk._replace(start=start, records=ready) if ready else None

@@ -59,6 +59,11 @@ class Fleet:
             due.set()
         return self._round
 
+    async def refresh(self, seconds: float) -> None:
+        """Wait up to that long for a new status from every engine that is ready."""
+        since = self.recheck()
+        await self._wait_until(lambda: self._able(None, 0) == self._able(None, since), seconds)
+
     async def choose(
         self, marks: Marks, fingerprint: str | None, since: int, full: Collection[Member]
     ) -> Member | None:

@@ -12,6 +12,7 @@ class Member(Candidate):
         super().__init__()
         self.name, self.fingerprint = name, ""
         self.failure: str | None = "an engine has not answered yet"
+        self.status: EngineStatus | None = None
         self.has_left = False  # Serve no longer lists it, though it may still be finishing its requests.
         self.silent_beats = 0
         self.round = -1  # In which the last question that it answered was asked.
@@ -24,7 +25,7 @@ class Member(Candidate):
 
     def hear(self, status: EngineStatus, asked_in: int) -> None:
         self.failure, self.fingerprint, self.round = status.failure, status.fingerprint, asked_in
-        self.silent_beats, self.num_prompts = 0, status.num_prompts
+        self.status, self.silent_beats, self.num_prompts = status, 0, status.num_prompts
         self.other_load = max(0, status.num_running + status.num_waiting - self.own_load) + status.num_waiting
         self.index.max_tokens = status.cache_tokens
         for marks in status.prefixes:

@@ -2,7 +2,7 @@
 
 from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.errors import RequestError, bad_field
-from seriatim.cluster.output.chunk import Chunk
+from seriatim.cluster.output.chunk import Chunk, Waits
 from seriatim.cluster.text.pipeline import Delta, TextOptions, TextPipeline
 from seriatim.cluster.text.vocabulary import Vocabulary
 from seriatim.workers.plan import Failure, TokenRecord
@@ -45,7 +45,9 @@ class Reply:
         self.open_choices = set(range(len(choices)))
         self.num_records = [0] * len(choices)
         self.num_cached_tokens = [0] * len(choices)
+        self.waits: dict[int, Waits] = {}
         self.fingerprint: str | None = None
+        self.engine: str | None = None  # The last that it was sent to.
         self.error: RequestError | None = None  # Raise it once the events before it are sent.
 
     def start(self) -> list[Delta]:
@@ -80,6 +82,8 @@ class Reply:
                 f"choice {index} got record {chunk.start} when {self.num_records[index]} was due"
             )
         self.fingerprint, self.num_cached_tokens[index] = chunk.fingerprint, chunk.num_cached_tokens
+        if chunk.waits:
+            self.waits.setdefault(index, chunk.waits)
         events: list[Delta] = []
         for record in chunk.records:
             if record.failure is not None:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from seriatim.cluster.engine.fingerprint import contract_of
 from seriatim.cluster.engine.service import EngineService
 from seriatim.cluster.engine_client import EngineClient
+from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.actor import OrderedOutput
 from seriatim.cluster.output.receiver import Receiver
 from seriatim.cluster.routing.fleet import Fleet
@@ -204,9 +205,10 @@ class Ingress:
     def __init__(self, world, name):
         self._world, self.name, self.outputs = world, name, []
         self.process, settings = Process(world.network, name), world.settings
-        self.receiver = self.process.run(Receiver, self, settings.health_timeout_s)
+        self.incidents = Incidents()
+        self.receiver = self.process.run(Receiver, self, settings.health_timeout_s, self.incidents)
         self.fleet = self.process.run(Fleet, world.serve, contract_of(world.config, settings), settings)
-        self.client = self.process.run(EngineClient, self.fleet, self.receiver, settings)
+        self.client = self.process.run(EngineClient, self.fleet, self.receiver, self.incidents, settings)
 
     def start(self):
         self.outputs.append(Output(self._world, f"{self.name}'s output actor {len(self.outputs)}"))

@@ -4,6 +4,8 @@ import asyncio
 import dataclasses
 import itertools
 
+from prometheus_client import generate_latest
+
 from seriatim.cluster.api.responses_service import ResponsesService
 from seriatim.cluster.api.routes import build_routes
 from seriatim.cluster.api.served_model import ServedModel
@@ -159,7 +161,10 @@ class InProcess(Client):
         self.now, self.service = 0.0, Service(self.model, self.source)
         self.store = Store(settings.response_store_bytes, settings.response_store_ttl_s, lambda: self.now)
         responses = ResponsesService(self.service, lambda name, *given: getattr(self.store, name)(*given))
-        super().__init__(app=build_routes(self.service, responses))
+        super().__init__(app=build_routes(self.service, responses, self._scrape))
+
+    async def _scrape(self):
+        return generate_latest(self.service.meter)
 
     def num_preemptions(self):
         return self.source.engine.scheduler.num_preemptions

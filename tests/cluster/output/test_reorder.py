@@ -73,7 +73,7 @@ def test_the_actor_reports_unwanted_choices_and_a_broken_request_spares_the_rest
         ]
         return await actor.put(chunks), await actor.take(60)
 
-    unwanted, (ready, broken) = asyncio.run(scenario())
+    unwanted, (ready, broken, *_) = asyncio.run(scenario())
     assert (unwanted, ready, list(broken)) == (
         [("stopped", 0, 0)],
         [chunk(0, 7, request_id="other")],

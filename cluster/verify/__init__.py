@@ -1,0 +1,1 @@
+"""Testing any OpenAI-compatible server for the promise: same request, same bytes."""
