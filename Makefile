@@ -8,8 +8,10 @@ FETCHED := $(VENV)/oracles/fetched
 # Tests read a few files from these wheels. None is installed, so any machine can take these builds.
 ORACLES := auto-gptq==0.7.1 litellm==1.114.2 scikit-image==0.26.0 trl==1.20.0 \
 	--python-version 3.11 --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64
+# The chart's tests look here, and then on the PATH.
+TOOLS := $(VENV)/tools
 
-.PHONY: run test test-long simulate soak lint bench
+.PHONY: run test test-long tools simulate soak lint bench
 
 run: $(INSTALLED)
 	exec $(BIN)/seriatim serve $(MODEL) $(ARGS)
@@ -20,6 +22,11 @@ test: lint $(FETCHED)
 
 test-long: $(FETCHED)
 	$(BIN)/pytest -m long --timeout 1800 $(ARGS)
+
+tools: | $(INSTALLED)
+	@command -v micromamba >/dev/null || { echo "make tools needs micromamba" >&2; exit 1; }
+	test -x $(TOOLS)/bin/prometheus || micromamba create --yes --quiet --prefix "$(CURDIR)/$(TOOLS)" \
+		--override-channels --channel conda-forge kubernetes-helm kubernetes-client kubernetes-server etcd prometheus
 
 simulate: $(INSTALLED)
 	$(BIN)/python -m tests.simulator $(or $(ARGS),--seeds 100000)

@@ -16,9 +16,10 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
-from seriatim.cluster.bench.client import Target, run_load
+from seriatim.cluster.bench.client import run_load
 from seriatim.cluster.bench.report import summarise
 from seriatim.cluster.bench.workload import WORKLOADS, Workload
+from seriatim.cluster.target import Target
 from serving import server
 
 

@@ -1,7 +1,9 @@
-"""Seriatim's logger, which writes to standard error in every process. No line may hold a user's text."""
+"""Seriatim's logger, the same in every process. No line may hold a user's text."""
 
 import logging
+import os
 import re
+import sys
 import traceback
 import uuid
 from contextvars import ContextVar
@@ -37,11 +39,20 @@ def _tag(record: logging.LogRecord) -> bool:
     return True
 
 
+def _handler() -> logging.Handler:
+    handler: logging.Handler = logging.StreamHandler()
+    if path := os.environ.get("SERIATIM_LOG_FILE"):
+        try:
+            handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        except OSError as error:
+            print(f"seriatim: SERIATIM_LOG_FILE is not used: {error}", file=sys.stderr)
+    handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(tag)s%(message)s", "%H:%M:%S"))
+    return handler
+
+
 logger = logging.getLogger("seriatim")
 if not logger.handlers:
-    _handler = logging.StreamHandler()
-    _handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(tag)s%(message)s", "%H:%M:%S"))
     logger.addFilter(_tag)
-    logger.addHandler(_handler)
+    logger.addHandler(_handler())
     logger.setLevel(logging.INFO)
     logger.propagate = False

@@ -1,7 +1,8 @@
 import pytest
 
-from seriatim.cluster.bench.client import Target, Timing
+from seriatim.cluster.bench.client import Timing
 from seriatim.cluster.bench.report import as_text, summarise
+from seriatim.cluster.target import Target
 
 
 def test_the_figures_follow_from_the_timings_and_a_failure_adds_no_tokens():

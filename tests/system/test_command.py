@@ -20,6 +20,7 @@ from ray import serve
 from seriatim.cluster.ports import free_port
 from tests.support.checkpoints import edit_json
 from tests.support.client import Client, text_of, user
+from tests.support.kubernetes import render, serve_config
 from tests.support.load import Load, undisturbed
 from tests.support.on_ray import (
     BIN,
@@ -222,9 +223,18 @@ def test_an_address_where_nothing_listens_is_refused(tiny, tmp_path):
     assert "cannot reach Ray" in server.output
 
 
-def test_serve_deploy_takes_the_example_config(cluster, smollm2, tmp_path):
-    config = yaml.safe_load((ROOT / "configs" / "smollm2-cpu.yaml").read_text())
-    config["http_options"]["port"] = cluster.port  # Serve is running already, and not on 8000.
+def example_config():
+    return yaml.safe_load((ROOT / "configs" / "smollm2-cpu.yaml").read_text())
+
+
+def chart_config():
+    return serve_config(render("cpu-demo")["RayService"])
+
+
+@pytest.mark.parametrize("source", [chart_config, pytest.param(example_config, marks=pytest.mark.long)])
+def test_serve_deploy_takes_the_cpu_demo(cluster, smollm2, tmp_path, source):
+    config = source()
+    config["http_options"] = {"host": "127.0.0.1", "port": cluster.port}  # Where Serve is running already.
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     subprocess.run(
         [BIN / "serve", "deploy", "config.yaml", "-a", cluster.dashboard], cwd=tmp_path, check=True

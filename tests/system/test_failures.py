@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.client import Client
 from tests.support.load import LIMITS, Load, undisturbed
+from tests.support.metrics import Scrape
 from tests.support.on_ray import (
     App,
     descendants,
@@ -48,10 +49,12 @@ def surviving(app, tiny):
     """The block does its harm under load. Some stream has to have been taken up in its middle."""
     wait_until(lambda: num_ready(app) == 2, "both engines are ready")
     before = {name: status.num_resumed for name, status in app.statuses().items()}
+    failovers = Scrape(app)("seriatim_failovers_total")
     with Load(app, undisturbed(tiny)) as load:
         wait_until(lambda: all(each.num_running > 1 for each in app.statuses().values()), "both are busy")
         yield
     assert set(load.outcomes) == {"whole"}
+    assert Scrape(app)("seriatim_failovers_total") > failovers
     assert any(status.num_resumed > before.get(name, 0) for name, status in app.statuses().items())
 
 
@@ -73,6 +76,10 @@ def test_a_prompt_goes_back_to_the_engine_that_holds_it(app):
         for first in (7, 8, 9):  # An odd number, which taking turns would spread over both.
             usage = app.ask({"prompt": [first] * 200 + [turn + 3], "max_tokens": 1})["usage"]
             assert usage["prompt_tokens_details"]["cached_tokens"] == (192 if turn else 0)
+    assert sorted(each.value for each in Scrape(app).matching("vllm:prompt_tokens_total")) == [
+        3 * 201,
+        6 * 201,
+    ]
     assert sorted(status.num_prompts - before[name] for name, status in app.statuses().items()) == [3, 6]
 
 

@@ -1,0 +1,156 @@
+# docs/deploying.md explains how these work together. values/ has worked examples.
+
+# A hub name, or a folder that every pod mounts.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+# cuda, or cpu for a demo.
+device: cuda
+# The ranks of one engine. Each takes a GPU.
+tensorParallelSize: 1
+# Engines, each with a copy of the model. With autoscaling, the fewest.
+replicas: 1
+# Any other setting of docs/settings.md, such as max_model_len.
+settings:
+  enable_log_requests: true
+
+autoscaling:
+  enabled: false
+  maxReplicas: 4
+  # Running and queued requests for each engine. With 0, max_num_seqs.
+  targetOngoingRequests: 0
+  upscaleDelaySeconds: 30
+  downscaleDelaySeconds: 600
+  # How long a pod with no engine is kept.
+  idleTimeoutSeconds: 120
+
+# No image is published: build the Dockerfile and push it where your nodes can pull it.
+image:
+  repository: seriatim
+  # By default, the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # The names of Secrets.
+  pullSecrets: []
+  # That of the image's Ray, which KubeRay has to be told.
+  rayVersion: 2.61.0
+
+# Secrets that exist already. With no secretName, there is no key, or no token.
+apiKey:
+  secretName: ""
+  key: api-key
+hubToken:
+  secretName: ""
+  key: token
+# Ray's own ports always need a token. With no secretName, KubeRay makes one. Its key is auth_token.
+rayToken:
+  secretName: ""
+
+# Downloads and compiled kernels, at /cache. With neither kind of claim, each pod has a folder of its own.
+cache:
+  existingClaim: ""
+  createClaim: false
+  size: 200Gi
+  # By default, the cluster's.
+  storageClassName: ""
+  accessMode: ReadWriteMany
+
+# It runs the HTTP proxy, the ingress and Ray's own services, and no engine.
+head:
+  resources:
+    requests: {cpu: 4, memory: 12Gi}
+    limits: {memory: 12Gi}
+  sharedMemory: 2Gi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+workers:
+  # It must divide tensorParallelSize. With 0, one pod holds a whole engine.
+  ranksPerPod: 0
+  cpusPerRank: 4
+  memoryPerRankGi: 16
+  gpuResourceName: nvidia.com/gpu
+  # Merged over what the four values above work out to.
+  resources: {}
+  # For NCCL and Ray's object store. What is used of it counts as the pod's memory.
+  sharedMemory: 8Gi
+  runtimeClassName: ""
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  affinity: {}
+
+# For the head and the workers alike.
+pods:
+  labels: {}
+  annotations: {}
+  env: []
+  volumes: []
+  volumeMounts: []
+  serviceAccountName: ""
+  priorityClassName: ""
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 10001
+    runAsGroup: 10001
+    fsGroup: 10001
+    fsGroupChangePolicy: OnRootMismatch
+    seccompProfile: {type: RuntimeDefault}
+  containerSecurityContext:
+    allowPrivilegeEscalation: false
+    capabilities: {drop: [ALL]}
+
+# They watch Ray and not the model, so no load is too long for them.
+probes:
+  startupSeconds: 600
+  livenessSeconds: 180
+
+upgrade:
+  # How long open requests have to finish. Set it to your longest replies.
+  drainSeconds: 120
+  # A new model or setting gets a new cluster too, which takes spare GPUs, and no request waits for a load.
+  newClusterForSettings: false
+
+service:
+  type: ClusterIP
+  annotations: {}
+  # HeadOnly, or EveryNode. Then workers take connections too, and the loss of one drops those.
+  proxies: HeadOnly
+
+ingress:
+  enabled: false
+  host: ""
+  className: ""
+  tlsSecretName: ""
+  # They are merged over those that tell ingress-nginx not to buffer.
+  annotations: {}
+
+# An Ingress, a LoadBalancer or a NodePort with no apiKey is refused unless this is true.
+exposeWithoutApiKey: false
+
+networkPolicy:
+  enabled: false
+  # Who may reach the API, as a NetworkPolicy's peers: add your ingress controller.
+  clients:
+    - podSelector: {}
+  # Who may reach /metrics, which shares the API's port, and Ray's own metrics.
+  monitoring:
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
+  # The KubeRay operator, which has to reach Ray's dashboard.
+  operator:
+    - namespaceSelector: {}
+      podSelector: {matchLabels: {app.kubernetes.io/component: kuberay-operator}}
+
+# The first two need the Prometheus operator.
+monitoring:
+  podMonitor: false
+  rules: false
+  # A ConfigMap that Grafana's sidecar finds.
+  dashboard: false
+  interval: 15s
+  # For all three, such as the label that your Prometheus selects by.
+  labels: {}
+
+# `helm test` waits this long for the model, and then runs `seriatim verify`.
+test:
+  waitSeconds: 3600
+  extraArgs: []
