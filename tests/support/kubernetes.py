@@ -19,11 +19,10 @@ _CRD = ROOT.parent / "shared" / "data" / "ray.io_rayservices.yaml"
 
 
 def program(name):
-    if path := shutil.which(name, path=f"{BIN.parent}/tools/bin:{os.environ['PATH']}"):
-        return path
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(
-        f"{name} is not installed; `make tools` installs it"
-    )
+    if not (path := shutil.which(name, path=f"{BIN.parent}/tools/bin:{os.environ['PATH']}")):
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"{name} is not installed; `make tools` installs it")
+    return path
 
 
 def run(name, *arguments, kubeconfig=os.devnull, text=None):

@@ -27,7 +27,8 @@ class Scrape:
 
     def __call__(self, name, **labels):
         """The sum over any other labels."""
-        assert (found := self.matching(name, **labels)), name
+        found = self.matching(name, **labels)
+        assert found, name
         return sum(each.value for each in found)
 
 

@@ -128,4 +128,22 @@ def test_the_reference_lists_every_setting_as_it_is_declared():
     for name, field in Settings.model_fields.items():
         default = field.default if isinstance(field.default, str | float | int) else ""
         assert f"| `{name}` | {str(default).lower()} | {field.description} |" in reference
-    assert [flag for flag in [*flags.IDLE_FLAGS, *flags.IDLE_VALUES] if f"`{flag}" not in reference] == []
+
+
+def test_the_comparison_with_vllm_is_true_of_our_flags_and_fields():
+    page = (ROOT / "docs" / "from-vllm.md").read_text()
+
+    def named(start):
+        return set(re.findall(r"`([\w.-]+)[` ]", page[page.index(start) :].partition("\n\n")[0]))
+
+    assert named("**Accepted with a notice") == set(flags.IDLE_FLAGS)
+    assert named("**Accepted at the values") == set(flags.IDLE_VALUES)
+    ours = {*map(flag_of, Settings.model_fields), "--host", "--port"}
+    assert named("**The same:** `--") <= ours and not named("- **Model and") & {*ours, *flags.IDLE_FLAGS}
+    kinds = (ChatRequest, CompletionRequest, ResponsesRequest)
+    assert named("**The same:** `messages`") <= {name for kind in kinds for name in kind.model_fields}
+    refused, idle = (
+        {name for kind in kinds for name in getattr(kind, a)} for a in ("unsupported", "bookkeeping")
+    )
+    assert named("**Absent, and refused") <= refused and named("**Accepted with no effect") <= idle
+    assert not named("**Absent, and ignored") & (refused | idle)

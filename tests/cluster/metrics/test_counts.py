@@ -64,7 +64,7 @@ def test_counts_agree_with_usage_however_tokens_are_grouped(scripted, group):
 
 
 def test_integrity_failures_are_counted_by_their_check_and_logged_without_the_answer(logged, lines):
-    logged.source.tokens.append(logged.model.eos_token_ids[0])
+    logged.source.tokens.append(min(logged.model.eos_token_ids))
     body = {"messages": user("Go."), "response_format": {"type": "json_object"}}
     assert logged.post(body).json()["error"]["code"] == "invalid_output"
     logged.source.tokens, logged.source.error = [70], inconsistent("record 1 came twice")
@@ -145,14 +145,15 @@ def test_the_series_of_an_engine_outlast_it_for_a_while_and_no_longer():
 
 def test_a_sum_keeps_a_lost_replicas_counts_and_drops_its_gauges():
     old, new = (Series("tokens", "tokens_total", (("engine", name),)) for name in ("old", "new"))
-    gauge, now = Series("open", "open", (("ingress", "lost"),), is_gauge=True), 0
-    ledger = Ledger(lambda: now)
+    gauge, clock = Series("open", "open", (("ingress", "lost"),), is_gauge=True), [0]
+    ledger = Ledger(lambda: clock[-1])
     ledger.report("lost", {old: 1, new: 10, gauge: 3})
     for now, total in [
         (1, {old: 1, new: 15, gauge: 3}),
         (60, {old: 1, new: 15}),
         (GONE_ENGINE_S + 1, {new: 15}),
     ]:
+        clock.append(now)
         ledger.report("alive", {new: 5})
         ledger.tidy()
         assert ledger.total() == total
