@@ -1,11 +1,13 @@
+import re
 import subprocess
 
 import pytest
 from pydantic import ValidationError
 
-from seriatim.cluster import Settings, build_app
+from seriatim.cluster import ChatRequest, CompletionRequest, ResponsesRequest, Settings, build_app
 from seriatim.cluster.cli import flags
 from seriatim.cluster.cli.main import make_parser
+from seriatim.cluster.settings import flag_of
 from seriatim.workers.errors import StartupError
 from tests.support.on_ray import BIN, ROOT
 
