@@ -9,6 +9,7 @@ import orjson
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from seriatim.cluster.api.fields import Fields
@@ -35,9 +36,12 @@ def check_size(num_bytes: int) -> None:
 
 async def read_json(http: Request) -> Any:
     body = bytearray()
-    async for part in http.stream():
-        body += part
-        check_size(len(body))
+    try:
+        async for part in http.stream():
+            body += part
+            check_size(len(body))
+    except ClientDisconnect:
+        raise RequestError("the client left before its body had come") from None
     return decode_json(bytes(body))
 
 

@@ -11,8 +11,8 @@ import aiohttp
 from seriatim.cluster.target import Target, TargetError
 from seriatim.cluster.verify.answer import Answer, Json
 
-_REFUSALS = (400, 404, 405, 422, 501)
-_MAX_TRIES = 30  # Of a request that is told 429.
+_REFUSALS = (400, 404, 405, 422, 429, 501)
+_PATIENCE_S = 60  # For which a request that is told 429 is sent again.
 _MAX_REPLY_BYTES = 64 << 20
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
@@ -86,17 +86,18 @@ class Server:
 
     async def _post(self, body: Json) -> bytes:
         url = self._target.route("chat/completions" if "messages" in body else "completions")
-        for _ in range(_MAX_TRIES):
+        deadline = time.monotonic() + min(_PATIENCE_S, self._target.timeout_s)
+        while True:
             async with self._session.post(url, json=body, allow_redirects=False) as response:
                 data = bytearray()
                 async for part in response.content.iter_any():
                     data += part
                     if len(data) > _MAX_REPLY_BYTES:
                         raise TargetError(f"a reply is over {_MAX_REPLY_BYTES >> 20} MiB")
-            if response.status != 429:
+            if response.status != 429 or time.monotonic() > deadline:
                 break
             wait = response.headers.get("Retry-After", "")
-            await asyncio.sleep(min(10, int(wait) if wait.isdecimal() else 1))
+            await asyncio.sleep(min(10, max(0.1, float(wait) if wait.isdecimal() else 1)))
         if response.status == 401:
             raise TargetError("the API key is missing or wrong; see --api-key")
         if response.status != 200:

@@ -21,6 +21,7 @@ def benchmark(*arguments, **env):
     return subprocess.run(command, cwd=ROOT, env=users_environment(**env), capture_output=True, text=True)
 
 
+@pytest.mark.long
 def test_every_kernel_builds_for_an_h100(tmp_path):
     for model in ("gpt-oss-20b", "qwen2.5-7b-gptq"):
         options = ("--targets", 90, "--dtypes", "bfloat16", "--ptx-dir", tmp_path)

@@ -15,7 +15,7 @@ from tests.support.kubernetes import (
     values_flags,
 )
 
-AWKWARD = "a: \"b\" 'c' #d\n---\n  {{ e }} <no value> $f \\n\t\x85\x7f\u2028 🦉\n\n"
+AWKWARD = "a: \"b\" 'c' #d\n---\n  {{ e }} <no value> $f \\n\t 🦉\n\n"
 EVERYTHING = {
     "replicas": 2,
     "autoscaling": {"enabled": True},
@@ -45,7 +45,7 @@ EVERYTHING = {
     },
     "model": AWKWARD,
     "settings": {
-        "chat_template": AWKWARD,
+        "chat_template": AWKWARD + "\x85\x7f\u2028",  # Helm itself refuses these anywhere else.
         "served_model_name": ["on", "1e3", "0o7", "null"],
         "hf_overrides": {AWKWARD: AWKWARD},
         "kv_cache_memory_bytes": 40_000_000_000,

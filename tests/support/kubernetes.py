@@ -155,5 +155,8 @@ def api_server(folder):
         assert server.poll() is None, (folder / "kube-apiserver.log").read_text()
         others = [_stand_in("PodMonitor"), _stand_in("PrometheusRule")]
         output(api.kubectl("apply", "--server-side", "-f", _CRD, "-f", "-", objects=others))
-        output(api.kubectl("wait", "--for=condition=Established", "--timeout=90s", "crd", "--all"))
+        wait_until(
+            lambda: not api.kubectl("get", "rayservices,podmonitors,prometheusrules").returncode,
+            "they are served",
+        )
         yield api

@@ -26,50 +26,22 @@ from tests.support.on_ray import (
     BIN,
     ROOT,
     Server,
-    is_gone,
     last_event_after,
     listeners,
     users_environment,
     wait_until,
 )
+from tests.support.tripwire import Tripwire, stop
 from tests.system.matrix import essence
 
 QUESTION = user("What is the capital of France?")
-# Loaded by every Python process of a server. It blocks any reach past loopback, and writes it down.
-TRIPWIRE = """
-import os, sys
-def hook(event, arguments):
-    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
-        host = arguments[1][0]
-    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
-        host = arguments[0]
-    else:
-        return
-    inside = host in (None, "localhost", "::1", os.uname().nodename) or "127.0.0." in str(host)
-    with open(os.path.join(os.path.dirname(__file__), "inside" if inside else "outside"), "a") as log:
-        print(os.getpid(), host, file=log)
-    if not inside:
-        raise OSError("blocked by the test")
-sys.addaudithook(hook)
-"""
 
 
-def stop(server, send):
-    family = server.family()
-    assert len(family) > 8
-    send()
-    assert server.process.wait(60) == 0, server.output
-    assert [process for process in family if not is_gone(process)] == []
-
-
+@pytest.mark.long
 def test_two_servers_side_by_side_answer_alike_stay_on_loopback_and_leave_nothing(smollm2, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(TRIPWIRE)
-    for name in ("one", "four", "home"):
+    for name in ("one", "four"):
         (tmp_path / name).mkdir()
-    cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))  # noqa: PTH111
-    env = users_environment(
-        PYTHONPATH=str(tmp_path), HF_HUB_OFFLINE="1", HOME=str(tmp_path / "home"), XDG_CACHE_HOME=cache
-    )
+    env = (tripwire := Tripwire(tmp_path)).env
     with (
         Server(tmp_path / "one", smollm2, "--port", 0, "--enforce-eager", env=env).ready() as one,
         Server(tmp_path / "four", smollm2, "--port", free_port(), "-tp", 4, env=env) as four,
@@ -101,11 +73,10 @@ def test_two_servers_side_by_side_answer_alike_stay_on_loopback_and_leave_nothin
         stop(four, four.process.terminate)
         assert "Paris" in text_of(one.ask({"messages": QUESTION, "temperature": 0}))
         stop(one, lambda: os.killpg(one.process.pid, signal.SIGINT))
-    assert (tmp_path / "inside").exists()
-    assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()
-    assert list((tmp_path / "home").iterdir()) == []
+    tripwire.check()
 
 
+@pytest.mark.long
 def test_stopping_while_it_loads_leaves_nothing(tiny, tmp_path):
     with Server(tmp_path, tiny, "--port", 0, env=users_environment()) as server:
         wait_until(lambda: "Loading weights" in server.output, "it is loading")

@@ -10,8 +10,9 @@ from tests.support import reciter
 from tests.support.client import user
 from tests.support.dialects import DIAL, said_in, tools
 from tests.support.in_process import InProcess
-from tests.support.on_ray import Server, descendants, listeners, users_environment, wait_until
+from tests.support.on_ray import Server, descendants, listeners, wait_until
 from tests.support.responses import RESPONSES, events_in, final_of, said_in_response
+from tests.support.tripwire import Tripwire, stop
 from tests.system.matrix import essence
 
 FLAGS = (
@@ -48,9 +49,14 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(model, tmp_path_factory):
+def tripwire(tmp_path_factory):
+    return Tripwire(tmp_path_factory.mktemp("tripwire"))
+
+
+@pytest.fixture(scope="module")
+def server(model, tripwire, tmp_path_factory):
     flags = [*FLAGS.split(), "--served-model-name", "tiny", "--max-model-len", 8192, "--port", 0]
-    with Server(tmp_path_factory.mktemp("server"), model, *flags, env=users_environment()).ready() as server:
+    with Server(tmp_path_factory.mktemp("server"), model, *flags, env=tripwire.env).ready() as server:
         yield server
 
 
@@ -83,7 +89,7 @@ def test_32_streams_on_each_endpoint_lose_and_move_no_token(server, model):
         assert said_in(chatted) == said_in_response(final) == recited(question)
         assert (chatted["choices"][0]["token_ids"], final["usage"]["output_tokens"]) == (tokens, len(tokens))
         assert essence(chatted) == expected[question]
-    assert {address.is_loopback for address in listeners(server)} == {True}
+    assert {address.is_loopback for address in listeners(server.family())} == {True}
 
 
 @pytest.mark.parametrize("question", reciter.RECITALS)
@@ -142,3 +148,8 @@ def test_stored_responses_outlive_their_ingress_and_its_running_ones_fail(server
         "response.failed",
         "server_error",
     )
+
+
+def test_it_has_stayed_on_loopback_and_stopping_it_leaves_nothing(server, tripwire):
+    stop(server, server.process.terminate)
+    tripwire.check()

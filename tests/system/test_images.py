@@ -34,6 +34,7 @@ def app(cluster, checkpoint):
         yield app
 
 
+@pytest.mark.long
 def test_images_join_the_matrix(app, plain):
     matrix.check(app, matrix.alone(plain, matrix.IMAGE_REQUESTS), LAYOUT, matrix.IMAGE_REQUESTS)
 

@@ -1,4 +1,4 @@
-"""Metrics, logs and `verify`, on a real deployment with two ingress replicas."""
+"""Metrics, logs and `verify`, on a real deployment."""
 
 import json
 import re
@@ -20,9 +20,19 @@ KEY = "sesame"
 BODY = {"prompt": [9] * 40, "max_tokens": 5, "ignore_eos": True}
 
 
+@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.long)])
+def num_ingresses(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def app(cluster, tiny):
-    settings = {"api_server_count": 2, "api_key": KEY, "enable_log_requests": True, "max_num_seqs": 32}
+def app(cluster, tiny, num_ingresses):
+    settings = {
+        "api_server_count": num_ingresses,
+        "api_key": KEY,
+        "enable_log_requests": True,
+        "max_num_seqs": 32,
+    }
     with App(cluster, "operating", tiny, max_model_len=512, shutdown_timeout=1, **settings) as deployed:
         yield deployed
 
@@ -32,7 +42,7 @@ def wait_for_count(app, name, value, **labels):
     return Scrape(app)
 
 
-def test_a_scrape_sums_over_ingresses_and_is_labelled_by_engine(app):
+def test_a_scrape_sums_over_ingresses_and_is_labelled_by_engine(app, num_ingresses):
     app.ask(BODY)
     app.ask_together([BODY] * 19, stream=True)
     count = wait_for_count(app, "vllm:request_success_total", 20)
@@ -48,7 +58,7 @@ def test_a_scrape_sums_over_ingresses_and_is_labelled_by_engine(app):
         assert count(f"vllm:{name}_seconds_count", **labels) == 20
     waits = count("vllm:request_queue_time_seconds_sum") + count("vllm:request_prefill_time_seconds_sum")
     assert 0 < waits < count("vllm:time_to_first_token_seconds_sum")
-    assert len(count.matching("seriatim_open_requests")) == 2
+    assert len(count.matching("seriatim_open_requests")) == num_ingresses
     assert count("seriatim_engine_info", fingerprint=app.ask(BODY)["system_fingerprint"]) == 1
     assert Client(app.url).get("/metrics").status_code == 401
 
@@ -77,10 +87,15 @@ def test_every_metric_that_the_dashboard_rules_and_manual_name_is_scraped(app):
     assert set(listed) == set(re.findall(r"^# TYPE (\S+)", count.text, re.MULTILINE))
 
 
-def test_verify_passes_and_a_recording_replays(app, capsys, tmp_path):
+def test_verify_passes(app, capsys):
     common = ["verify", app.url, "--api-key", KEY]
-    assert main([*common, "--json", "-"]) == 0
+    assert main([*common, "--clients", "4", "--json", "-"]) == 0
     assert {check["result"] for check in json.loads(capsys.readouterr().out)["checks"].values()} == {"pass"}
+
+
+@pytest.mark.long
+def test_a_recording_replays(app, tmp_path):
+    common = ["verify", app.url, "--api-key", KEY]
     assert main([*common, "--record", str(tmp_path / "kept")]) == 0
     assert main([*common, "--against", str(tmp_path / "kept")]) == 0
 
@@ -139,7 +154,10 @@ def test_prometheus_scrapes_it_loads_the_rules_and_answers_every_panel(app, clus
             assert found["metric"]["model_name"] == "tiny"
 
 
-def test_sums_do_not_fall_when_an_ingress_is_lost(app):
+@pytest.mark.long
+def test_sums_do_not_fall_when_an_ingress_is_lost(app, num_ingresses):
+    if num_ingresses == 1:
+        pytest.skip("a lone ingress takes its counts with it")
     total = Scrape(app)("vllm:generation_tokens_total")
     app.ask_together([BODY] * 20)
     wait_until(lambda: Scrape(app)("vllm:generation_tokens_total") >= total + 100, "both have reported")

@@ -28,7 +28,10 @@ def test_every_layout(tiny, layout):
     matrix.check(InProcess(tiny, **matrix.SHARED, **settings), baseline(tiny), settings)
 
 
-@pytest.mark.parametrize("layout", matrix.GPU_LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(each, marks=pytest.mark.long) if each == "graphs" else each for each in matrix.GPU_LAYOUTS],
+)
 def test_every_layout_on_the_gpu_path(tiny, layout):
     """With the CPU's kernels on the simulated GPU, the bytes have to be the CPU's own."""
     settings, expected = matrix.GPU_LAYOUTS[layout], baseline(tiny)
@@ -155,10 +158,7 @@ def test_experts_on_real_actors(cluster, checkpoint, family, layout):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        *(
-            pytest.param("llama", layout, marks=pytest.mark.long if layout == "3 ranks, small chunks" else ())
-            for layout in matrix.RAY_LAYOUTS
-        ),
+        *(pytest.param("llama", layout, marks=pytest.mark.long) for layout in matrix.RAY_LAYOUTS),
         ("qwen2", "3 ranks, small chunks"),  # More ranks than KV heads.
         pytest.param("qwen3", "3 ranks, small chunks", marks=pytest.mark.long),
     ],

@@ -171,10 +171,10 @@ def test_a_stop_string_frees_its_choice_while_the_others_run(cluster, app, api):
 
 
 def test_bench_counts_what_it_sent(app, capsys):
-    sizes = ["--clients", "20", "--input-tokens", "5", "--output-tokens", "4", "--vocab-size", "300"]
+    sizes = ["--clients", "40", "--input-tokens", "5", "--output-tokens", "4", "--vocab-size", "300"]
     assert main(["bench", app.url, *sizes, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["failed"], report["input_tokens"], report["output_tokens"]) == (0, 100, 80)
+    assert (report["failed"], report["input_tokens"], report["output_tokens"]) == (0, 200, 160)
 
 
 def test_an_urgent_request_passes_a_full_engine_and_a_deadline_frees_a_queued_one(cluster, app):

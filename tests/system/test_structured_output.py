@@ -70,6 +70,7 @@ class City(pydantic.BaseModel):
     landmark: Landmark | None
 
 
+@pytest.mark.long
 def test_the_openai_client_parses_a_pydantic_model(app):
     client = openai.OpenAI(base_url=f"{app.url}/v1", api_key="unused")
     asked = {
@@ -84,6 +85,7 @@ def test_the_openai_client_parses_a_pydantic_model(app):
         assert stream.get_final_completion().choices[0].message.parsed == city
 
 
+@pytest.mark.long
 def test_word_problems_are_answered_validly_by_8_streams(app):
     """A slice of what benchmarks/structured_output.py runs whole."""
     data = json.loads(shared_data("math-json.json"))

@@ -1,5 +1,6 @@
 """What a request adds to the metrics and to the log."""
 
+import asyncio
 import logging
 import os
 import subprocess
@@ -96,6 +97,18 @@ def test_every_line_has_the_request_id_and_none_has_text(logged, lines):
 def test_requests_that_succeed_are_not_logged_unless_asked(scripted, lines):
     scripted.source.tokens = [70]
     assert scripted.ask({"prompt": [5]})["choices"] and not lines
+
+
+def test_a_client_that_leaves_in_its_upload_is_no_error_of_ours(scripted, lines):
+    async def leave():
+        return {"type": "http.disconnect"}
+
+    async def ignore(message):
+        pass
+
+    scope = {"type": "http", "method": "POST", "path": COMPLETIONS, "headers": [], "query_string": b""}
+    asyncio.run(scripted._app(scope, leave, ignore))
+    assert Scrape(scripted)("seriatim_http_responses_total", status="400") == 1 and not lines
 
 
 def test_another_loggers_traceback_loses_its_message():
