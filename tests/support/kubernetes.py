@@ -37,13 +37,26 @@ def output(result):
     return result.stdout
 
 
+class _Quoting(yaml.SafeDumper):
+    """PyYAML would leave 1e3 bare, which Helm reads as a number."""
+
+
+_Quoting.add_representer(
+    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"')
+)
+
+
+def _as_yaml(values):
+    return yaml.dump(values, Dumper=_Quoting)
+
+
 def values_flags(file):
     """Any further values come on standard input."""
     return [*(["--values", VALUES[file]] if VALUES[file] else []), "--values", "-"]
 
 
 def template(file="defaults", release="demo", **values):
-    return run("helm", "template", release, CHART, *values_flags(file), text=yaml.safe_dump(values))
+    return run("helm", "template", release, CHART, *values_flags(file), text=_as_yaml(values))
 
 
 def render(file="defaults", release="demo", **values):
@@ -96,7 +109,7 @@ class ApiServer:
         return self.kubectl("create", "--dry-run=server", "--validate=strict", "-f", "-", objects=objects)
 
     def helm(self, *arguments, **values):
-        return run("helm", *arguments, kubeconfig=self._config, text=yaml.safe_dump(values))
+        return run("helm", *arguments, kubeconfig=self._config, text=_as_yaml(values))
 
 
 def _stand_in(kind):
