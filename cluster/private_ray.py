@@ -22,6 +22,10 @@ _QUIET = {
     "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # Or two servers could share one port, and split its requests.
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+_PLAIN_LOGS = {
+    "RAY_COLOR_PREFIX": "0",
+    "RAY_DEDUP_LOGS": "0",
+}  # Or Ray would fold two replicas' lines into one.
 # Defaults that cut what Ray costs, holds and prints. The user's environment overrides them.
 # Only Ray's processes get them: without its own router loop, a caller could not block on a result.
 _TUNING = {
@@ -47,7 +51,7 @@ def local_ray(num_cpus: int | None = None, dashboard_port: int | None = None) ->
     """
     with (
         tempfile.TemporaryDirectory(prefix="seriatim-home-") as home,
-        _environment({"RAY_COLOR_PREFIX": "0", **os.environ, **_QUIET, **_token(), **_real_folders()}),
+        _environment({**_PLAIN_LOGS, **os.environ, **_QUIET, **_token(), **_real_folders()}),
     ):
         # A head node asks cloud metadata services where it runs, unless its home holds this file.
         (Path(home) / "ray_bootstrap_config.yaml").write_text("{}\n")

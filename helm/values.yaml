@@ -113,6 +113,8 @@ upgrade:
 service:
   type: ClusterIP
   annotations: {}
+  # An upgrade that changes those two needs this, and then you delete the Service, which KubeRay makes anew.
+  willRecreate: false
   # HeadOnly, or EveryNode. Then workers take connections too, and the loss of one drops those.
   proxies: HeadOnly
 

@@ -52,7 +52,7 @@ class Leavers(Load):
 
 
 def harm_and_watch(app, node, minutes, draw):
-    """After the first quarter the head's engine is spared, so that its memory can be followed."""
+    """The head's engine is spared after the first tenth, so that it is warm when its memory is followed."""
     started, harms, memory = time.monotonic(), Counter(), defaultdict(lambda: defaultdict(list))
     while (quarter := int((time.monotonic() - started) / (15 * minutes))) < 4:
         wait_until(lambda: num_ready(app) == 2, "both engines are ready", 180)
@@ -62,10 +62,10 @@ def harm_and_watch(app, node, minutes, draw):
             (process,) = set(descendants(title)) - on_node
             memory[title][quarter].append(process.memory_info().rss >> 20)
         title, how = draw.choice(HARMS)
-        victim = draw.choice(
-            [p for p in descendants(title) if p in on_node or title == OUTPUT or not quarter]
-        )
-        print(f"{time.monotonic() - started:5.0f} s: {how} {title}", flush=True)
+        is_any = title == OUTPUT or time.monotonic() - started < 6 * minutes
+        victim = draw.choice([p for p in descendants(title) if p in on_node or is_any])
+        resident = [memory[each][quarter][-1] for each in WATCHED]
+        print(f"{time.monotonic() - started:5.0f} s, {resident} MiB: {how} {title}", flush=True)
         harms[f"{how} {title.rpartition(':')[2]}"] += 1
         with contextlib.suppress(psutil.NoSuchProcess):
             getattr(victim, how)()

@@ -54,5 +54,7 @@ class Door:
 
     def _count(self, status: int) -> None:
         self._service.meter.count_responses(status)
-        if status >= 400 and self._service.model.settings.enable_log_requests:
+        if status >= 500:
+            logger.error("Answered with status %d", status)
+        elif status >= 400 and self._service.model.settings.enable_log_requests:
             logger.info("Answered with status %d", status)

@@ -70,7 +70,9 @@ def run(arguments: argparse.Namespace) -> int:
         )
         if arguments.json and not is_piped:
             _write(arguments.json, report.as_json())
-        if recording:
+        if recording and report.count("fail") and arguments.record.exists():
+            print(f"seriatim: a check failed, so {arguments.record} is left as it was", file=sys.stderr)
+        elif recording:
             _write(arguments.record, recording.model_dump())
         if not report.count("pass") and not report.count("fail"):
             raise _Unusable("the server refused every check, so nothing was tested")

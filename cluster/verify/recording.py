@@ -85,7 +85,9 @@ async def replay(server: Server, verdict: Verdict, recording: Recording, with_lo
         expected = Answer({index: replace(choice) for index, choice in enumerate(entry.choices)})
         with verdict.trying(case, entry.request):
             try:
-                answer = await server.ask(entry.request)
+                answer = await server.ask(
+                    {k: v for k, v in entry.request.items() if with_logprobs or k != "logprobs"}
+                )
             except Refused as refusal:
                 verdict.judge(case, entry.request, f"it is refused here ({refusal})")
                 continue

@@ -31,15 +31,19 @@ async def check_load(server: Server, verdict: Verdict, clients: int) -> None:
         with verdict.trying(case, body):
             await warm(server, body)
             alone[case] = await server.ask(body, streamed[case])
+    can_stream = any(streamed[case] for case in alone)
     for turn in range(2):
         others = [
             server.body("prompt", passage(f"{turn} {i}", i * 37 % 120), **SAMPLED, max_tokens=8 + i * 7 % 32)
             for i in range(clients)
         ]
-        beside = [("a neighbour", body, server.ask(body, stream=True)) for body in others]
+        beside = [("a neighbour", body, server.ask(body, can_stream)) for body in others]
         own = [(case, cases[case], server.ask(cases[case], streamed[case])) for case in alone]
         ahead = clients // (turn + 1)  # They come last, and then in the middle.
         answers = await verdict.together(*beside[:ahead], *own, *beside[ahead:])
+        if not any(answers[:ahead] + answers[ahead + len(own) :]):
+            verdict.note("no neighbour was answered, so there was no load")
+            continue
         for case, answer in zip(alone, answers[ahead:], strict=False):
             if answer:
                 verdict.judge(case, cases[case], difference(alone[case], answer))
@@ -52,12 +56,18 @@ async def check_streams(server: Server, verdict: Verdict, clients: int) -> None:
             verdict.judge(case, body, difference(await server.ask(body), await server.ask(body, stream=True)))
 
 
+def _are_alike(answer: Answer) -> bool:
+    return len({(each.reasoning, each.text) for each in answer.choices.values()}) == 1
+
+
 async def check_choices(server: Server, verdict: Verdict, clients: int) -> None:
     body = server.body("messages", STORY, **SAMPLED, n=_NUM_CHOICES)
     with verdict.trying("sampled", body):
         await warm(server, body)
         whole = await server.ask(body)
-        is_one = len({(each.reasoning, each.text) for each in whole.choices.values()}) == 1
+        # A sure model, such as one that first restates the question, needs more room to differ.
+        freer = body | {"temperature": 1.5, "top_p": 1, "max_tokens": min(256, server.context // 2)}
+        is_one = _are_alike(whole) and _are_alike(await server.ask(freer))
         verdict.judge("sampled", body, f"all {_NUM_CHOICES} choices are the same" if is_one else None)
         verdict.judge("sampled again", body, difference(whole, await server.ask(body)))
         verdict.judge("sampled and streamed", body, difference(whole, await server.ask(body, stream=True)))

@@ -13,9 +13,7 @@
 {{- if and .Values.cache.existingClaim .Values.cache.createClaim -}}
 {{- fail "set cache.existingClaim or cache.createClaim, and not both" -}}
 {{- end -}}
-{{- if and (or .Values.ingress.enabled (ne .Values.service.type "ClusterIP")) (not .Values.apiKey.secretName) (not .Values.exposeWithoutApiKey) -}}
-{{- fail "this would open the API beyond the cluster with no key: set apiKey.secretName, or exposeWithoutApiKey" -}}
-{{- end -}}
+{{- include "seriatim.checkExposure" . -}}
 
 {{- $fewestPods := mul .Values.replicas (div $degree $ranks) -}}
 {{- $mostPods := mul (ternary $scaling.maxReplicas .Values.replicas $scaling.enabled) (div $degree $ranks) -}}

@@ -110,3 +110,19 @@ def test_a_release_with_every_option_installs_and_upgrades_and_its_text_stays_te
     output(api.helm("uninstall", "all"))
     left = output(api.kubectl("get", "rayservices,persistentvolumeclaims", "--output=name"))
     assert left.split() == ["persistentvolumeclaim/all-seriatim-cache"]
+
+
+def test_an_upgrade_cannot_open_a_keyless_cluster_or_change_the_service_unseen(api):
+    def upgrade(**values):
+        return api.helm("upgrade", "--install", "late", CHART, *values_flags("defaults"), **values)
+
+    output(upgrade())
+    head, _ = as_pods(render(release="late")["RayService"])
+    output(api.kubectl("create", "-f", "-", objects=[head]))
+    opened = {"apiKey": {"secretName": "keys"}, "ingress": {"enabled": True}}
+    assert "p0 still serves with no key" in upgrade(**opened).stderr
+    output(api.kubectl("delete", "pod", "p0"))
+    output(upgrade(**opened))
+    for service in ({"annotations": {"internal": "true"}}, {"type": "NodePort"}):
+        assert "kubectl delete service late-seriatim-serve-svc" in upgrade(**opened, service=service).stderr
+    output(upgrade(**opened, service={"type": "NodePort", "willRecreate": True}))

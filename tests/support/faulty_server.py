@@ -26,6 +26,8 @@ class FaultyServer:
         )
         draw = random.Random(repr((self._weights, prompt, noise)))
         pieces = [draw.choice(WORDS) for _ in range(body["max_tokens"])]
+        if "a sure start" in self._faults:
+            pieces[:30] = WORDS[:1] * len(pieces[:30])
         if "response_format" in body:
             is_swapped = (
                 neighbour and "response_format" in neighbour and "masks go to a neighbour" in self._faults
@@ -88,6 +90,10 @@ class FaultyServer:
             return web.json_response({"error": {"message": "who?"}}, status=401)
         if "few features" in self._faults and body.keys() & {"prompt", "logprobs", "response_format", "n"}:
             return web.json_response({"error": {"message": "not here\x1b[2J"}}, status=400)
+        if "no logprobs" in self._faults and "logprobs" in body:
+            return web.Response(status=400)
+        if "short requests only" in self._faults and body.get("max_tokens", 1) not in (1, 24):
+            return web.Response(status=400)
         if "a short queue" in self._faults and len(self._open) > 3:
             return web.Response(status=429, headers={"Retry-After": "0"})
         return None

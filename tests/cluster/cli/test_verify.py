@@ -80,6 +80,12 @@ def test_what_a_server_refuses_is_skipped_and_skipping_everything_is_no_pass(ver
     assert verify(FaultyServer("few features"), "--checks", "json")[0] == 2
 
 
+def test_a_model_that_always_starts_alike_passes_and_a_load_that_was_refused_does_not(verify):
+    assert verify(FaultyServer("a sure start"), "--checks", "choices")[0] == 0
+    status, table, _ = verify(FaultyServer("short requests only"), "--checks", "load", "--clients", 4)
+    assert status == 2 and "there was no load" in table
+
+
 def test_a_key_is_sent_and_its_lack_is_explained(verify, monkeypatch):
     for model in ([], ["--model", "mock"]):
         status, _, error = verify(FaultyServer("a key"), "--wait", 3600, *model)
@@ -97,7 +103,7 @@ def test_a_recording_tells_two_deployments_apart(verify, tmp_path):
     path = tmp_path / "one.json"
     assert verify(FaultyServer(), "--record", path)[0] == 0
     assert verify(FaultyServer(), "--against", path)[0] == 0
-    assert verify(FaultyServer(), "--against", path, "--no-logprobs")[0] == 0
+    assert verify(FaultyServer("no logprobs"), "--against", path, "--no-logprobs")[0] == 0
     for other, said in (
         (FaultyServer(weights=1), "in place of"),
         (FaultyServer("few features"), "refused here"),
@@ -143,4 +149,5 @@ def test_no_file_is_lost_to_a_bad_path_or_a_failed_run(verify, tmp_path):
     ):
         assert verify(server := FaultyServer(), *flags)[0] == 2 and not server.bodies
     assert verify(FaultyServer("a key"), "--record", kept)[0] == 2
+    assert verify(FaultyServer("the cache changes a token"), "--record", kept)[0] == 1
     assert kept.read_text() == "earlier"

@@ -76,7 +76,7 @@ def test_integrity_failures_are_counted_by_their_check_and_logged_without_the_an
         1,
     ]
     assert count("vllm:request_success_total", finished_reason="error") == 2
-    errors = [line for line in lines if line.startswith("ERROR")]
+    errors = [line for line in lines if line.startswith("ERROR") and " ended: " in line]
     assert "invalid_output" in errors[0] and "came twice" in errors[1] and "diary" not in "".join(lines)
 
 
