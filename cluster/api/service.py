@@ -5,7 +5,9 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from contextvars import copy_context
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from seriatim.cluster.api.fields import ImageLink, ModelRequest
@@ -63,7 +65,9 @@ class Service:
     async def in_thread(self, body: Any, work: Callable[..., _Result], *arguments: Any) -> _Result:
         """So that streams keep flowing. Large bodies take turns in one thread, and hold up no small one."""
         lane = self._heavy_lane if is_heavy(body) else None
-        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
+        return await asyncio.get_running_loop().run_in_executor(
+            lane, copy_context().run, partial(work, *arguments)
+        )
 
     async def accept(
         self, kind: type[_Request], endpoint: Callable[[ServedModel, _Request], _Result], body: Any
@@ -79,7 +83,7 @@ class Service:
                 link.url = await asyncio.to_thread(as_data_url, data)
         result = await self.in_thread(body, endpoint, self.model, request)
         if isinstance(result, View):
-            result.arrived, result.log_id = arrived, request_id()
+            result.arrived = arrived
         if unknown:
             names = [name if _FIELD_PATH.fullmatch(name) else "?" for name in unknown]
             logger.warning("Ignored unknown fields in a request: %s", ", ".join(names))

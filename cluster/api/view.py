@@ -13,6 +13,7 @@ from seriatim.cluster.api.sampling import text_options
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.engine.request import Choice, EngineRequest
 from seriatim.cluster.errors import bad_field
+from seriatim.cluster.log import request_id
 from seriatim.cluster.text.pipeline import Delta
 from seriatim.cluster.text.reply import Reply
 from seriatim.workers.vision.images import ImageFile
@@ -24,8 +25,7 @@ Events = AsyncGenerator[list[Delta], None]
 class View:
     id_prefix: ClassVar[str]
     is_dialogue: ClassVar[bool] = False
-    arrived: float  # On the event loop's clock. Whoever accepts the request sets these two.
-    log_id: str
+    arrived: float  # On the event loop's clock. Whoever accepts the request sets it.
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class View:
     ) -> None:
         if request.stream_options is not None and not request.stream:
             raise bad_field("stream_options", "is only allowed when stream is true")
-        self.form = form
+        self.form, self.log_id = form, request_id()
         if (constraint := form.constraint) is not None:
             if not model.eos_token_ids and not request.stop_token_ids:
                 raise bad_field(

@@ -79,6 +79,11 @@ class Scheduler:
         """The request that has the workers to itself."""
         return self._trials.current[0].request.request_id if self._trials.current else None
 
+    def requests_at_workers(self) -> set[str]:
+        """Those with a seat, and those that have lost theirs since a plan that is still in flight."""
+        numbers = {row.sequence for plan in self.in_flight for row in plan.rows} | self.running.keys()
+        return {name for name, own in self._requests.items() if any(each.number in numbers for each in own)}
+
     def count_waiting(self, priority: float) -> int:
         """Those of that priority or a more urgent one, and all that wait for a trial."""
         suspects = (sequence for each in self._trials.suspects.values() for sequence in each)

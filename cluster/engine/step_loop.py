@@ -254,11 +254,11 @@ class StepLoop:
         """A request that the workers had not seen cannot have harmed them. Any can have harmed the engine."""
         if not by_workers:
             return dict.fromkeys(self._calls, "shared")
-        on_trial, running = self._scheduler.on_trial, self._scheduler.running.values()
+        on_trial = self._scheduler.on_trial
         loading = [call.request for call in self._calls.values() if call.is_loading_grammar]
         seen = {request.request_id for request in loading} | ({on_trial} if on_trial else set())
         # A suspect's grammar is the likelier cause, and it cannot be loaded while nothing else runs.
         if not on_trial and not any(request.is_suspect for request in loading):
-            seen |= {sequence.request.request_id for sequence in running}
+            seen |= self._scheduler.requests_at_workers()
         blame: Blame = "sole" if seen == {on_trial} else "shared"
         return {request_id: blame if request_id in seen else "none" for request_id in self._calls}

@@ -31,7 +31,7 @@ class Report:
         }
 
     def as_text(self) -> str:
-        rows, notes = [("Check", "Result", "Right", "First difference")], []
+        rows, notes = [("Check", "Result", "Right", "First difference")], list[str]()
         for _, title, verdict in self.checks:
             first = next((f"{each.case}: {each.difference}" for each in verdict.failures), "")
             right = f"{verdict.num_compared - len(verdict.failures)} of {verdict.num_compared}"

@@ -73,6 +73,11 @@ def test_the_quick_set_passes_and_meets_every_fault():
     assert endings | {fault.__name__ for fault in FAULTS} <= set(counts)
 
 
+@pytest.mark.parametrize("seed", [7385, 10352, 28903, 48808])
+def test_a_request_that_kills_workers_after_losing_its_seat_is_still_blamed(seed):
+    assert outcome_of(seed)[2] is None
+
+
 def test_a_seed_replays_the_same_in_another_process():
     command, env = [sys.executable, "-m", "tests.simulator", "--seed", "1470"], {"PYTHONHASHSEED": "7"}
     printed = subprocess.check_output(command, cwd=ROOT, env=os.environ | env, text=True).splitlines()

@@ -79,7 +79,7 @@ class Idefics(VisionFamily):
         sizes = SimpleNamespace(vision_config=config, text_config=text, scale_factor=self.spec.shuffle)
         return {
             "vision_model": modeling_idefics3.Idefics3VisionTransformer(config),
-            "connector": modeling_idefics3.Idefics3Connector(sizes),  # type: ignore[no-untyped-call]
+            "connector": modeling_idefics3.Idefics3Connector(sizes),
         }
 
     def encode(

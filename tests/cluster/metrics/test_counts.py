@@ -94,6 +94,14 @@ def test_every_line_has_the_request_id_and_none_has_text(logged, lines):
     assert "colour" in lines[0] and "KeyError" in lines[-1] and "in events" in lines[-1]
 
 
+def test_a_response_is_counted_and_logged_under_its_id_too(logged, lines):
+    reply = logged.request(
+        "POST", "/v1/responses", json={"input": SECRET}, headers={"X-Request-Id": "r-1"}
+    ).json()
+    assert "[r-1] resp_" in lines[-1] and reply["id"] not in lines[-1]  # That would let a reader fetch it.
+    assert Scrape(logged)("vllm:generation_tokens_total") == reply["usage"]["output_tokens"]
+
+
 def test_requests_that_succeed_are_not_logged_unless_asked(scripted, lines):
     scripted.source.tokens = [70]
     assert scripted.ask({"prompt": [5]})["choices"] and not lines
