@@ -124,17 +124,7 @@ class Exporter:
         yield self._family(
             "seriatim_engine_info",
             "Engines with the same fingerprint give the same bytes.",
-            *(
-                (
-                    labels
-                    | {
-                        "fingerprint": self._service.model.system_fingerprint(status.fingerprint),
-                        "version": self._version,
-                    },
-                    1,
-                )
-                for labels, status in heard
-            ),
+            *((labels | self._identity(status.fingerprint), 1) for labels, status in heard),
         )
         yield self._family(
             "vllm:cache_config_info",
@@ -145,14 +135,13 @@ class Exporter:
             ("num_requests_running", "Sequences that have a seat.", "num_running"),
             ("num_requests_waiting", "Sequences that wait for one.", "num_waiting"),
             ("kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.", "cache_usage"),
-            (
-                "num_preemptions_total",
-                "Sequences that lost their seat, to be computed again.",
-                "num_preemptions",
-            ),
+            ("num_preemptions_total", "Sequences that lost their seat.", "num_preemptions"),
         ):
             rows = ((labels, getattr(status, field)) for labels, status in heard)
             yield self._family(f"vllm:{name}", meaning, *rows)
+
+    def _identity(self, of_engine: str) -> dict[str, str]:
+        return {"fingerprint": self._service.model.system_fingerprint(of_engine), "version": self._version}
 
     def _family(self, name: str, meaning: str, *rows: tuple[dict[str, str], float]) -> Metric:
         family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, meaning)
