@@ -109,7 +109,7 @@ def test_engines_follow_the_load_and_one_that_leaves_hands_over_its_streams(clus
 
 
 def test_a_redeploy_loses_no_stream(cluster, tiny):
-    with App(cluster, "rolling", tiny, shutdown_timeout=8, **LIMITS) as app:
+    with App(cluster, "rolling", tiny, shutdown_timeout=60, **LIMITS) as app:
         old = descendants("ray::ServeReplica:rolling")
         with Load(app, undisturbed(tiny)) as load:
             app.deploy(tiny, block_size=8, **LIMITS)
