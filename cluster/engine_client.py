@@ -61,5 +61,5 @@ class EngineClient:
     def health(self) -> Json:
         if failure := self._fleet.failure:
             raise unavailable(failure)
-        ready = [member.is_ready for member in self._fleet.members.values() if not member.has_left]
-        return {"ready_engines": sum(ready), "unready_engines": len(ready) - sum(ready)}
+        ready, unready = self._fleet.readiness()
+        return {"ready_engines": ready, "unready_engines": unready}

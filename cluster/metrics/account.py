@@ -53,10 +53,8 @@ class Account:
         series = self._meter.series(self._engine)
         series["time_to_first_token_seconds"].observe(now - self._view.arrived)
         if choice % self._view.choices_per_prompt == 0:
-            length, cached = (
-                len(self._reply.request.choices[choice].prompt),
-                self._reply.num_cached_tokens[choice],
-            )
+            length = len(self._reply.request.choices[choice].prompt)
+            cached = self._reply.num_cached_tokens[choice]
             series["prompt_tokens"].inc(length)
             series["prefix_cache_queries"].inc(length)
             series["prefix_cache_hits"].inc(cached)

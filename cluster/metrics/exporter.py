@@ -62,9 +62,8 @@ class Exporter:
         total: Tally = self._tally() if self._ledger is None else await self._tell("total")
         families = {each.name: Metric(each.name, each.documentation, each.type) for each in self._own()}
         for series, value in total.items():
-            if family := families.get(
-                series.family
-            ):  # In an upgrade, another replica may count other things.
+            # In an upgrade, another replica may count other things.
+            if family := families.get(series.family):
                 family.add_sample(series.name, dict(series.labels), value)
         return generate_latest(_Collected([*self._of_engines(), *families.values()]))
 
@@ -103,7 +102,7 @@ class Exporter:
 
     def _of_engines(self) -> Iterator[Metric]:
         settings, members = self._service.model.settings, self._fleet.members.values()
-        ready = [member.is_ready for member in members if not member.has_left]
+        ready, unready = self._fleet.readiness()
         heard = [({"engine": each.name}, each.status) for each in members if each.status and each.is_ready]
         cache = {
             "block_size": str(settings.block_size),
@@ -113,8 +112,8 @@ class Exporter:
         yield self._family(
             "seriatim_engines",
             "Engines that Serve lists as running.",
-            ({"state": "ready"}, sum(ready)),
-            ({"state": "unready"}, len(ready) - sum(ready)),
+            ({"state": "ready"}, ready),
+            ({"state": "unready"}, unready),
         )
         yield self._family(
             "seriatim_engines_wanted",

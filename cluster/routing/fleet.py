@@ -49,6 +49,11 @@ class Fleet:
             return None
         return listed[0].failure if listed else "no engine is running"
 
+    def readiness(self) -> tuple[int, int]:
+        """Of those that Serve lists, how many are ready and how many are not."""
+        ready = [member.is_ready for member in self.members.values() if not member.has_left]
+        return sum(ready), len(ready) - sum(ready)
+
     async def ready(self) -> None:
         await self._wait_until(lambda: not self.failure)
 

@@ -36,14 +36,10 @@ class Answer:
             self.cached_tokens = int(details["cached_tokens"])
         for part in body.get("choices") or ():
             index = int(part.get("index") or 0)
-            choice, message = (
-                self.choices.setdefault(index, Choice()),
-                part.get("message") or part.get("delta") or {},
-            )
-            text, tokens = (
-                _text(part.get("text") or message.get("content")),
-                _tokens(part.get("logprobs") or {}),
-            )
+            choice = self.choices.setdefault(index, Choice())
+            message = part.get("message") or part.get("delta") or {}
+            text = _text(part.get("text") or message.get("content"))
+            tokens = _tokens(part.get("logprobs") or {})
             reasoning = _text(message.get("reasoning") or message.get("reasoning_content"))
             if choice.finish_reason and (text or reasoning or tokens or part.get("finish_reason")):
                 raise TargetError(f"choice {index} went on after its finish_reason")
@@ -86,7 +82,7 @@ def difference(expected: Answer, got: Answer) -> str | None:
 
 def choice_difference(expected: Choice, got: Choice) -> str | None:
     """A change that a reader would see is told before one that only logprobs show."""
-    pairs = list(enumerate(zip_longest(expected.tokens, got.tokens))) if expected.tokens or got.tokens else []
+    pairs = list(enumerate(zip_longest(expected.tokens, got.tokens)))
     for position, (old, new) in pairs:
         if old is None or new is None or old[0] != new[0]:
             return f"token {position}: {_name(new)} in place of {_name(old)}"

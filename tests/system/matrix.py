@@ -157,6 +157,7 @@ LAYOUTS = {
     "defaults": {},
     "synchronous": {"async_scheduling": False},
     "one step a plan": {"max_decode_steps": 1},
+    "requests logged": {"enable_log_requests": True},
     "one thread": {"threads_per_worker": 1},
     "no prefix cache": {"enable_prefix_caching": False},
     "chunks of 1": {"max_num_batched_tokens": 1},
