@@ -1,112 +1,30 @@
 """Every setting, declared once. The command's flags, the YAML keys and the reference all come from here."""
 
 import difflib
-import json
-import re
-from decimal import Decimal
-from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from seriatim.cluster.setting_types import (
+    Autoscaling,
+    Count,
+    Dtype,
+    Keys,
+    MediaLimits,
+    Names,
+    Share,
+    SpeculativeConfig,
+    StructuredOutputsConfig,
+    Text,
+    hosts,
+    json_object,
+    media_limits,
+)
 from seriatim.workers.weights.quantization import method_named
-
-_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-
-
-def _count(value: Any) -> Any:
-    """As in vLLM, 4k is 4,000 and 4K is 4,096."""
-    if isinstance(value, bool):
-        raise ValueError("must be a number, not true or false")
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", value.strip())):
-        return int(Decimal(match[1]) * _UNITS[match[2]])
-    if isinstance(value, str) and not re.fullmatch(r"-?[\d_]+", value.strip()):
-        raise ValueError("must be a whole number, or have one suffix, as in 4k (4,000) or 4K (4,096)")
-    return value
 
 
 def flag_of(setting: str) -> str:
     return "--" + setting.replace("_", "-")
-
-
-def _json_object(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value
-
-
-Count = Annotated[int, Field(ge=1), BeforeValidator(_count)]
-Text = Annotated[
-    str, Field(min_length=1), BeforeValidator(lambda v: str(v) if isinstance(v, PurePath) else v)
-]
-Names = Annotated[tuple[Text, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
-Share = Annotated[float, Field(ge=0.001, le=1)]
-Dtype = Annotated[
-    Literal["auto", "bfloat16", "float16", "float32"],
-    BeforeValidator(lambda v: _DTYPE_ALIASES.get(str(v), v)),
-]
-
-
-class StructuredOutputsConfig(BaseModel):
-    """vLLM's keys. Only the whitespace is left to choose: the engine follows from the constraint."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    disable_any_whitespace: bool = False
-    backend: str = "auto"
-    disable_fallback: bool = False
-    disable_additional_properties: bool = False
-
-
-class MediaLimits(BaseModel):
-    """vLLM's keys. Videos and audio are refused whatever their limits."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    image: int = Field(default=32, ge=0, le=4096)
-    video: Any = 0
-    audio: Any = 0
-
-
-def _media_limits(value: Any) -> Any:
-    """vLLM also takes image=4,video=0, and {"image": {"count": 4}}."""
-    if isinstance(value, str) and re.fullmatch(r"\w+=\d+(,\w+=\d+)*", value):
-        return dict(pair.split("=") for pair in value.split(","))
-    if isinstance(value := _json_object(value), dict) and isinstance(image := value.get("image"), dict):
-        return {**value, "image": image.get("count")}
-    return value
-
-
-def _hosts(names: tuple[str, ...]) -> tuple[str, ...]:
-    for name in names:
-        if not re.fullmatch(r"[\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", name):
-            raise ValueError(f"{name!r} is not a host's name or address; give no scheme, port or wildcard")
-    return tuple(name.lower() for name in names)
-
-
-class Autoscaling(BaseModel):
-    """Serve's keys. Where there is a None, Serve's default stands, unless `Settings` says otherwise."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    max_replicas: Count
-    min_replicas: Count | None = None
-    target_ongoing_requests: float | None = Field(None, gt=0)
-    upscale_delay_s: float | None = Field(None, ge=0)
-    downscale_delay_s: float | None = Field(None, ge=0)
-    look_back_period_s: float | None = Field(None, gt=0)
-
-
-def _keys(keys: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
-    if not all(re.fullmatch(r"[!-~]([ -~]*[!-~])?", key.get_secret_value()) for key in keys):
-        raise ValueError("must be printable ASCII, not empty, and have no space at either end")
-    return keys
-
-
-Keys = Annotated[
-    tuple[SecretStr, ...],
-    BeforeValidator(lambda v: (v,) if isinstance(v, str | SecretStr) else v),
-    AfterValidator(_keys),
-]
 
 
 class Settings(BaseModel):
@@ -127,7 +45,7 @@ class Settings(BaseModel):
     tokenizer: Text | None = Field(
         None, description="A hub name or folder for the tokenizer, if not the model's."
     )
-    hf_overrides: Annotated[dict[str, Any], BeforeValidator(_json_object)] = Field(
+    hf_overrides: Annotated[dict[str, Any], BeforeValidator(json_object)] = Field(
         {}, description="A JSON object whose keys replace those of the model's config.json."
     )
     generation_config: Text = Field(
@@ -169,22 +87,22 @@ class Settings(BaseModel):
     response_store_ttl_s: float = Field(
         3600, gt=0, description="Seconds for which a response stays stored once it has ended."
     )
-    structured_outputs_config: Annotated[StructuredOutputsConfig, BeforeValidator(_json_object)] = Field(
+    structured_outputs_config: Annotated[StructuredOutputsConfig, BeforeValidator(json_object)] = Field(
         default_factory=StructuredOutputsConfig,
         description="A JSON object. Its `disable_any_whitespace` puts all constrained JSON on one line.",
     )
     grammar_timeout_s: float = Field(
         5, gt=0, le=3600, description="Seconds of processor time in which a schema or grammar must compile."
     )
-    limit_mm_per_prompt: Annotated[MediaLimits, BeforeValidator(_media_limits)] = Field(
+    limit_mm_per_prompt: Annotated[MediaLimits, BeforeValidator(media_limits)] = Field(
         default_factory=MediaLimits,
         description="A JSON object. Its `image` is the most images in a prompt, by default 32. With 0, no "
         "vision tower is loaded.",
     )
-    mm_processor_kwargs: Annotated[dict[str, Any], BeforeValidator(_json_object)] = Field(
+    mm_processor_kwargs: Annotated[dict[str, Any], BeforeValidator(json_object)] = Field(
         {}, description="A JSON object of options for the image processor. A request's own win over them."
     )
-    allowed_media_domains: Annotated[Names, AfterValidator(_hosts)] = Field(
+    allowed_media_domains: Annotated[Names, AfterValidator(hosts)] = Field(
         (), description="The hosts from which images may be fetched. By default, none."
     )
     image_cache_bytes: Count = Field(
@@ -220,6 +138,11 @@ class Settings(BaseModel):
         8,
         description="The most decode steps in one call to the workers. Fewer are taken when steps are slow, "
         "and one whenever a first token is due.",
+    )
+    speculative_config: Annotated[SpeculativeConfig, BeforeValidator(json_object)] | None = Field(
+        None,
+        description="A JSON object. With it, a pass also checks tokens guessed from earlier text. "
+        "It changes no result.",
     )
     enable_prefix_caching: bool = Field(
         True, description="Reuse the KV blocks of earlier prompts and outputs."
@@ -265,7 +188,7 @@ class Settings(BaseModel):
     data_parallel_size: Count = Field(
         1, description="How many engines, each with a copy of the model on workers of its own."
     )
-    autoscaling_config: Annotated[Autoscaling, BeforeValidator(_json_object)] | None = Field(
+    autoscaling_config: Annotated[Autoscaling, BeforeValidator(json_object)] | None = Field(
         None,
         description="A JSON object. With it, the number of engines follows the load, up to `max_replicas`.",
     )

@@ -4,7 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from seriatim.workers.models.spec import ModelSpec
+from seriatim.workers.speculation import Speculation
 from seriatim.workers.weights.source import ModelSource
+
+# Up to about this many rows, a pass waits for its weights and not for its arithmetic.
+_CHEAP_ROWS = {"cpu": 8, "cuda": 64}
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class WorkerConfig:
     expert_parallel: bool = False
     processed_logprobs: bool = False
     image_encoder_threads: int = 1
+    speculation: Speculation | None = None
 
     @property
     def element_bytes(self) -> int:
@@ -34,6 +39,18 @@ class WorkerConfig:
     @property
     def max_decode_rows(self) -> int:
         return min(self.max_num_seqs, self.max_num_batched_tokens)
+
+    @property
+    def max_draft_rows(self) -> int:
+        """Drafts fill a pass up to this many tokens, so they give way to work that is certain."""
+        if self.speculation is None:
+            return 0
+        wanted = max(_CHEAP_ROWS[self.device], 1 + self.speculation.num_tokens)
+        return min(wanted, self.max_num_batched_tokens)
+
+    @property
+    def max_logit_rows(self) -> int:
+        return max(self.max_num_seqs, self.max_draft_rows)
 
     @property
     def max_blocks_per_sequence(self) -> int:

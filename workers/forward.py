@@ -40,11 +40,11 @@ class Forward:
         self._model, self._seats, self._device, self._ranks = model, seats, device, ranks
         self._token_seats = IntBuffer(config.max_num_batched_tokens, device)
         self._positions = IntBuffer(config.max_num_batched_tokens, device)
-        self._query_starts = IntBuffer(config.max_num_seqs + 1, device)
+        self._query_starts = IntBuffer(config.max_logit_rows + 1, device)
         self._images = ImageStaging(config, seats, device) if config.spec.vision else None
         self._padding = Span(seats.padding_seat, 0, 1)
         graphs = config.cuda_graphs and ranks.can_be_captured
-        self.buckets = buckets(config.max_decode_rows) if graphs else []
+        self.buckets = buckets(max(config.max_decode_rows, config.max_draft_rows)) if graphs else []
         self.caches: list[KVCache] = []
         self._replays: list[Work] = []
 
@@ -59,8 +59,10 @@ class Forward:
             works = [partial(self._compute, size, size, size) for size in reversed(self.buckets)]
             self._replays = self._device.capture(works)[::-1]
 
-    def launch(self, spans: Sequence[Span]) -> None:
+    def launch(self, spans: Sequence[Span], has_drafts: bool = False) -> None:
         """Tokens are read from the seats' history on the device, so the host need not know them yet."""
+        if has_drafts and self.buckets:  # As so many decodes, a graph can run them.
+            spans = [Span(seat, at, at + 1) for seat, start, stop in spans for at in range(start, stop)]
         lengths = [span.stop - span.start for span in spans]
         num_decodes = next((index for index, length in enumerate(lengths) if length > 1), len(spans))
         bucket = bisect_left(self.buckets, len(spans))

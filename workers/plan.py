@@ -41,6 +41,7 @@ class Row(NamedTuple):
     num_tokens: int
     num_passes: int
     new_blocks: tuple[tuple[int, ...], ...]  # Appended to each of the sequence's block tables.
+    num_spare: int = 0  # How much further right drafts may take it.
 
     @property
     def num_slots(self) -> int:
@@ -76,7 +77,15 @@ class RowResult(NamedTuple):
     records: tuple[TokenRecord, ...]
 
 
+@dataclass(slots=True)
+class DraftCounts:
+    num_drafts: int = 0
+    num_drafted: int = 0  # Tokens.
+    num_accepted: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class PlanResult:
     number: int
     rows: tuple[RowResult, ...]  # In the plan's order.
+    drafts: DraftCounts | None = None  # Since the workers started, if they speculate.

@@ -7,7 +7,7 @@ more for nothing, in a slot that its plan reserved.
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from seriatim.kernels.interface import NUMERICS_VERSION, KVCache
 from seriatim.workers.collectives import Communicator
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.devices.base import Device
+from seriatim.workers.drafts import Drafts
 from seriatim.workers.forward import Forward, Span
 from seriatim.workers.models.decoder import Decoder
 from seriatim.workers.models.parameters import load_parameters
@@ -56,10 +57,11 @@ class Runner:
         self.grammars, self.embeddings = self._seats.grammars, self._seats.embeddings
         self._forward = Forward(config, self._model, self._seats, device, communicator)
         self._sampler = Sampler(config, self._seats.sampling, device, communicator)
-        self._logit_rows = IntBuffer(config.max_num_seqs, device)
+        self._drafts = Drafts(config, self._seats, self._sampler, device)
+        self._logit_rows = IntBuffer(config.max_logit_rows, device)
         self.num_blocks = 0
         self._open: _OpenPlan | None = None
-        self._unsettled: list[tuple[Seated, Span]] = []
+        self._unsettled: list[tuple[Seated, int]] = []
 
     @property
     def caches(self) -> list[KVCache]:
@@ -100,55 +102,67 @@ class Runner:
         if previous:
             for index in range(1, max((row.num_passes for row, _ in previous.rows), default=0)):
                 self._pass([(seated, 1) for row, seated in previous.rows if index < row.num_passes])
+        if self._drafts.are_open:  # Its picks need its seat and its spare slots, which the plan replaces.
+            self._settle()
         if plan:
             self._open = _OpenPlan(plan.number, list(zip(plan.rows, self._seats.take(plan), strict=True)))
         self._pass([(seated, row.num_tokens) for row, seated in self._open.rows] if self._open else [])
         if previous is None:
             return None
-        return PlanResult(previous.number, tuple(seated.take_result() for _, seated in previous.rows))
+        counts = replace(self._drafts.counts) if self.config.speculation else None
+        return PlanResult(previous.number, tuple(seated.take_result() for _, seated in previous.rows), counts)
 
     def _pass(self, shares: Sequence[tuple[Seated, int]]) -> None:
         """Launch a pass over these sequences' next tokens, and settle the one before it."""
-        if not self.device.runs_ahead:
-            self._settle()  # Its tokens are there already, so a row that has stopped need not run.
+        # On the host its tokens are there already, so a row that has stopped need not run.
+        if not self.device.runs_ahead or self._drafts.are_open or self._drafts.are_likely(shares):
+            self._settle()
+        # A prompt is finished even if scoring it has failed, since other choices may read its blocks.
+        shares = [each for each in shares if not each[0].finished or each[0].is_in_prompt]
+        self._drafts.add(shares)
         work = []
-        for seated, count in sorted(shares, key=lambda share: share[1] > 1):  # Decodes lead the batch.
-            # A prompt is finished even if scoring it has failed, since other choices may read its blocks.
-            if not seated.finished or seated.num_launched < seated.admission.prompt_len:
-                start, seated.num_launched = seated.num_launched, seated.num_launched + count
-                work.append((seated, Span(seated.admission.seat, start, seated.num_launched)))
-        if work:
-            self._forward.launch([span for _, span in work])
+        for seated, count in sorted(shares, key=lambda share: share[1] > 1 or bool(share[0].draft)):
+            start, seated.num_launched = seated.num_launched, seated.num_launched + count
+            work.append((seated, Span(seated.admission.seat, start, seated.num_launched + len(seated.draft))))
+        if work:  # Decodes lead the batch.
+            self._forward.launch([span for _, span in work], any(seated.draft for seated, _ in work))
         self._settle()
-        self._unsettled = [(seated, span) for seated, span in work if not seated.finished]
+        self._unsettled = [(seated, seated.num_launched) for seated, _ in work if not seated.finished]
         self._report(work)
 
     def _settle(self) -> None:
-        for seated, span in self._unsettled:
-            seated.num_computed = span.stop
+        for seated, stop in self._unsettled:
+            seated.num_computed = stop
         self._unsettled = []
         self._sampler.settle()
+        self._drafts.settle()
 
     def _report(self, work: Sequence[tuple[Seated, Span]]) -> None:
         """Score the known tokens that this pass predicts, then sample where none is known."""
         scored: list[tuple[int, Seated, int]] = []
         sampled: list[tuple[int, Seated]] = []
+        drafted: list[int] = []
         end = 0
-        for seated, (_, start, last) in work:
-            end += last - start  # The pass's row end - 1 predicts position `last`.
+        for seated, (_, start, stop) in work:
+            end += stop - start  # The pass's row end - 1 predicts position `stop`.
             if seated.finished:
                 continue
-            for position in range(seated.next_record, min(last + 1, len(seated.tokens))):
-                scored.append((end - 1 - last + position, seated, seated.tokens[position]))
-            if last == len(seated.tokens):
-                sampled.append((end - 1, seated))
+            known = len(seated.tokens)
+            for position in range(seated.next_record, min(stop + 1, known)):
+                scored.append((end - 1 - stop + position, seated, seated.tokens[position]))
+            if stop >= known:
+                sampled.append((end - 1 - stop + known, seated))
+                drafted += range(end - stop + known, end)
 
         for first in range(0, len(scored), self.config.max_num_seqs):
             rows, sequences, tokens = zip(*scored[first : first + self.config.max_num_seqs], strict=True)
             self._sampler.score(self._logits(rows), sequences, tokens)
         if sampled:
             rows, sequences = zip(*sampled, strict=True)
-            self._sampler.sample(self._logits(rows), sequences)
+            logits = self._logits([*rows, *drafted])
+            self._sampler.sample(logits[: len(rows)], sequences)
+            if drafted:
+                self._drafts.expect(logits, sequences)
 
     def _logits(self, rows: Sequence[int]) -> Tensor:
         return self._model.logits(self._logit_rows.fill(rows), self.communicator)

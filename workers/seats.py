@@ -1,5 +1,6 @@
 """A worker's state for each running sequence: lists on the host, and tensors that the kernels read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +15,7 @@ from seriatim.workers.grammar.store import GrammarStore
 from seriatim.workers.masks import TokenFilter
 from seriatim.workers.params import MAX_LOGIT_BIASES, SamplingParams
 from seriatim.workers.plan import NULL_BLOCK, Admission, Failure, FinishReason, Plan, RowResult, TokenRecord
+from seriatim.workers.speculation import DRAFTERS, Drafter
 from seriatim.workers.vision.prompt_images import Embeddings, PromptImages
 
 # The per-seat settings that are a request's own, under the same names.
@@ -42,6 +44,35 @@ class Seated:
     num_blocks: list[int] = field(default_factory=list)  # In each of its block tables.
     finished: bool = False
     records: list[TokenRecord] = field(default_factory=list)
+    drafter: Drafter | None = None
+    num_spare: int = 0  # Slots that the open plan has left for drafts.
+    draft: Sequence[int] = ()  # Tokens that the last pass computed on a guess, and no pick has yet judged.
+
+    @property
+    def is_in_prompt(self) -> bool:
+        return self.num_launched < self.admission.prompt_len
+
+    def guess(self, most: int) -> Sequence[int]:
+        """Tokens that may follow those that are known. The sequence's very last is never an input."""
+        known = len(self.tokens)
+        most = min(most, self.num_spare, self.admission.prompt_len + self.params.max_tokens - 1 - known)
+        if (
+            self.drafter is None
+            or most <= 0
+            or self.finished
+            or not self.next_record == known <= self.num_launched + 1
+        ):
+            return ()
+        return self.drafter.propose(self.tokens, most)
+
+    def accept_draft(self) -> bool:
+        """Call it after each pick. If the draft foretold that, the pass has computed one more position."""
+        if self.finished or not self.draft or self.draft[0] != self.tokens[-1]:
+            self.draft = ()
+            return False
+        self.draft, self.num_spare = self.draft[1:], self.num_spare - 1
+        self.num_computed = self.num_launched = self.num_launched + 1
+        return True
 
     def report(
         self, token: int, logprob: float | None, rank: int | None, top: tuple[tuple[int, float], ...]
@@ -78,6 +109,7 @@ class Seats:
 
         self._device, self._vocab_size = device, config.spec.vocab_size
         self.grammars, self._vision = GrammarStore(), config.spec.vision
+        self._speculation = config.speculation
         self.embeddings: dict[str, Embeddings] = {}  # By image key. The engine says which to hold.
         self._seated: dict[int, Seated] = {}
         # The host's copy of each seat's single values, so that one upload serves all of a plan's admissions.
@@ -109,6 +141,7 @@ class Seats:
                 raise RuntimeError(
                     f"seat {row.seat} does not hold sequence {row.sequence} at epoch {row.epoch}"
                 )
+            seated.num_spare = row.num_spare
             for table, new in enumerate(row.new_blocks):
                 if new:
                     start = (table * seats + row.seat) * width + seated.num_blocks[table]
@@ -120,6 +153,12 @@ class Seats:
             tables = self._tables.view(-1)
             tables.index_copy_(0, upload(np.array(places, np.int64)), upload(np.array(blocks, np.int32)))
         return sequences
+
+    def set_draft(self, seated: Seated, draft: Sequence[int]) -> None:
+        """A pass reads it from the history, where the picks then take its place."""
+        seated.draft, known = draft, len(seated.tokens)
+        own = self.sampling.history[seated.admission.seat, known : known + len(draft)]
+        self._device.upload(np.array(draft, np.int32), own)
 
     def images_in(self, seat: int) -> PromptImages | None:
         return None if seat == self.padding_seat else self._seated[seat].images
@@ -136,6 +175,7 @@ class Seats:
             filter=TokenFilter(params, self._vocab_size) if TokenFilter.is_needed(params) else None,
             grammar=self.grammars.new_filter(params),
             num_blocks=[0] * len(self.block_tables),
+            drafter=self._speculation and DRAFTERS[self._speculation.method](self._speculation),
         )
         if admission.images and self._vision:
             self._seated[seat].images = PromptImages(

@@ -119,7 +119,8 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
         problem = error["msg"].removeprefix("Value error, ")
         if name := str(next(iter(error["loc"]), "")):
             shown = "" if name == "api_key" else f" {error['input']}"
-            inner = f"{error['loc'][1]}: " if name == "autoscaling_config" and error["loc"][1:] else ""
+            has_keys = name in ("autoscaling_config", "speculative_config")
+            inner = f"{error['loc'][1]}: " if has_keys and error["loc"][1:] else ""
             problem = f"{flag_of(name)}{shown}: {inner}{problem}"
         raise StartupError(problem) from None
 

@@ -45,6 +45,9 @@ class EngineStatus:
     cache_tokens: int  # How much its prefix cache can hold.
     num_prompts: int  # That it has ever taken.
     prefixes: tuple[tuple[int, ...], ...]  # The marks of those that the caller has not heard of.
+    num_drafts: int = 0
+    num_drafted: int = 0
+    num_accepted: int = 0
 
     @property
     def cache_usage(self) -> float:

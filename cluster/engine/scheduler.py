@@ -22,7 +22,7 @@ from seriatim.cluster.engine.trials import Trials
 from seriatim.cluster.engine.waiting import Waiting
 from seriatim.cluster.output.chunk import Chunk
 from seriatim.workers.config import WorkerConfig
-from seriatim.workers.plan import Admission, Plan, PlanResult, Row, RowResult
+from seriatim.workers.plan import Admission, DraftCounts, Plan, PlanResult, Row, RowResult
 
 # How many leading blocks a sequence can skip, and those of them that each of its tables then needs.
 _Reuse = tuple[int, list[list[int]]]
@@ -36,7 +36,7 @@ class Progress:
 
 
 @dataclass(slots=True)
-class _Draft:
+class _Outline:
     budget: int
     shares: list[tuple[Sequence, int]] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
@@ -52,7 +52,7 @@ class Scheduler:
         self.waiting, self._trials = Waiting(), Trials()
         self.running: dict[int, Sequence] = {}  # By priority, then oldest first.
         self.in_flight: deque[Plan] = deque()
-        self.num_preemptions = 0
+        self.num_preemptions, self.draft_counts = 0, DraftCounts()
         self._requests: dict[str, list[Sequence]] = {}
         self._free_seats = list(reversed(range(config.max_num_seqs)))
         self._sequence_numbers, self._plan_numbers = count(), count()
@@ -119,14 +119,17 @@ class Scheduler:
             self._set_priority(trials.current, _ON_TRIAL)
             self._enqueue(trials.current)
 
-        draft = self._draft()
-        if not draft.shares:
+        outline = self._outline()
+        if not outline.shares:
             return None
         # Further passes would hold back a first token, or a prompt's next chunk.
-        if any(sequence.num_planned < sequence.num_admitted_tokens for sequence, _ in draft.shares):
+        speculation, longest = self._config.speculation, 0
+        if any(sequence.num_planned < sequence.num_admitted_tokens for sequence, _ in outline.shares):
             max_passes = 1
-        rows = tuple(self._row(sequence, share, max_passes) for sequence, share in draft.shares)
-        self.in_flight.append(Plan(next(self._plan_numbers), tuple(draft.admissions), rows))
+        elif speculation and len(outline.shares) < self._config.max_draft_rows:
+            longest = speculation.num_tokens
+        rows = tuple(self._row(sequence, share, max_passes, longest) for sequence, share in outline.shares)
+        self.in_flight.append(Plan(next(self._plan_numbers), tuple(outline.admissions), rows))
         trials.count_plan()
         return self.in_flight[-1]
 
@@ -135,12 +138,13 @@ class Scheduler:
         plan = self.in_flight.popleft()
         if result.number != plan.number:
             raise RuntimeError(f"the result of plan {result.number} came when plan {plan.number} was due")
-        progress = Progress()
+        progress, self.draft_counts = Progress(), result.drafts or self.draft_counts
         for row, outcome in zip(plan.rows, result.rows, strict=True):
             sequence = self.running.get(outcome.sequence)
             if sequence is None or sequence.epoch != outcome.epoch:
                 continue  # It ended or was preempted after this plan was made.
             sequence.num_in_flight -= row.num_slots
+            sequence.num_spare -= row.num_spare
             self._advance(sequence, outcome, progress)
         return progress
 
@@ -159,43 +163,43 @@ class Scheduler:
     def _sort_running(self) -> None:
         self.running = dict(sorted(self.running.items(), key=lambda item: item[1].priority))
 
-    def _draft(self) -> _Draft:
+    def _outline(self) -> _Outline:
         """Spend the budget on each priority in turn: its running sequences, then its waiting ones."""
-        draft = _Draft(self._config.max_num_batched_tokens)
+        outline = _Outline(self._config.max_num_batched_tokens)
         for priority, peers in groupby(list(self.running.values()), attrgetter("priority")):
-            self._admit_before(priority, draft)
+            self._admit_before(priority, outline)
             if self._trials.current and priority != _ON_TRIAL:
-                return draft
+                return outline
             for sequence in peers:
-                share = self._share(sequence, draft.budget) if sequence.seat is not None else 0
-                if share and self._reserve_or_preempt(sequence, share, draft):
-                    draft.shares.append((sequence, share))
-                    draft.budget -= share
+                share = self._share(sequence, outline.budget) if sequence.seat is not None else 0
+                if share and self._reserve_or_preempt(sequence, share, outline):
+                    outline.shares.append((sequence, share))
+                    outline.budget -= share
                 elif share:
-                    draft.budget = 0  # It waits for blocks, and would only take them back from a newcomer.
-        self._admit_before(math.inf, draft)
-        return draft
+                    outline.budget = 0  # It waits for blocks, and would only take them back from a newcomer.
+        self._admit_before(math.inf, outline)
+        return outline
 
-    def _admit_before(self, priority: float, draft: _Draft) -> None:
+    def _admit_before(self, priority: float, outline: _Outline) -> None:
         """Seat the more urgent of those that wait. They take what they lack from the less urgent."""
-        while draft.budget and not draft.is_crowded and (sequence := self.waiting.first()):
+        while outline.budget and not outline.is_crowded and (sequence := self.waiting.first()):
             if sequence.priority >= priority or (self._trials.current and sequence.priority != _ON_TRIAL):
                 return
-            while not (admission := self._admit(sequence, draft.budget)):
+            while not (admission := self._admit(sequence, outline.budget)):
                 last = next(reversed(self.running.values()), sequence)
                 if last.priority <= sequence.priority:
                     return
                 self.preempt(last)
-            draft.admissions.append(admission)
-            draft.shares.append((sequence, share := self._share(sequence, draft.budget)))
-            draft.budget -= share
+            outline.admissions.append(admission)
+            outline.shares.append((sequence, share := self._share(sequence, outline.budget)))
+            outline.budget -= share
 
     def _share(self, sequence: Sequence, budget: int) -> int:
         """Its known tokens that no plan covers, or else the one that the worker will have sampled."""
         return min(max(len(sequence.tokens) - sequence.num_planned, 1), sequence.num_unplanned, budget)
 
     def _reserve(self, sequence: Sequence, num_slots: int) -> bool:
-        end = sequence.num_planned + num_slots
+        end = min(sequence.num_planned + sequence.num_spare + num_slots, sequence.max_inputs)
         if missing := sum(table.missing(end) for table in sequence.tables):
             if missing > self.pool.num_free:
                 return False
@@ -203,13 +207,13 @@ class Scheduler:
                 table.extend(end)
         return True
 
-    def _reserve_or_preempt(self, sequence: Sequence, num_slots: int, draft: _Draft) -> bool:
+    def _reserve_or_preempt(self, sequence: Sequence, num_slots: int, outline: _Outline) -> bool:
         while not self._reserve(sequence, num_slots):
             last = next(reversed(self.running.values()))
             if last is sequence:
                 return False  # It keeps its blocks, and waits for an older one to end or to take them.
             self.preempt(last)
-            draft.is_crowded = True
+            outline.is_crowded = True
         return True
 
     def _admit(self, sequence: Sequence, budget: int) -> Admission | None:
@@ -264,14 +268,18 @@ class Scheduler:
                         return count, lent
         return 0, []
 
-    def _row(self, sequence: Sequence, num_tokens: int, max_passes: int) -> Row:
+    def _row(self, sequence: Sequence, num_tokens: int, max_passes: int, longest_draft: int) -> Row:
         if sequence.seat is None:
             raise RuntimeError(f"sequence {sequence.number} was planned without a seat")
         passes = min(max_passes, sequence.num_unplanned - num_tokens + 1)
         if not self._reserve(sequence, num_tokens + passes - 1):
             passes = 1  # Running ahead is not worth a preemption.
+        spare = passes * longest_draft
+        if spare and not self._reserve(sequence, num_tokens + passes - 1 + spare):
+            spare = 0
         new_blocks = tuple(map(BlockTable.take_unsent, sequence.tables))
-        row = Row(sequence.seat, sequence.number, sequence.epoch, num_tokens, passes, new_blocks)
+        row = Row(sequence.seat, sequence.number, sequence.epoch, num_tokens, passes, new_blocks, spare)
+        sequence.num_spare += spare
         sequence.num_in_flight += row.num_slots
         return row
 

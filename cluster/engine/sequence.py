@@ -14,6 +14,7 @@ class Sequence:
     ) -> None:
         self.number, self.request, self.index = number, request, index
         self.choice = choice = request.choices[index]
+        self.max_inputs = len(choice.prompt) + choice.params.max_tokens - 1  # Its very last token is none.
         self.num_records = choice.num_records
         self.priority: float = request.priority
         self.ended = not choice.needs_model
@@ -27,6 +28,7 @@ class Sequence:
         self.num_admitted_tokens = 0
         self.num_computed = 0
         self.num_in_flight = 0  # Slots reserved by plans that are not committed yet.
+        self.num_spare = 0  # And how much further those plans' drafts may take it.
 
     @cached_property
     def tokens(self) -> list[int]:
@@ -39,8 +41,8 @@ class Sequence:
 
     @property
     def num_unplanned(self) -> int:
-        """How many more inputs it can ever need. Its very last token is never one."""
-        return len(self.choice.prompt) + self.choice.params.max_tokens - 1 - self.num_planned
+        """How many more inputs it can ever need."""
+        return max(0, self.max_inputs - self.num_computed - self.num_in_flight)
 
     @property
     def next_record(self) -> int:
@@ -57,7 +59,7 @@ class Sequence:
         self.epoch += 1
         self.seat, self.tables = seat, tables
         self.num_admitted_tokens = len(self.tokens)
-        self.num_computed, self.num_in_flight = num_cached, 0
+        self.num_computed, self.num_in_flight, self.num_spare = num_cached, 0, 0
         if self.epoch == 1:
             self.num_cached_tokens = self.num_computed
         return Admission(

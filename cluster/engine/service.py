@@ -1,6 +1,7 @@
 """One copy of the model as an ingress sees it, once its workers have started."""
 
 from collections import deque
+from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
@@ -60,6 +61,7 @@ class EngineService:
             cache_tokens=self._cache_tokens,
             num_prompts=self._num_prompts,
             prefixes=tuple(islice(reversed(self._prefixes), num_new))[::-1],
+            **asdict(scheduler.draft_counts),
         )
 
     async def check_health(self) -> None:

@@ -135,6 +135,9 @@ class Exporter:
             ("num_requests_waiting", "Sequences that wait for one.", "num_waiting"),
             ("kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.", "cache_usage"),
             ("num_preemptions_total", "Sequences that lost their seat.", "num_preemptions"),
+            ("spec_decode_num_drafts_total", "Drafts that a pass has checked.", "num_drafts"),
+            ("spec_decode_num_draft_tokens_total", "The tokens in those drafts.", "num_drafted"),
+            ("spec_decode_num_accepted_tokens_total", "Those of them that saved a pass.", "num_accepted"),
         ):
             rows = ((labels, getattr(status, field)) for labels, status in heard)
             yield self._family(f"vllm:{name}", meaning, *rows)

@@ -1,6 +1,9 @@
 """A fake model whose tokens depend on what it reads through the block table."""
 
-from seriatim.workers.plan import NULL_BLOCK, PlanResult, TokenRecord
+from dataclasses import replace
+from types import SimpleNamespace
+
+from seriatim.workers.plan import NULL_BLOCK, DraftCounts, PlanResult, TokenRecord
 from seriatim.workers.seats import Seated
 
 VOCAB = 13
@@ -52,17 +55,37 @@ def solo(choice, windows, weights=0):
     return [*records[:-1], *(last._replace(finish="length") for last in records[-1:])]
 
 
+class _Seer:
+    """A drafter that knows the answer, and gets a token in five wrong."""
+
+    def __init__(self, admission, windows, weights):
+        prompt, params = (
+            admission.tokens[: admission.prompt_len],
+            replace(admission.params, prompt_logprobs=None),
+        )
+        choice = SimpleNamespace(
+            prompt=prompt, params=params, images=admission.images, noise=admission.choice
+        )
+        self._tokens = [*prompt, *(record.token_id for record in solo(choice, windows, weights))]
+
+    def propose(self, tokens, most):
+        ahead = (self._tokens[len(tokens) :] + [0] * most)[:most]
+        return [(token + (hash((len(tokens), i)) % 5 == 0)) % VOCAB for i, token in enumerate(ahead)]
+
+
 class FakeRunner:
     def __init__(self, config, weights=0):
         self.config, self.weights, self.seats, self.cache = config, weights, {}, {}
+        self.drafts = DraftCounts()
 
     def execute(self, plan):
-        budget = self.config.max_num_batched_tokens
+        budget, windows = self.config.max_num_batched_tokens, self.config.spec.table_windows
         require(sum(row.num_tokens for row in plan.rows) <= budget, "a plan is over the token budget")
         for a in plan.admissions:
             require(a.seat < self.config.max_num_seqs, "a seat is out of range")
             seated = Seated(a, a.params, list(a.tokens), a.num_computed, a.num_computed, a.next_record, None)
-            self.seats[a.seat] = seated, [[] for _ in self.config.spec.table_windows]
+            seated.drafter = self.config.speculation and _Seer(a, windows, self.weights)
+            self.seats[a.seat] = seated, [[] for _ in windows]
         for row in plan.rows:
             seated, tables = self.seats[row.seat]
             require(
@@ -70,29 +93,51 @@ class FakeRunner:
             )
             for table, new in zip(tables, row.new_blocks, strict=True):
                 table += new
+            seated.num_spare = row.num_spare
             for _ in range(row.num_slots):
                 if not seated.finished:
-                    self._compute_one(seated, tables)
-        return PlanResult(plan.number, tuple(self.seats[row.seat][0].take_result() for row in plan.rows))
+                    self._step(seated, tables)
+        results = tuple(self.seats[row.seat][0].take_result() for row in plan.rows)
+        return PlanResult(plan.number, results, replace(self.drafts))
 
-    def _compute_one(self, seated, tables):
-        size, position, admission = self.config.block_size, seated.num_computed, seated.admission
-        cache, seen = self.cache, []
-        seated.num_computed += 1
+    def _step(self, seated, tables):
+        """One position, and those of a draft, which write to the cache whether they are right or wrong."""
+        seated.draft = seated.guess(self.config.speculation.num_tokens) if seated.num_spare else ()
+        tokens, start = [*seated.tokens, *seated.draft], seated.num_computed
+        seated.num_computed = seated.num_launched = start + 1
+        self.drafts.num_drafted += len(seated.draft)
+        for position in range(start, start + 1 + len(seated.draft)):
+            self._store(seated.admission, tables, tokens, position)
+        if seated.num_computed == seated.next_record:
+            self._pick(seated, tables)
+        while seated.accept_draft():
+            self.drafts.num_accepted += 1
+            self._pick(seated, tables)
+
+    def _place(self, table, position):
+        return (
+            table[position // self.config.block_size] * self.config.block_size
+            + position % self.config.block_size
+        )
+
+    def _store(self, admission, tables, tokens, position):
         for table, window in zip(tables, self.config.spec.table_windows, strict=True):
-            require(table[position // size] != NULL_BLOCK, "a token was written to the null block")
+            index = position // self.config.block_size
+            require(index < len(table) and table[index] != NULL_BLOCK, "a token has no block of its own")
             before = hash((self.weights, window or 0))
             if position and window == 1:  # It may read no earlier slot.
                 for earlier in range(position):
-                    before = _slot(before, seated.tokens, earlier, admission.images)
+                    before = _slot(before, tokens, earlier, admission.images)
             elif position:
-                before = cache.get(table[(position - 1) // size] * size + (position - 1) % size, 0)
-            cache[table[position // size] * size + position % size] = _slot(
-                before, seated.tokens, position, admission.images
-            )
-            if seated.num_computed == seated.next_record:
-                visible = range(position + 1)[-(window or 0) :]
-                seen += [cache.get(table[each // size] * size + each % size, 0) for each in visible]
-        if seen:
-            context = seated.tokens, position + 1, admission.prompt_len, seated.params, admission.choice
-            seated.report(*_predict(seen, *context), None, ())
+                before = self.cache.get(self._place(table, position - 1), 0)
+            self.cache[self._place(table, position)] = _slot(before, tokens, position, admission.images)
+
+    def _pick(self, seated, tables):
+        position, admission = seated.num_computed, seated.admission
+        seen = [
+            self.cache.get(self._place(table, each), 0)
+            for table, window in zip(tables, self.config.spec.table_windows, strict=True)
+            for each in range(position)[-(window or 0) :]
+        ]
+        context = seated.tokens, position, admission.prompt_len, seated.params, admission.choice
+        seated.report(*_predict(seen, *context), None, ())

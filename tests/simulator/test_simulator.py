@@ -19,6 +19,7 @@ from seriatim.cluster.output import reorder
 from seriatim.cluster.output.receiver import Receiver
 from seriatim.cluster.routing.fleet import Fleet
 from seriatim.cluster.text.reply import Reply
+from seriatim.workers.seats import Seated
 from tests.simulator.__main__ import outcome_of
 from tests.simulator.faults import FAULTS
 from tests.simulator.world import World
@@ -32,7 +33,7 @@ PLANTED = {
     "cached tokens count the replay": (Failover.accept, "=log.num_cached_tokens", "=chunk.num_cached_tokens"),
     "a stream moves to other weights": (Fleet._able, "fingerprint in (None, member.fingerprint)", "True"),
     "a killer never runs alone": (Failover.resubmission, ">= STRIKES_TO_RUN_ALONE", "> 99"),
-    "others run during a trial": (Scheduler._draft, "return draft\n        for", "pass\n        for"),
+    "others run during a trial": (Scheduler._outline, "return outline\n        for", "pass\n        for"),
     "a frozen engine is waited for": (Fleet._count_beat, "member.give_up(reason)", "pass"),
     "a busy engine is given up": (health.watch, "pulse.result() != last_count or ", ""),
     "a frozen output actor is waited for": (Receiver._watch, "+= 1", "+= 0"),
@@ -56,6 +57,9 @@ PLANTED = {
         "if start <= span.start < stop",
         "if False",
     ),
+    "a wrong draft is accepted": (Seated.accept_draft, " or self.draft[0] != self.tokens[-1]", ""),
+    "drafts outrun their slots": (Seated.accept_draft, "self.num_spare - 1", "self.num_spare + 9"),
+    "drafts in flight take no blocks": (Scheduler._reserve, " + sequence.num_spare", ""),
     "a choice's early chunks are lost": (Reply.feed, "self._followers[scorer][index].append(chunk)", "pass"),
 }
 
@@ -66,6 +70,7 @@ def test_the_quick_set_passes_and_meets_every_fault():
         "resumed",
         "suspects",
         "preemptions",
+        "drafts",
         "overloaded",
         "request_fails_engines",
         "too_many_failovers",

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from seriatim.cluster.log import logger
 from seriatim.cluster.settings import Settings
 from seriatim.workers.config import WorkerConfig
+from seriatim.workers.speculation import Speculation
 from tests.simulator.faults import FAULTS
 from tests.simulator.load import MAX_MODEL_LEN, Client, random_request
 from tests.simulator.machine import Loop, Network
@@ -33,6 +34,7 @@ class World:
             max_num_seqs=draw.choice([1, 3, 16]),
             max_num_batched_tokens=draw.choice([3, 8, 64]),
             block_size=draw.choice([1, 3, 4, 16]),
+            speculation=Speculation("ngram", 1 + seed % 7, 1, 1) if seed % 5 in (1, 4) else None,
         )
         self.num_blocks = self.config.min_cache_blocks + draw.choice([0, 2, 50])
         self.settings = Settings(
@@ -129,6 +131,7 @@ class World:
         most = min(3, self.settings.max_failovers + 1) + 2 * self.num_harms + self._num_mistrials
         require(self._num_poisonings <= most, f"one request killed {self._num_poisonings} engines")
         self.counts["preemptions"] = sum(engine.scheduler.num_preemptions for engine in self.serve.engines)
+        self.counts["drafts"] = sum(each.scheduler.draft_counts.num_accepted for each in self.serve.engines)
 
     async def _until(self, problem):
         while True:

@@ -169,5 +169,8 @@ class InProcess(Client):
     def num_preemptions(self):
         return self.source.engine.scheduler.num_preemptions
 
+    def drafts(self):
+        return self.source.engine.scheduler.draft_counts
+
     def encode(self, text):
         return self.model.tokenizer.encode(text, add_special_tokens=False)

@@ -148,6 +148,8 @@ class App(Client):
     def num_preemptions(self):
         return self.status().num_preemptions
 
+    drafts = status
+
     def __enter__(self):
         return self
 

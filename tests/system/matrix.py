@@ -153,8 +153,12 @@ PLAIN = {
     "threads_per_worker": 1,
 }
 _TIGHT = {"num_gpu_blocks_override": 20}
+# Seeded weights seldom repeat themselves, so one token makes a match. Long drafts leave room in a crowd.
+DRAFTS = {"speculative_config": {"num_speculative_tokens": 24, "prompt_lookup_min": 1}}
 LAYOUTS = {
     "defaults": {},
+    "drafts": DRAFTS,
+    "drafts, blocks of 5, preemption": {**DRAFTS, "block_size": 5, "num_gpu_blocks_override": 64},
     "synchronous": {"async_scheduling": False},
     "one step a plan": {"max_decode_steps": 1},
     "requests logged": {"enable_log_requests": True},
@@ -172,18 +176,23 @@ GPU = {"device": "cuda", "gpu_memory_utilization": 0.006, "max_num_seqs": 12}
 GPU_LAYOUTS = {
     "graphs": GPU,
     "eager, synchronous": {**GPU, "enforce_eager": True, "async_scheduling": False},
-    "graphs, small chunks, preemption": {**GPU, **_TIGHT, "max_num_batched_tokens": 29},
+    "graphs, small chunks, drafts, preemption": {**GPU, **DRAFTS, **_TIGHT, "max_num_batched_tokens": 29},
 }
 RAY_LAYOUTS = {
     "1 rank, synchronous": {"async_scheduling": False, "threads_per_worker": 2},
     "2 ranks, preemption": {"tensor_parallel_size": 2, **_TIGHT},
-    "3 ranks, small chunks": {"tensor_parallel_size": 3, "max_num_batched_tokens": 50, "block_size": 8},
+    "3 ranks, small chunks": {
+        **DRAFTS,
+        "tensor_parallel_size": 3,
+        "max_num_batched_tokens": 50,
+        "block_size": 8,
+    },
 }
 # A model with sliding windows takes blocks for two tables from the one pool.
 WINDOW_LAYOUTS = {
     "defaults": {},
     "preemption, small chunks": {"num_gpu_blocks_override": 30, "max_num_batched_tokens": 29},
-    "blocks of 5, one thread": {"block_size": 5, "threads_per_worker": 1},
+    "blocks of 5, one thread, drafts": {**DRAFTS, "block_size": 5, "threads_per_worker": 1},
 }
 EXPERT_LAYOUTS = {
     f"{ranks} ranks, experts {'spread' if spread else 'split'}": {
@@ -232,3 +241,5 @@ def check(client, expected, settings, requests=REQUESTS):
     cached = again["usage"]["prompt_tokens_details"]["cached_tokens"]
     assert cached >= 256 if settings.get("enable_prefix_caching", True) else cached == 0
     assert (client.num_preemptions() > 0) == ("num_gpu_blocks_override" in settings)
+    if "speculative_config" in settings:
+        assert 0 < client.drafts().num_accepted < client.drafts().num_drafted

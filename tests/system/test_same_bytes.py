@@ -127,7 +127,7 @@ def test_processed_logprobs(tiny):
 
 @pytest.mark.parametrize(
     "layout",
-    ["defaults", "chunks of 1", "chunks of 37, blocks of 5", "preemption", "preemption with no cache"],
+    ["drafts", "chunks of 1", "chunks of 37, blocks of 5", "preemption", "preemption with no cache"],
 )
 @pytest.mark.parametrize("family", ["qwen2.5-vl", "idefics3"])
 def test_images(checkpoint, family, layout):

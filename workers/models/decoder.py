@@ -77,8 +77,10 @@ class Decoder:
         if spec.experts:
             self._blocks[Experts] = ExpertBlock(spec.experts, sharding, rank, tokens, kernels)
         self.num_layers_run = 0  # Another thread reads it, to see that a long pass is advancing.
-        self._picked = buffer(spec.hidden_size, config.max_num_seqs)
-        self._logits = ColumnBuffer(sharding.vocab, rank, config.max_num_seqs, torch.float32, kernels.device)
+        self._picked = buffer(spec.hidden_size, config.max_logit_rows)
+        self._logits = ColumnBuffer(
+            sharding.vocab, rank, config.max_logit_rows, torch.float32, kernels.device
+        )
 
     def forward(
         self,
@@ -121,7 +123,7 @@ class Decoder:
         kernels.add_rms_norm(residual, pending, self._last_norm, eps, x, gain)
 
     def logits(self, rows: Tensor, ranks: Communicator) -> Tensor:
-        """[rows, vocabulary] for at most max_num_seqs rows of the last pass."""
+        """[rows, vocabulary] for at most max_logit_rows rows of the last pass."""
         picked, logits = self._picked[: len(rows)], self._logits.rows(len(rows))
         torch.index_select(self._normed, 0, rows, out=picked)
         self._kernels.linear(picked, self._parameters.lm_head, logits.own)

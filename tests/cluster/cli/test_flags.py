@@ -1,5 +1,6 @@
 import re
 import subprocess
+from dataclasses import astuple
 
 import pytest
 from pydantic import ValidationError
@@ -108,6 +109,29 @@ def test_replicas_take_vllms_spellings_and_serves_keys():
     for config, said in [("{}", "max_replicas: Field required"), ('{"max_replicas":1}', "is below")]:
         with pytest.raises(StartupError, match=said):
             settings(f"org/m -dp 2 --autoscaling-config {config}")
+
+
+def test_speculation_takes_vllms_keys_and_refuses_a_draft_model():
+    def resolved(config):
+        return astuple(settings(f"org/m --speculative-config {config}").speculative_config.resolved)
+
+    assert resolved("{}") == ("ngram", 7, 3, 8)
+    assert resolved('{"method":"ngram","num_speculative_tokens":5,"prompt_lookup_max":2}') == (
+        "ngram",
+        5,
+        2,
+        2,
+    )
+    assert resolved('{"model":"[ngram]","prompt_lookup_min":9}') == ("ngram", 7, 9, 9)
+    for config, said in [
+        ('{"method":"eagle"}', "the only method is ngram"),
+        ('{"model":"org/small"}', "no draft model"),
+        ('{"prompt_lookup_min":4,"prompt_lookup_max":3}', "is above"),
+        ('{"num_speculative_tokens":0}', "num_speculative_tokens: Input should be greater"),
+        ('{"lookup":1}', "lookup: Extra inputs"),
+    ]:
+        with pytest.raises(StartupError, match=f"^--speculative-config .*{said}"):
+            resolved(config)
 
 
 def test_a_key_comes_from_the_flag_or_else_the_environment_and_a_bad_one_is_not_echoed(monkeypatch):

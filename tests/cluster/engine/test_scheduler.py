@@ -11,6 +11,7 @@ from seriatim.cluster.engine.request import Choice, EngineRequest
 from seriatim.cluster.engine.scheduler import Scheduler
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.params import SamplingParams
+from seriatim.workers.speculation import Speculation
 from tests.simulator.model import VOCAB, FakeRunner, solo
 
 
@@ -54,6 +55,7 @@ def simulate(seed):
     block_size, depth = draw.choice([1, 3, 4, 16]), draw.randint(1, 3)
     limits = {"max_num_seqs": draw.choice([1, 3, 16]), "max_num_batched_tokens": draw.choice([1, 5, 64])}
     limits |= {"block_size": block_size, "spare": draw.choice([0, 2, 50])}
+    limits |= {"speculation": Speculation("ngram", 1 + seed % 7, 1, 1) if seed % 3 == 0 else None}
     windows = [(None,), (None, draw.randint(1, 12)), (None, 4), (draw.randint(1, 12),)][seed % 4]
     scheduler, worker = make(caching=draw.random() < 0.8, windows=windows, **limits)
     num_blocks = scheduler.pool.num_blocks
