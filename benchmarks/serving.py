@@ -1,12 +1,26 @@
-"""A real server, for the length of a benchmark."""
+"""A real server for the length of a benchmark, and timing it."""
 
+import asyncio
 import re
+import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import psutil
+
+from seriatim.cluster.bench.client import run_load
+from seriatim.cluster.bench.report import summarise
+from seriatim.cluster.bench.workload import Workload
+from seriatim.cluster.target import Target
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WARM_UP = Workload(clients=2, input_tokens=8, output_tokens=4, requests=2)
+Report = dict[str, Any]
+_CATCH_UP_S = 2  # For Ray's housekeeping, after a pause.
 
 
 @contextmanager
@@ -23,3 +37,57 @@ def server(model: str, flags: list[str]) -> Iterator[tuple[str, psutil.Process]]
         finally:
             process.terminate()
             process.communicate()
+
+
+@contextmanager
+def paused(process: psutil.Process) -> Iterator[None]:
+    """An idle Ray takes a few percent of a small machine, which must not count against the other side."""
+    family = [process, *process.children(recursive=True)]
+    try:
+        for member in family:
+            member.suspend()
+        yield
+    finally:
+        for member in family:
+            member.resume()
+    time.sleep(_CATCH_UP_S)
+
+
+def measure(
+    url: str, workload: Workload, prompts: list[list[int]] | None = None, cached: bool = False
+) -> Report:
+    prompts = prompts or workload.prompts(None)
+    report = summarise(asyncio.run(run_load(Target(url), prompts, workload.clients, workload.output_tokens)))
+    whole = report["output_tokens"] == len(prompts) * workload.output_tokens
+    # Two random prompts may share their first token.
+    if not whole or (report["cached_tokens"] > len(prompts)) != cached:
+        sys.exit(f"the round is void, since tokens are missing or the cache did the unexpected: {report}")
+    return report
+
+
+def ratio(numerators: Iterable[float], denominators: Iterable[float]) -> str:
+    """Taken within each round, since a machine's speed drifts."""
+    ratios = [a / b for a, b in zip(numerators, denominators, strict=True)]
+    return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def latency_ms(reports: list[Report], key: str) -> str:
+    return f"{statistics.median(report[key]['p50'] for report in reports):,.0f}" if reports[0][key] else ""
+
+
+def processor_s(process: psutil.Process) -> float:
+    """Of a server and all that it has started."""
+    total = 0.0
+    for member in (process, *process.children(recursive=True)):
+        with suppress(psutil.Error):
+            total += sum(member.cpu_times()[:2])
+    return total
+
+
+def wait_until_quiet(process: psutil.Process) -> None:
+    """A server that has just started may still be loading its grammar engines."""
+    for _ in range(60):
+        before = processor_s(process)
+        time.sleep(1)
+        if processor_s(process) - before < 0.4:
+            return

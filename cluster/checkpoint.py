@@ -73,7 +73,7 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
         expert_parallel=settings.enable_expert_parallel,
         processed_logprobs=settings.logprobs_mode == "processed_logprobs",
         image_encoder_threads=settings.image_encoder_threads,
-        speculation=settings.speculative_config and settings.speculative_config.resolved,
+        speculation=settings.speculative_config.resolved if settings.speculative_config else None,
     )
 
     generation = read_json(path) if (path := source.find(_GENERATION_CONFIG)) else {}

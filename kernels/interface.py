@@ -9,7 +9,7 @@ step is read from tensors, and nothing comes back to the host. Rows are contiguo
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -178,6 +178,10 @@ class Kernels(ABC):
     @abstractmethod
     def identity(self) -> dict[str, str]:
         """The device type and the compiler versions that can change a result."""
+
+    def repeatable(self, work: Callable[[], object]) -> Callable[[], object]:
+        """A way to do `work` many times. It may only call these kernels, each time on the same buffers."""
+        return work
 
     @abstractmethod
     def pack_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:

@@ -50,6 +50,7 @@ class Forward:
 
     def release(self) -> None:
         self.caches, self._replays = [], []
+        self._model.forget_buffers()
 
     def bind(self, caches: list[KVCache]) -> None:
         """A graph holds the caches' addresses, so new caches mean new graphs."""

@@ -175,7 +175,7 @@ class Seats:
             filter=TokenFilter(params, self._vocab_size) if TokenFilter.is_needed(params) else None,
             grammar=self.grammars.new_filter(params),
             num_blocks=[0] * len(self.block_tables),
-            drafter=self._speculation and DRAFTERS[self._speculation.method](self._speculation),
+            drafter=DRAFTERS[self._speculation.method](self._speculation) if self._speculation else None,
         )
         if admission.images and self._vision:
             self._seated[seat].images = PromptImages(

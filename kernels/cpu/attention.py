@@ -18,26 +18,29 @@ from seriatim.kernels.cpu.simd import (
     at,
     fma,
     keep_first,
-    lane_max,
     lane_sum,
     load,
+    load_first,
     prefetch,
     read,
     splat,
     store,
     store_first,
     take_ticket,
+    where_less,
 )
-from seriatim.kernels.cpu.tile import TILE_COLUMNS, TILE_ROWS, multiply
+from seriatim.kernels.cpu.tile import ROW_STRIDE, TILE_COLUMNS, TILE_ROWS, multiply
 
 SPLIT = 128
 # Query rows (tokens times the heads of one KV head) that share one copy of a split.
 _ITEM_ROWS = 96
+# A row of scratch has its scores in a split, and then its query.
+MAX_HEAD_DIM = ROW_STRIDE - SPLIT - LANES
 
 
 def scratch_floats(group: int, head_dim: int) -> int:
-    width, rows = head_dim + -head_dim % TILE_COLUMNS, max(_ITEM_ROWS, group)
-    return 2 * SPLIT * width + TILE_ROWS * (SPLIT + width) + LANES + rows * (2 * width + 2)
+    width, rows = head_dim + -head_dim % TILE_COLUMNS, max(_ITEM_ROWS, group) + 2 * LANES
+    return 2 * SPLIT * width + rows * (ROW_STRIDE + 2 * width + 4)
 
 
 @routine
@@ -54,50 +57,101 @@ def _stage_split(
 ) -> None:
     """Widen one KV head's positions `skip` to `live` past `start` into panels. Later keys become zero."""
     head_dim, width = keys.shape[1], values.shape[1]
+    index, offset = (start + skip) // block_size, (start + skip) % block_size
+    is_aligned = block_size % LANES == 0
     for j in range(skip, live + -live % TILE_COLUMNS, LANES):
         panel = at(k, j * head_dim)
-        if j < live and block_size % LANES == 0:
-            slot = int64(table[(start + j) // block_size]) * block_size + (start + j) % block_size
-            for d in range(head_dim):
-                prefetch(values, slot * width + d * LANES)
-                store(panel, d * LANES, keep_first(load(keys, slot * head_dim + d * LANES), live - j, 0.0))
+        if j < live and is_aligned:
+            slot = int64(table[index]) * block_size + offset
+            index, offset = (index + 1, 0) if offset + LANES == block_size else (index, offset + LANES)
+            later = int64(table[index]) * block_size + offset if j + LANES < live else slot
+            for d in range(0, head_dim * LANES, LANES):
+                prefetch(keys, later * head_dim + d)
+                prefetch(values, later * width + d)
+                store(panel, d, keep_first(load(keys, slot * head_dim + d), live - j, 0.0))
+            for i in range(min(LANES, live - j)):
+                for d in range(0, width, LANES):
+                    store(v, d * SPLIT + (j + i) * LANES, load(values, (slot + i) * width + d))
         else:
             for d in range(head_dim):
                 store(panel, d * LANES, splat(0.0))
-    index, offset = (start + skip) // block_size, (start + skip) % block_size
-    for j in range(skip, live):
+    for j in range(live if is_aligned else skip, live):
         slot = int64(table[index]) * block_size + offset
         for d in range(0, width, LANES):
             store(v, d * SPLIT + j * LANES, load(values, slot * width + d))
-        if block_size % LANES:
-            for d in range(head_dim):
-                source = (slot // LANES * head_dim + d) * LANES + slot % LANES
-                k[(j // LANES * head_dim + d) * LANES + j % LANES] = read(keys, source)
-        offset += 1
-        if offset == block_size:
-            index, offset = index + 1, 0
+        for d in range(head_dim):
+            source = (slot // LANES * head_dim + d) * LANES + slot % LANES
+            k[(j // LANES * head_dim + d) * LANES + j % LANES] = read(keys, source)
+        index, offset = (index + 1, 0) if offset + 1 == block_size else (index, offset + 1)
 
 
 @routine
-def _softmax(scores: Pointer, count: int) -> tuple[np.float32, np.float32]:
-    """Turn scores into exp(score - peak), and return the peak and their sum."""
-    peak = largest(scores, count)
-    total = splat(0.0)
-    for j in range(0, count, LANES):
-        weights = keep_first(exp(load(scores, j) - splat(peak)), count - j, 0.0)
-        store(scores, j, weights)
-        total = total + weights
-    return peak, lane_sum(total)
+def _softmax(scores: Pointer, rows: int, low: int, high: int, peaks: Pointer, totals: Pointer) -> None:
+    """Turn each row's scores into exp(score - peak), and note the peak and their sum."""
+    for row in range(rows):
+        own = at(scores, row * ROW_STRIDE)
+        for j in range(low):
+            own[j] = -np.inf
+        peaks[row] = largest(own, high)
+    for row in range(rows):
+        own, peak, total = at(scores, row * ROW_STRIDE), splat(peaks[row]), splat(0.0)
+        for j in range(0, high, LANES):
+            weights = keep_first(exp(load(own, j) - peak), high - j, 0.0)
+            store(own, j, weights)
+            total = total + weights
+        totals[row] = lane_sum(total)
 
 
 @routine
-def _merge(running: Pointer, stats: Pointer, part: Pointer, width: int, peak: float, total: float) -> None:
-    """Fold one split into a row's running output, and into `stats`, its running peak and sum."""
-    new_peak = max(stats[0], peak)
-    old, new = exp(splat(stats[0] - new_peak)), exp(splat(peak - new_peak))
-    for d in range(0, width, LANES):
-        store(running, d, fma(load(part, d), new, load(running, d) * old))
-    stats[0], stats[1] = new_peak, lane_max(fma(splat(total), new, splat(stats[1]) * old))
+def _merge(running: Pointer, part: Pointer, width: int, stats: Pointer, stride: int, rows: int) -> None:
+    """Fold one split into the rows' running outputs. `stats` has their peaks and sums: running, then new."""
+    peaks, totals, new_peaks, new_totals = (
+        stats,
+        at(stats, stride),
+        at(stats, 2 * stride),
+        at(stats, 3 * stride),
+    )
+    for row in range(0, rows, LANES):
+        before, peak = load(peaks, row), load_first(new_peaks, row, rows - row, 0.0)
+        after = where_less(before, peak, peak, before)
+        old, new = exp(before - after), exp(peak - after)
+        store_first(peaks, row, rows - row, after)
+        store_first(totals, row, rows - row, fma(load(new_totals, row), new, load(totals, row) * old))
+        store(new_peaks, row, old)
+        store(new_totals, row, new)
+    for row in range(rows):
+        old, new = splat(new_peaks[row]), splat(new_totals[row])
+        for d in range(row * width, (row + 1) * width, LANES):
+            store(running, d, fma(load(part, d), new, load(running, d) * old))
+
+
+@routine
+def _weigh_values(
+    weights: Pointer, v: Pointer, sums: Pointer, width: int, tokens: int, group: int, reach: int, window: int
+) -> None:
+    """A split's sums for consecutive tokens, the first of which sees up to `reach`.
+
+    What a run of tokens all see, they weigh together. Before and after that, each goes its own way.
+    """
+    is_whole = reach >= SPLIT and reach + tokens - 1 <= window
+    run = tokens if is_whole else max(1, TILE_ROWS // group)
+    for first in range(0, tokens, run):
+        count = min(run, tokens - first)
+        shared_low = max(0, reach + first + count - 1 - window)
+        shared_high = max(shared_low, min(SPLIT, reach + first))
+        for turn in range(count if is_whole else 0, count + 1 if is_whole else 2 * count + 1):
+            token, rows, low, high = first, count * group, shared_low, shared_high
+            if turn < count:
+                token, rows = first + turn, group
+                low, high = max(0, reach + token - window), min(shared_low, SPLIT, reach + token)
+            elif turn > count:
+                token, rows = first + turn - count - 1, group
+                low, high = shared_high, min(SPLIT, reach + token)
+            carries_on = turn >= count and not is_whole
+            a, c = at(weights, token * group * ROW_STRIDE + low), at(sums, token * group * width)
+            for d in range(0, width if low < high or not carries_on else 0, TILE_COLUMNS):
+                b = at(v, d * SPLIT + low * LANES)
+                multiply(a, rows, b, SPLIT * LANES, high - low, at(c, d), width, carries_on, None)
 
 
 @routine
@@ -119,89 +173,45 @@ def _attend(
 ) -> None:
     """Consecutive tokens of one sequence, from `position`, for the `group` heads of one KV head."""
     head_dim, rows = keys.shape[1], num_tokens * group
-    width = head_dim + -head_dim % TILE_COLUMNS
+    width, stride = head_dim + -head_dim % TILE_COLUMNS, rows + LANES
     k, v, scores = at(scratch, 0), at(scratch, SPLIT * width), at(scratch, 2 * SPLIT * width)
-    part = at(scores, TILE_ROWS * SPLIT)
-    q = at(part, TILE_ROWS * width + LANES)  # The gap holds the rows' peaks and sums for one split.
-    running, stats = at(q, rows * width), at(q, 2 * rows * width)
-    for row in range(rows):
-        source = at(queries, row // group * token_stride + row % group * head_dim)
-        for d in range(head_dim):
-            q[row * width + d] = source[d] * np.float32(scale)
-        for d in range(0, width, LANES):
-            store(running, row * width + d, splat(0.0))
-        stats[2 * row], stats[2 * row + 1] = -np.inf, 0.0
+    q, part = at(scores, SPLIT), at(scores, rows * ROW_STRIDE)
+    running, stats = at(part, rows * width), at(part, 2 * rows * width)
+    for token in range(num_tokens):
+        for head in range(group):
+            source, row = at(queries, token * token_stride + head * head_dim), token * group + head
+            for d in range(0, head_dim, LANES):
+                store(q, row * ROW_STRIDE + d, load_first(source, d, head_dim - d, 0.0) * splat(scale))
+            for d in range(0, width, LANES):
+                store(running, row * width + d, splat(0.0))
+            stats[row], stats[stride + row] = -np.inf, 0.0
 
     for start in range(max(0, position + 1 - window) // SPLIT * SPLIT, position + num_tokens, SPLIT):
         reach = position + 1 - start  # Where in this split the first token's view ends.
-        skip = max(0, reach - window) // TILE_COLUMNS * TILE_COLUMNS
-        _stage_split(keys, values, table, block_size, start, skip, min(SPLIT, reach + num_tokens - 1), k, v)
-        beyond = min(num_tokens, SPLIT + window - reach) * group  # Later rows' windows have left the split.
-        for first in range(max(0, 1 - reach) * group, beyond, TILE_ROWS):
-            count = min(TILE_ROWS, beyond - first)
-            for j in range(skip, min(SPLIT, reach + (first + count - 1) // group), TILE_COLUMNS):
-                a, b = at(q, first * width), at(k, j * head_dim)
-                multiply(a, width, count, b, head_dim * LANES, head_dim, at(scores, j), SPLIT, False, b)
-            _weigh_values(scores, v, part, running, stats, width, first, count, group, reach, window)
+        skip, live = max(0, reach - window) // TILE_COLUMNS * TILE_COLUMNS, min(SPLIT, reach + num_tokens - 1)
+        _stage_split(keys, values, table, block_size, start, skip, live, k, v)
+        # Earlier tokens have not reached the split, and later ones' windows have left it.
+        first, beyond = max(0, 1 - reach), min(num_tokens, SPLIT + window - reach)
+        for j in range(skip, live, TILE_COLUMNS):
+            row = max(first, j + 1 - reach) * group
+            a, b, c = at(q, row * ROW_STRIDE), at(k, j * head_dim), at(scores, row * ROW_STRIDE + j)
+            multiply(a, beyond * group - row, b, head_dim * LANES, head_dim, c, ROW_STRIDE, False, None)
+        for token in range(first, beyond):
+            row, low, high = token * group, max(0, reach + token - window), min(SPLIT, reach + token)
+            peaks, totals = at(stats, 2 * stride + row), at(stats, 3 * stride + row)
+            _softmax(at(scores, row * ROW_STRIDE), group, low, high, peaks, totals)
+        row, tokens = first * group, beyond - first
+        _weigh_values(at(scores, row * ROW_STRIDE), v, part, width, tokens, group, reach + first, window)
+        _merge(at(running, row * width), part, width, at(stats, row), stride, tokens * group)
 
-    for row in range(rows):
-        target = at(out, row // group * token_stride + row % group * head_dim)
-        total = splat(stats[2 * row + 1])
-        if len(sinks):
-            total = total + exp(splat(sinks[row % group] - stats[2 * row]))
-        for d in range(0, head_dim, LANES):
-            store_first(target, d, head_dim - d, load(running, row * width + d) / total)
-
-
-@routine
-def _view(reach: int, window: int) -> tuple[int, int]:
-    """The part of a split that a row sees."""
-    return max(0, reach - window), min(SPLIT, reach)
-
-
-@routine
-def _add_values(
-    weights: Pointer, rows: int, v: Pointer, low: int, high: int, sums: Pointer, width: int
-) -> None:
-    """Carry on the rows' sums over positions `low` to `high` of the split."""
-    for d in range(0, width if low < high else 0, TILE_COLUMNS):
-        b = at(v, d * SPLIT + low * LANES)
-        multiply(at(weights, low), SPLIT, rows, b, SPLIT * LANES, high - low, at(sums, d), width, True, b)
-
-
-@routine
-def _weigh_values(
-    scores: Pointer,
-    v: Pointer,
-    part: Pointer,
-    running: Pointer,
-    stats: Pointer,
-    width: int,
-    first: int,
-    count: int,
-    group: int,
-    reach: int,
-    window: int,
-) -> None:
-    """Finish one split for `count` rows from `first`. What all of them see, they weigh together."""
-    split_stats = at(part, TILE_ROWS * width)
-    shared_low = _view(reach + (first + count - 1) // group, window)[0]
-    shared_high = max(shared_low, _view(reach + first // group, window)[1])
-    for r in range(count):
-        weights, sums = at(scores, r * SPLIT), at(part, r * width)
-        low, high = _view(reach + (first + r) // group, window)
-        for j in range(low):
-            weights[j] = -np.inf
-        split_stats[2 * r], split_stats[2 * r + 1] = _softmax(weights, high)
-        for d in range(0, width, LANES):
-            store(sums, d, splat(0.0))
-        _add_values(weights, 1, v, low, min(shared_low, high), sums, width)
-    _add_values(scores, count, v, shared_low, shared_high, part, width)
-    for r in range(count):
-        row, sums = first + r, at(part, r * width)
-        _add_values(at(scores, r * SPLIT), 1, v, shared_high, min(SPLIT, reach + row // group), sums, width)
-        peak, total = split_stats[2 * r], split_stats[2 * r + 1]
-        _merge(at(running, row * width), at(stats, 2 * row), sums, width, peak, total)
+    for token in range(num_tokens):
+        for head in range(group):
+            target, row = at(out, token * token_stride + head * head_dim), token * group + head
+            total = splat(stats[stride + row])
+            if len(sinks):
+                total = total + exp(splat(sinks[head] - stats[row]))
+            for d in range(0, head_dim, LANES):
+                store_first(target, d, head_dim - d, load(running, row * width + d) / total)
 
 
 @routine

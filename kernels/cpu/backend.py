@@ -1,7 +1,8 @@
 """The kernel interface on the CPU. Activations are float32; weights and the cache keep the model's dtype."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import llvmlite
 import numba
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seriatim.kernels.cpu import attention, four_bit, grouped, linear, logprobs, router, rowwise, sampling
+from seriatim.kernels.cpu import attention, four_bit, linear, logprobs, panels, router, rowwise, sampling
 from seriatim.kernels.cpu.jit import Array
 from seriatim.kernels.cpu.simd import LANES
 from seriatim.kernels.interface import (
@@ -38,6 +39,7 @@ _NO_VECTOR = np.empty(0, np.float32)
 _NO_MATRIX = np.empty((0, 0), np.float32)
 _NO_INDICES = np.empty(0, np.int32)
 _NO_WINDOW = 1 << 40
+_Call = tuple[Callable[..., None], tuple[Any, ...]]
 
 
 def _array(tensor: Tensor) -> Array:
@@ -72,6 +74,29 @@ class CpuKernels(Kernels):
         numba.set_num_threads(self.threads)
         self._scratch_memory = np.empty((self.threads, 0), np.float32)
         self._tickets = np.zeros(1, np.int64)
+        self._recording: list[_Call] | None = None
+
+    def _run(self, kernel: Callable[..., None], *arguments: Any) -> None:
+        if self._recording is not None:
+            self._recording.append((kernel, arguments))
+        kernel(*arguments)
+
+    def repeatable(self, work: Callable[[], object]) -> Callable[[], object]:
+        """Checking tensors and making arrays of them takes as long as a small model's arithmetic."""
+        calls: list[_Call] = []
+
+        def repeat() -> None:
+            for kernel, arguments in calls:
+                kernel(*arguments)
+            if not calls:
+                self._recording = []
+                try:
+                    work()
+                    calls.extend(self._recording)
+                finally:
+                    self._recording = None
+
+        return repeat
 
     def _scratch(self, floats: int) -> Array:
         """At least that many floats for each thread, on cache lines of its own."""
@@ -87,15 +112,19 @@ class CpuKernels(Kernels):
         }
 
     def pack_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        padded_bias = None if bias is None else linear.pad_to_tiles(bias.float())
+        padded_bias = None if bias is None else panels.pad_to_tiles(bias.float())
         if isinstance(weight, FourBit):
             codes, scales = four_bit.pack(weight)
             return Linear(codes, padded_bias, *weight.shape, scales, weight.group_size, weight.order)
-        return Linear(linear.pack(weight), padded_bias, weight.shape[0], weight.shape[1])
+        return Linear(panels.pack(weight), padded_bias, weight.shape[0], weight.shape[1])
 
     def new_cache(
         self, num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype
     ) -> KVCache:
+        if head_dim > attention.MAX_HEAD_DIM:
+            raise ValueError(
+                f"the CPU kernels take heads up to {attention.MAX_HEAD_DIM} wide, not {head_dim}"
+            )
         slots = num_blocks * block_size
         keys = torch.empty(num_kv_heads, -(-slots // LANES), head_dim, LANES, dtype=dtype)
         values = torch.empty(num_kv_heads, slots, head_dim + -head_dim % LANES, dtype=dtype)
@@ -103,34 +132,42 @@ class CpuKernels(Kernels):
 
     def embed(self, tokens: Tensor, table: Linear, first_id: int, out: Tensor) -> None:
         paired = table.packed.dtype == torch.bfloat16
-        linear.embed(_array(tokens), _stored(table.packed), paired, first_id, table.out_features, _array(out))
+        self._run(
+            panels.embed,
+            _array(tokens),
+            _stored(table.packed),
+            paired,
+            first_id,
+            table.out_features,
+            _array(out),
+        )
 
     def linear(self, x: Tensor, weight: Linear, out: Tensor) -> None:
         inputs, outputs = _array(x), _array(out)
         check_linear(x, weight, out)
-        if weight.scales is not None:  # As one expert that has every row.
-            pairs = np.arange(len(x), dtype=np.int32)
-            self._grouped(inputs, weight, np.array([0, len(x)], np.int32), pairs, 1, None, outputs)
-        elif len(inputs):
-            bias = _NO_VECTOR if weight.bias is None else _array(weight.bias)
-            linear.linear(inputs, _stored(weight.packed), bias, outputs, self._scratch(linear.SCRATCH_FLOATS))
+        rows = len(inputs)  # As one expert that has every row.
+        self._grouped(
+            inputs, weight, np.array([0, rows], np.int32), np.arange(rows, dtype=np.int32), 1, None, outputs
+        )
 
     def _grouped(
         self, x: Array, weight: Linear, starts: Array, pairs: Array, reuse: int, gate: Gate | None, out: Array
     ) -> None:
-        grouped.linear(
-            *(x, starts, pairs, reuse, _stored(weight.packed).ravel()),
+        self._run(
+            linear.linear,
+            *(x, starts, pairs, reuse, _stored(weight.packed).reshape(-1, weight.packed.shape[-1])),
             None if weight.scales is None else _array(weight.scales).ravel(),
             weight.group_size,
             _NO_INDICES if weight.order is None else _array(weight.order).ravel(),
             _NO_VECTOR if weight.bias is None else _array(weight.bias).ravel(),
             np.array([gate.gain, gate.limit, gate.shift], np.float32) if gate else _NO_VECTOR,
             out,
-            self._scratch(grouped.scratch_floats(weight.in_features)),
+            self._scratch(linear.scratch_floats(weight.in_features)),
         )
 
     def route(self, logits: Tensor, normalize: bool, out: Routing) -> None:
-        router.route(
+        self._run(
+            router.route,
             _array(logits),
             normalize,
             out.first_expert,
@@ -150,22 +187,27 @@ class CpuKernels(Kernels):
     def mix_experts(self, outputs: Tensor, routing: Routing, ranges: range, out: Tensor) -> None:
         terms, ids, weights, sums = _arrays(outputs, routing.ids, routing.weights, out)
         scratch = self._scratch(router.scratch_floats(routing.num_experts))[0]
-        router.mix(terms, ids, weights, routing.num_experts, ranges.start, ranges.stop, sums, scratch)
+        self._run(
+            router.mix, terms, ids, weights, routing.num_experts, ranges.start, ranges.stop, sums, scratch
+        )
 
     def add_subtrees(self, parts: Tensor, first_ranges: Tensor, out: Tensor) -> None:
         ones, scratch = np.ones(len(parts), np.float32), self._scratch(router.scratch_floats(0))[0]
-        router.add_subtrees(_array(parts), _array(first_ranges), ones, _array(out), scratch)
+        self._run(router.add_subtrees, _array(parts), _array(first_ranges), ones, _array(out), scratch)
 
     def add_rms_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor, gain: float = 1
     ) -> None:
         added = _NO_MATRIX if delta is None else _array(delta)
-        rowwise.add_rms_norm(_array(residual), added, float(gain), _array(weight), eps, _array(out))
+        self._run(
+            rowwise.add_rms_norm, _array(residual), added, float(gain), _array(weight), eps, _array(out)
+        )
 
     def rope_and_cache(
         self, qkv: Tensor, norm: HeadNorm | None, rope: Rope, batch: Batch, cache: KVCache, queries: Tensor
     ) -> None:
-        rowwise.rope_and_cache(
+        self._run(
+            rowwise.rope_and_cache,
             _array(qkv),
             _array(norm.query) if norm else _NO_VECTOR,
             _array(norm.key) if norm else _NO_VECTOR,
@@ -193,7 +235,8 @@ class CpuKernels(Kernels):
         sinks: Tensor | None = None,
     ) -> None:
         group = queries.shape[1] // cache.head_dim // cache.num_kv_heads
-        attention.attention(
+        self._run(
+            attention.attention,
             _array(queries),
             _stored(cache.keys),
             _stored(cache.values),
@@ -211,12 +254,13 @@ class CpuKernels(Kernels):
         )
 
     def silu_and_mul(self, gate_up: Tensor, out: Tensor) -> None:
-        rowwise.silu_and_mul(_array(gate_up), _array(out))
+        self._run(rowwise.silu_and_mul, _array(gate_up), _array(out))
 
     def adjust_logits(
         self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
     ) -> None:
-        sampling.adjust_logits(
+        self._run(
+            sampling.adjust_logits,
             *_arrays(logits, seats, positions, state.history, state.prompt_len),
             *_arrays(state.repetition_penalty, state.frequency_penalty, state.presence_penalty),
             *_arrays(state.num_biases, state.bias_ids, state.bias_values, out),
@@ -225,7 +269,14 @@ class CpuKernels(Kernels):
 
     def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor, vocab_size: int) -> None:
         check_masks(scores, rows, masks, vocab_size)
-        sampling.apply_mask(*_strided(scores), scores.shape[1], _array(rows), *_strided(masks), vocab_size)
+        self._run(
+            sampling.apply_mask,
+            *_strided(scores),
+            scores.shape[1],
+            _array(rows),
+            *_strided(masks),
+            vocab_size,
+        )
 
     def sample(
         self,
@@ -236,7 +287,8 @@ class CpuKernels(Kernels):
         out: Tensor,
         rewrite: bool = False,
     ) -> None:
-        sampling.sample(
+        self._run(
+            sampling.sample,
             rewrite,
             *_arrays(scores, seats, positions, state.vocab_limit, state.temperature),
             *_arrays(state.min_p, state.top_k, state.top_p, state.seed, state.choice, out),
@@ -244,6 +296,7 @@ class CpuKernels(Kernels):
         )
 
     def logprobs(self, logits: Tensor, tokens: Tensor, num_top: Tensor, out: Logprobs) -> None:
-        logprobs.logprobs(
-            *_arrays(logits, tokens, num_top, out.chosen, out.rank, out.top_ids, out.top_values)
+        self._run(
+            logprobs.logprobs,
+            *_arrays(logits, tokens, num_top, out.chosen, out.rank, out.top_ids, out.top_values),
         )

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from seriatim.kernels.cpu import simd
 from seriatim.kernels.cpu.jit import routine
-from seriatim.kernels.cpu.linear import pad_to_tiles
+from seriatim.kernels.cpu.panels import pad_to_tiles
 from seriatim.kernels.cpu.simd import FLOATS, I16, I64, LANES, WORDS, Pointer, Value, at, primitive
-from seriatim.kernels.cpu.tile import TILE_COLUMNS, multiply
+from seriatim.kernels.cpu.tile import MAX_DEPTH, ROW_STRIDE, TILE_COLUMNS, multiply
 from seriatim.kernels.matrices import CODES_PER_WORD, ZERO_POINT_MASK, FourBit
 
 # So many inputs' widened weights stay in the first-level cache.
@@ -125,20 +125,20 @@ def _walk(
 def _tile(rows: int) -> Callable[..., None]:
     """Generate the loop that carries on `rows` rows of sums, which are [rows, 32]."""
 
-    @primitive(types.void, None, types.int64, None, None, types.int64, None)
+    @primitive(types.void, None, None, None, types.int64, None)
     def tile(builder: Any, kinds: Any, *values: Value) -> None:
-        x, x_stride, codes, scales, words, out = values
+        x, codes, scales, words, out = values
         places = [builder.gep(out, [I64(first)]) for first in range(0, rows * TILE_COLUMNS, LANES)]
         sums = [cgutils.alloca_once_value(builder, simd.emit_read(builder, each, FLOATS)) for each in places]
 
         def use(k: Value, panel: int, weights: Value) -> None:
             for row in range(rows):
-                left = builder.load(builder.gep(x, [builder.add(builder.mul(I64(row), x_stride), k)]))
+                left = builder.load(builder.gep(x, [builder.add(I64(row * ROW_STRIDE), k)]))
                 total = sums[2 * row + panel]
                 added = simd.emit_fma(builder, simd.emit_splat(builder, left), weights, builder.load(total))
                 builder.store(added, total)
 
-        _walk(builder, kinds[3], codes, scales, words, use)
+        _walk(builder, kinds[2], codes, scales, words, use)
         for place, total in zip(places, sums, strict=True):
             simd.emit_store(builder, place, builder.load(total))
 
@@ -160,6 +160,7 @@ def _widen(builder: Any, kinds: Any, codes: Value, scales: Value, words: Value, 
 @routine
 def product(
     x: Pointer,
+    slab: int,
     rows: int,
     depth: int,
     codes: Pointer,
@@ -168,22 +169,23 @@ def product(
     sums: Pointer,
     stage: Pointer,
 ) -> None:
-    """sums[rows, 32] = x[rows, depth] @ one tile of weights."""
+    """sums[rows, 32] = x[rows, depth] @ one tile of weights. Each MAX_DEPTH of x starts `slab` further on."""
     for first in range(0, rows * TILE_COLUMNS, LANES):
         simd.store(sums, first, simd.splat(0.0))
     group, group_end, k, staged = scales, group_size, 0, 0
     while k < depth:
-        stop = min(depth, group_end) if rows <= 2 else min(depth, group_end, staged + _STAGE_DEPTH)
+        inputs = at(x, k // MAX_DEPTH * (slab - MAX_DEPTH))
+        stop = min(depth, group_end, k - k % MAX_DEPTH + MAX_DEPTH if rows <= 2 else staged + _STAGE_DEPTH)
         here, words = at(codes, k // CODES_PER_WORD * TILE_COLUMNS), (stop - k) // CODES_PER_WORD
         if rows == 1:
-            _1x32(at(x, k), depth, here, group, words, sums)
+            _1x32(at(inputs, k), here, group, words, sums)
         elif rows == 2:
-            _2x32(at(x, k), depth, here, group, words, sums)
+            _2x32(at(inputs, k), here, group, words, sums)
         else:
             _widen(here, group, words, at(stage, (k - staged) * LANES))
             if stop == min(depth, staged + _STAGE_DEPTH):
-                a, count = at(x, staged), stop - staged
-                multiply(a, depth, rows, stage, _STAGE_DEPTH * LANES, count, sums, TILE_COLUMNS, True, stage)
+                a, count = at(inputs, staged), stop - staged
+                multiply(a, rows, stage, _STAGE_DEPTH * LANES, count, sums, TILE_COLUMNS, True, None)
                 staged = stop
         if stop == group_end:
             group, group_end = at(group, TILE_COLUMNS), group_end + group_size

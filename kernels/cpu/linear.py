@@ -1,78 +1,168 @@
-"""Linear layers and embeddings over packed weights."""
+"""Linear layers in any weight format: all of a rank's experts in one call, or a lone weight as one expert.
+
+The work is a list of (expert, block of its rows, tile of columns). Each thread streams the weights of an
+equal stretch from front to back, and then takes what is left of its neighbour's from the back. A core that
+another process has slowed thus does less.
+"""
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from seriatim.kernels.cpu import four_bit
+from seriatim.kernels.cpu.functions import exp
 from seriatim.kernels.cpu.jit import Array, int64, kernel, prange, routine
-from seriatim.kernels.cpu.simd import LANES, at, load, read, store, store_first
-from seriatim.kernels.cpu.tile import TILE_COLUMNS, TILE_ROWS, multiply
-from seriatim.kernels.matrices import Rows, in_chunks
+from seriatim.kernels.cpu.simd import (
+    LANES,
+    Pointer,
+    Vector,
+    at,
+    even_lanes,
+    load,
+    load_first,
+    odd_lanes,
+    splat,
+    store,
+    store_first,
+    take_ticket,
+    where_less,
+)
+from seriatim.kernels.cpu.tile import MAX_DEPTH, ROW_STRIDE, TILE_COLUMNS, multiply
+from seriatim.kernels.matrices import CODES_PER_WORD
 
 # This many rows of the input stay in the second-level cache while the weights stream past them.
-BLOCK_ROWS = 8 * TILE_ROWS
-SCRATCH_FLOATS = BLOCK_ROWS * TILE_COLUMNS
+_BLOCK_ROWS = 48
+_SLAB = _BLOCK_ROWS * ROW_STRIDE  # A block's inputs are held as [depth / MAX_DEPTH, rows, ROW_STRIDE].
+_TICKET_STRIDE = 16  # Each counter has cache lines of its own.
 
 
-def pack(weight: Rows) -> Tensor:
-    """[out, in] to [panels, in, 16], zero-padded to whole tiles, in the lane order that the tile reads."""
-    columns, depth = weight.shape
-    packed = torch.empty((columns + -columns % TILE_COLUMNS) // LANES, depth, LANES, dtype=weight.dtype)
-    for first, rows in in_chunks(weight, TILE_COLUMNS):
-        if weight.dtype == torch.bfloat16:
-            lanes = pad_to_tiles(rows).view(-1, 2, LANES // 2, depth).permute(0, 3, 2, 1)
+def scratch_floats(depth: int) -> int:
+    return four_bit.STAGE_FLOATS + _BLOCK_ROWS * TILE_COLUMNS + -(-depth // MAX_DEPTH) * _SLAB
+
+
+@routine
+def _gather(x: Array, pairs: Array, reuse: int, order: Array, out: Pointer) -> None:
+    depth = x.shape[1]
+    for row in range(len(pairs)):
+        source = at(x, int64(pairs[row]) // reuse * depth)
+        for first in range(0, depth, MAX_DEPTH):
+            target, count = (
+                at(out, first // MAX_DEPTH * _SLAB + row * ROW_STRIDE),
+                min(MAX_DEPTH, depth - first),
+            )
+            if len(order):
+                for k in range(count):
+                    target[k] = source[order[first + k]]
+            else:
+                for k in range(0, count, LANES):
+                    store(target, k, load_first(source, first + k, count - k, 0.0))
+
+
+@routine
+def _gated(first: Vector, second: Vector, gate: Array) -> Vector:
+    g, u, limit, floor = even_lanes(first, second), odd_lanes(first, second), splat(gate[1]), splat(-gate[1])
+    g, u = where_less(limit, g, limit, g), where_less(limit, u, limit, where_less(u, floor, floor, u))
+    return g / (splat(1.0) + exp(splat(-gate[0]) * g)) * (u + splat(gate[2]))
+
+
+@routine
+def _scatter(sums: Pointer, bias: Array, gate: Array, pairs: Array, column: int, out: Array) -> None:
+    width = out.shape[1]
+    for row in range(len(pairs)):
+        first, second = load(sums, row * TILE_COLUMNS), load(sums, row * TILE_COLUMNS + LANES)
+        if len(bias):
+            first, second = first + load(bias, 0), second + load(bias, LANES)
+        target = at(out, int64(pairs[row]) * width)
+        if len(gate):
+            store_first(target, column // 2, width - column // 2, _gated(first, second, gate))
         else:
-            lanes = pad_to_tiles(rows).view(-1, LANES, depth).permute(0, 2, 1)
-        packed[first // LANES :][: len(lanes)].view(lanes.shape).copy_(lanes)
-    return packed
+            store_first(target, column, width - column, first)
+            store_first(target, column + LANES, width - column - LANES, second)
 
 
-def pad_to_tiles(values: Tensor) -> Tensor:
-    missing = -len(values) % TILE_COLUMNS
-    return (
-        torch.cat([values, values.new_zeros(missing, *values.shape[1:])]) if missing else values.contiguous()
-    )
+@routine
+def _list_blocks(starts: Array, threads: int) -> Array:
+    """A counter for each thread, then the number of blocks, then each block's expert and first pair."""
+    end = threads * _TICKET_STRIDE
+    board = np.empty(end + 1 + 2 * (len(starts) + starts[-1] // _BLOCK_ROWS), np.int64)
+    for thread in range(threads):
+        board[thread * _TICKET_STRIDE] = 0
+    count = 0
+    for expert in range(len(starts) - 1):
+        for start in range(starts[expert], starts[expert + 1], _BLOCK_ROWS):
+            board[end + 1 + 2 * count], board[end + 2 + 2 * count] = expert, start
+            count += 1
+    board[end] = count
+    return board
 
 
 @routine
 def _run_share(
-    x: Array, packed: Array, bias: Array, out: Array, spill: Array, share: int, shares: int
+    x: Array,
+    starts: Array,
+    pairs: Array,
+    reuse: int,
+    packed: Array,
+    scales: Array | None,
+    group_size: int,
+    order: Array,
+    bias: Array,
+    gate: Array,
+    out: Array,
+    scratch: Array,
+    board: Array,
+    share: int,
 ) -> None:
-    rows, depth = x.shape
-    columns = out.shape[1]
-    num_tiles = len(packed) // 2
-    num_blocks = -(-rows // BLOCK_ROWS)
-    block_rows = -(-rows // (num_blocks * TILE_ROWS)) * TILE_ROWS
-    items = num_blocks * num_tiles
-    for item in range(items * share // shares, items * (share + 1) // shares):
-        row, column = item // num_tiles * block_rows, item % num_tiles * TILE_COLUMNS
-        count = min(block_rows, rows - row)
-        y = at(out, row * columns + column)
-        direct = column + TILE_COLUMNS <= columns
-        target, stride = (y, columns) if direct else (at(spill, 0), TILE_COLUMNS)
-        panels, ahead = at(packed, column * depth), at(packed, (item + 1) % num_tiles * TILE_COLUMNS * depth)
-        multiply(at(x, row * depth), depth, count, panels, depth * LANES, depth, target, stride, False, ahead)
-        for r in range(count):
-            for c in range(0, TILE_COLUMNS, LANES):
-                if len(bias):
-                    store(target, r * stride + c, load(target, r * stride + c) + load(bias, column + c))
-                if not direct:
-                    store_first(y, r * columns + c, columns - column - c, load(target, r * stride + c))
+    depth, num_tiles = x.shape[1], -(-out.shape[1] * (2 if len(gate) else 1) // TILE_COLUMNS)
+    shares, stage = len(scratch), at(scratch, share * scratch.shape[1])
+    sums = at(stage, four_bit.STAGE_FLOATS)
+    inputs, blocks = at(sums, _BLOCK_ROWS * TILE_COLUMNS), at(board, shares * _TICKET_STRIDE + 1)
+    items, gathered = blocks[-1] * num_tiles, -1
+    for turn in range(2):
+        owner, step = (share + turn) % shares, 1 - 2 * turn
+        first, beyond = items * owner // shares, items * (owner + 1) // shares
+        item = beyond - 1 if turn else first
+        while take_ticket(at(board, owner * _TICKET_STRIDE)) < beyond - first:
+            index, tile = item // num_tiles, item % num_tiles
+            expert, start = blocks[2 * index], blocks[2 * index + 1]
+            block = pairs[start : min(start + _BLOCK_ROWS, starts[expert + 1])]
+            if index != gathered:
+                _gather(x, block, reuse, order[expert * depth :], inputs)
+            gathered, item = index, min(max(item + step, first), beyond - 1)
+            rows, place = len(block), (expert * num_tiles + tile) * TILE_COLUMNS
+            if scales is None:
+                later = (blocks[item // num_tiles * 2] * num_tiles + item % num_tiles) * TILE_COLUMNS
+                for k in range(0, depth, MAX_DEPTH):
+                    a, b = (
+                        at(inputs, k // MAX_DEPTH * _SLAB),
+                        at(packed, place * depth + k * packed.shape[-1]),
+                    )
+                    ahead, count = at(packed, later * depth + k * TILE_COLUMNS), min(MAX_DEPTH, depth - k)
+                    multiply(a, rows, b, depth * LANES, count, sums, TILE_COLUMNS, k > 0, ahead)
+            if scales is not None:
+                codes = at(packed, place * depth // CODES_PER_WORD)
+                groups = at(scales, place * -(-depth // group_size))
+                four_bit.product(inputs, _SLAB, rows, depth, codes, groups, group_size, sums, stage)
+            _scatter(sums, bias[place:], gate, block, tile * TILE_COLUMNS, out)
 
 
 @kernel
-def linear(x: Array, packed: Array, bias: Array, out: Array, scratch: Array) -> None:
-    threads = len(scratch)
-    for thread in prange(threads):
-        _run_share(x, packed, bias, out, scratch[thread], int64(thread), threads)
-
-
-@kernel
-def embed(tokens: Array, packed: Array, paired: bool, first_id: int, num_ids: int, out: Array) -> None:
-    width = out.shape[1]
-    for row in prange(len(tokens)):
-        index = tokens[row] - first_id
-        lane = index % 8 * 2 + index % LANES // 8 if paired else index % LANES
-        for k in range(width):
-            held = 0 <= index < num_ids
-            out[row, k] = read(packed, (index // LANES * width + k) * LANES + lane) if held else np.float32(0)
+def linear(
+    x: Array,
+    starts: Array,
+    pairs: Array,
+    reuse: int,
+    packed: Array,
+    scales: Array | None,
+    group_size: int,
+    order: Array,
+    bias: Array,
+    gate: Array,
+    out: Array,
+    scratch: Array,
+) -> None:
+    """Pair p reads row p // reuse of x. The weight's other arrays are flat, and empty if it has none such."""
+    board = _list_blocks(starts, len(scratch))
+    for thread in prange(len(scratch)):
+        share = int64(thread)
+        _run_share(
+            x, starts, pairs, reuse, packed, scales, group_size, order, bias, gate, out, scratch, board, share
+        )

@@ -103,9 +103,10 @@ def emit_store(builder: Any, pointer: Value, vector: Value) -> None:
     builder.store(vector, builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
 
 
-def emit_prefetch(builder: Any, address: Value) -> None:
+def emit_prefetch(builder: Any, address: Value, level: int = 2) -> None:
+    """Into the cache of that level."""
     pointer = builder.bitcast(address, cgutils.voidptr_t)
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(4 - level), I32(1))
 
 
 def _first_lanes(builder: Any, count: Value) -> Value:

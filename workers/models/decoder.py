@@ -1,14 +1,16 @@
 """The forward pass that every family shares."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import Batch, Kernels, KVCache
+from seriatim.kernels.interface import Batch, Kernels, KVCache, Rope
 from seriatim.workers.collectives import Communicator
 from seriatim.workers.config import WorkerConfig
+from seriatim.workers.devices.base import Work
 from seriatim.workers.models.activations import ColumnBuffer
 from seriatim.workers.models.experts import ExpertBlock
 from seriatim.workers.models.mlp import MlpBlock, project
@@ -26,6 +28,7 @@ class ImageInputs(NamedTuple):
 
 
 NO_IMAGES = ImageInputs()
+_KNOWN_PASSES = 16
 
 
 class Decoder:
@@ -76,6 +79,11 @@ class Decoder:
             self._blocks[Mlp] = MlpBlock(sharding, rank, tokens, kernels)
         if spec.experts:
             self._blocks[Experts] = ExpertBlock(spec.experts, sharding, rank, tokens, kernels)
+        # Torch moves data between ranks, and between projections that could not be fused.
+        self._only_calls_kernels = num_ranks == 1 and parameters.are_fused
+        self._known_passes: dict[
+            tuple[int, int, int], list[Work]
+        ] = {}  # By shape, least recently used first.
         self.num_layers_run = 0  # Another thread reads it, to see that a long pass is advancing.
         self._picked = buffer(spec.hidden_size, config.max_logit_rows)
         self._logits = ColumnBuffer(
@@ -94,33 +102,58 @@ class Decoder:
 
         The batches differ only in their block tables, which are those of the spec's `table_windows`.
         """
-        kernels, eps, gain, count = self._kernels, self._eps, self._gain, len(tokens)
-        residual, x = self._residual[:count], self._normed[:count]
-        qkv, queries = self._qkv[:count], self._queries[:count]
-        attended, delta = self._attended.rows(count), self._delta.rows(count)
-        feed_forward: dict[type, Callable[[Any], Tensor]] = {
-            kind: block.for_pass(x, delta, ranks) for kind, block in self._blocks.items()
-        }
-
+        residual = self._residual[: len(tokens)]
         self._embed(tokens, residual, ranks)
         if images.rows is not None and images.embeddings is not None:
             residual.index_copy_(0, images.rows, images.embeddings)
         rope = self._rope
         if self._mrope and images.rope_positions is not None:
             rope = self._mrope.at(images.rope_positions)
-        pending = None  # The last block's output, which the next norm adds to the residual.
-        for layer, (window, table, shared) in zip(self._parameters.layers, self._places, strict=True):
+
+        shape = len(tokens), len(batches[0].query_starts), batches[0].num_decodes
+        if (layers := self._known_passes.pop(shape, None)) is None:
+            layers = self._layers(len(tokens), batches, caches, rope, ranks)
+        if self._only_calls_kernels:
+            self._known_passes[shape] = layers
+            if len(self._known_passes) > _KNOWN_PASSES:
+                del self._known_passes[next(iter(self._known_passes))]
+        for layer in layers:
+            layer()
+            self.num_layers_run += 1
+
+    def forget_buffers(self) -> None:
+        """Call it before `forward` is given other caches, or batches in other tensors."""
+        self._known_passes.clear()
+
+    def _layers(
+        self, count: int, batches: Sequence[Batch], caches: Sequence[KVCache], rope: Rope, ranks: Communicator
+    ) -> list[Work]:
+        kernels, eps, gain = self._kernels, self._eps, self._gain
+        residual, x = self._residual[:count], self._normed[:count]
+        qkv, queries = self._qkv[:count], self._queries[:count]
+        attended, delta = self._attended.rows(count), self._delta.rows(count)
+        feed_forward: dict[type, Callable[[Any], Tensor]] = {
+            kind: block.for_pass(x, delta, ranks) for kind, block in self._blocks.items()
+        }
+        layers = self._parameters.layers
+        norms = [*(layer.attention_norm for layer in layers), self._last_norm]
+
+        def run(index: int) -> None:
+            layer, (window, table, shared) = layers[index], self._places[index]
             batch, cache = batches[table], caches[shared]
-            kernels.add_rms_norm(residual, pending, layer.attention_norm, eps, x, gain)
+            if index == 0:
+                kernels.add_rms_norm(residual, None, norms[0], eps, x, gain)
             project(kernels, x, layer.qkv, qkv)
             kernels.rope_and_cache(qkv, layer.head_norm, rope, batch, cache, queries)
             kernels.attention(queries, cache, batch, self._scale, attended.own, window, layer.sinks)
             kernels.linear(attended.gather(ranks), layer.output, delta.own)
 
             kernels.add_rms_norm(residual, delta.gather(ranks), layer.mlp_norm, eps, x, gain)
-            pending = feed_forward[type(layer.mlp)](layer.mlp)
-            self.num_layers_run += 1
-        kernels.add_rms_norm(residual, pending, self._last_norm, eps, x, gain)
+            output = feed_forward[type(layer.mlp)](layer.mlp)
+            kernels.add_rms_norm(residual, output, norms[index + 1], eps, x, gain)
+
+        works: list[Work] = [partial(run, index) for index in range(len(layers))]
+        return list(map(kernels.repeatable, works)) if self._only_calls_kernels else works
 
     def logits(self, rows: Tensor, ranks: Communicator) -> Tensor:
         """[rows, vocabulary] for at most max_logit_rows rows of the last pass."""

@@ -50,6 +50,11 @@ class Parameters:
     norm: Tensor
     lm_head: Linear
 
+    @property
+    def are_fused(self) -> bool:
+        dense = (layer.mlp.gate_up for layer in self.layers if isinstance(layer.mlp, Mlp))
+        return all(len(parts) == 1 for parts in (*dense, *(layer.qkv for layer in self.layers)))
+
     def linears(self) -> tuple[list[Linear], list[Linear]]:
         """Every lone weight, and every stack of experts."""
         lone, stacks = [self.embedding, self.lm_head], list[Linear]()
