@@ -20,6 +20,7 @@ from seriatim.cluster.checkpoint import open_checkpoint
 from seriatim.cluster.cli.remote import positive
 from seriatim.cluster.engine.request import Choice, EngineRequest
 from seriatim.cluster.engine.scheduler import Scheduler
+from seriatim.cluster.output.chunk import Chunks
 from seriatim.cluster.settings import Settings
 from seriatim.workers.params import SamplingParams
 from seriatim.workers.plan import PlanResult, RowResult, TokenRecord
@@ -82,7 +83,7 @@ def _step_ms(sequences: int, passes: int) -> float:
             rows.append(RowResult(row.sequence, row.epoch, end, records))
         result = pickle.dumps(PlanResult(plan.number, tuple(rows)))
         started = time.perf_counter()
-        pickle.dumps(scheduler.commit(pickle.loads(result)).chunks)
+        pickle.dumps(Chunks(scheduler.commit(pickle.loads(result)).chunks))
         spent += time.perf_counter() - started
         steps += max(row.num_passes for row in plan.rows)
 

@@ -8,6 +8,7 @@ from seriatim.cluster.errors import RequestError, unavailable
 from seriatim.cluster.journey import Journey
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.receiver import Receiver
+from seriatim.cluster.pace import Outbox, gap_s
 from seriatim.cluster.routing.fleet import Fleet
 from seriatim.cluster.settings import Settings
 from seriatim.cluster.text.reply import Reply
@@ -16,7 +17,10 @@ from seriatim.cluster.text.reply import Reply
 class EngineClient:
     """Make it outside any request."""
 
-    def __init__(self, fleet: Fleet, receiver: Receiver, incidents: Incidents, settings: Settings) -> None:
+    def __init__(
+        self, fleet: Fleet, receiver: Receiver, incidents: Incidents, settings: Settings, cores: int
+    ) -> None:
+        self._cores, self._most_gap_s = cores, settings.stream_delay_s
         self._fleet, self._receiver, self._incidents, self._settings = fleet, receiver, incidents, settings
         self._journeys: dict[Journey, asyncio.Task[None]] = {}
         self._refusal: RequestError | None = None
@@ -32,9 +36,11 @@ class EngineClient:
             return
         journey = Journey(reply.request, self._fleet, self._receiver, self._incidents, self._settings)
         self._journeys[journey] = self._background.start(journey.run())
+        now, outbox = asyncio.get_running_loop().time, Outbox()
         try:
             while reply.open_choices:
-                for chunk in await journey.take():
+                chunks = await (journey.take_by(outbox.due) if outbox.events else journey.take())
+                for chunk in chunks:
                     events += reply.feed(chunk)
                     if reply.error:
                         break
@@ -42,9 +48,10 @@ class EngineClient:
                 for event in events:
                     if event.is_cut:
                         journey.close_choice(event.choice)
-                if events:
-                    yield events
-                    events = []
+                outbox.add(events)
+                events = []
+                if outbox.events and (not chunks or reply.error or now() >= outbox.due):
+                    yield outbox.empty(now() + gap_s(len(self._journeys), self._cores, self._most_gap_s))
                 if reply.error:
                     raise reply.error
         finally:

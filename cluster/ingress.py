@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing
 from typing import Any, TypeVar
 
+import ray
 from fastapi import FastAPI
 from pydantic import BaseModel
 from ray import serve
@@ -51,7 +52,7 @@ class Ingress:
         await engine.status.remote()  # It also gives the handle its router, which lists the replicas.
         fleet = Fleet(ServeReplicas(engine), model.contract, settings)
         await fleet.ready()  # No route is served until the model can answer.
-        self._service = Service(model, EngineClient(fleet, receiver, incidents, settings))
+        self._service = Service(model, EngineClient(fleet, receiver, incidents, settings, _count_cores()))
         name = serve.get_replica_context().replica_tag
         self._exporter = Exporter(name, self._service, fleet, incidents, ledger)
         self._background, self._draining = Background(), list[asyncio.Task[None]]()
@@ -168,6 +169,12 @@ class Ingress:
             async with aclosing(_one_by_one(view.stream(self._service.events(view)))) as chunks:
                 async for chunk in chunks:
                     yield chunk
+
+
+def _count_cores() -> int:
+    """Those that Ray has on this node, which follows a container's limit."""
+    here = ray.get_runtime_context().get_node_id()
+    return max(1, *(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["NodeID"] == here))
 
 
 def _unstreamed(view: _View) -> _View:

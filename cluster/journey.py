@@ -56,6 +56,18 @@ class Journey:
         chunks, self._chunks = self._chunks, []
         return chunks
 
+    async def take_by(self, deadline: float) -> list[Chunk]:
+        """The same, but it gives nothing at that time on the loop's clock, and in place of an error."""
+        if not self._chunks and not self._error:
+            self._news.clear()
+            timer = asyncio.get_running_loop().call_at(deadline, self._news.set)
+            try:
+                await self._news.wait()
+            finally:
+                timer.cancel()
+        chunks, self._chunks = self._chunks, []
+        return chunks
+
     def fail(self, error: Exception) -> None:
         self._error = self._error or error
         self._news.set()

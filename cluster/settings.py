@@ -139,6 +139,13 @@ class Settings(BaseModel):
         description="The most decode steps in one call to the workers. Fewer are taken when steps are slow, "
         "and one whenever a first token is due.",
     )
+    max_stream_delay_s: float | None = Field(
+        None,
+        ge=0,
+        le=10,
+        description="How long a stream's later tokens may be held, when streams are many, to send them in "
+        "fewer messages. By default, 0.5 on a CPU and 0 on a GPU.",
+    )
     speculative_config: Annotated[SpeculativeConfig, BeforeValidator(json_object)] | None = Field(
         None,
         description="A JSON object. With it, a pass also checks tokens guessed from earlier text. "
@@ -282,6 +289,12 @@ class Settings(BaseModel):
     @property
     def max_images(self) -> int:
         return self.limit_mm_per_prompt.image
+
+    @property
+    def stream_delay_s(self) -> float:
+        if self.max_stream_delay_s is not None:
+            return self.max_stream_delay_s
+        return 0.0 if self.device == "cuda" else 0.5
 
     @property
     def plans_in_flight(self) -> int:

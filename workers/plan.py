@@ -1,10 +1,13 @@
 """What a scheduler sends its workers, and what comes back.
 
-Types that are made once a row or once a token are named tuples, which pickle several times faster.
+Pickle calls Python code for every named tuple, and none for a plain one. So plans and results send their rows
+and records as plain values.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 from seriatim.workers.params import SamplingParams
 from seriatim.workers.vision.images import ImageSpan
@@ -54,6 +57,13 @@ class Plan:
     admissions: tuple[Admission, ...]
     rows: tuple[Row, ...]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack_plan, (self.number, self.admissions, [row[:] for row in self.rows])
+
+
+def _unpack_plan(number: int, admissions: tuple[Admission, ...], rows: list[Any]) -> Plan:
+    return Plan(number, admissions, tuple([tuple.__new__(Row, row) for row in rows]))
+
 
 class TokenRecord(NamedTuple):
     """One sampled token, or one prompt token when the prompt is scored."""
@@ -68,6 +78,19 @@ class TokenRecord(NamedTuple):
     @property
     def is_last(self) -> bool:
         return self.finish is not None or self.failure is not None
+
+
+_bare_record = cache(TokenRecord)  # A vocabulary bounds it.
+_NO_DETAILS = TokenRecord(0)[1:]
+
+
+def pack_records(records: Iterable[TokenRecord]) -> list[Any]:
+    """One that says nothing but its token becomes that token."""
+    return [record[0] if record[1:] == _NO_DETAILS else record[:] for record in records]
+
+
+def unpack_records(packed: list[Any]) -> tuple[TokenRecord, ...]:
+    return tuple([TokenRecord(*each) if type(each) is tuple else _bare_record(each) for each in packed])
 
 
 class RowResult(NamedTuple):
@@ -89,3 +112,12 @@ class PlanResult:
     number: int
     rows: tuple[RowResult, ...]  # In the plan's order.
     drafts: DraftCounts | None = None  # Since the workers started, if they speculate.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rows = [(row[:3], pack_records(row.records)) for row in self.rows]
+        return _unpack_result, (self.number, rows, self.drafts)
+
+
+def _unpack_result(number: int, rows: list[Any], drafts: DraftCounts | None) -> PlanResult:
+    results = [tuple.__new__(RowResult, (*head, unpack_records(records))) for head, records in rows]
+    return PlanResult(number, tuple(results), drafts)

@@ -20,7 +20,7 @@ from seriatim.cluster.engine.scheduler import Progress, Scheduler
 from seriatim.cluster.engine.worker_group import WorkerGroup
 from seriatim.cluster.errors import RequestError, bad_field, brief, unavailable
 from seriatim.cluster.log import logger
-from seriatim.cluster.output.chunk import Chunk, Waits
+from seriatim.cluster.output.chunk import Chunk, Chunks, Waits
 from seriatim.cluster.patience import beat_s
 from seriatim.cluster.settings import Settings
 from seriatim.workers.plan import Plan, PlanResult
@@ -197,7 +197,7 @@ class StepLoop:
                 )
 
     def _settle(self, progress: Progress) -> None:
-        by_output: dict[Any, list[Chunk]] = defaultdict(list)
+        by_output: dict[Any, Chunks] = defaultdict(Chunks)
         for chunk in progress.chunks:
             call = self._calls[chunk.request_id]
             if (seated := call.seated.pop(chunk.choice, None)) is not None:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from seriatim.cluster.output.chunk import AttemptId, Chunk
+from seriatim.cluster.output.chunk import AttemptId, Chunk, Chunks
 from seriatim.cluster.output.reorder import IntegrityError, ReorderBuffer
 
 
@@ -18,7 +18,7 @@ class News(NamedTuple):
 class OrderedOutput:
     def __init__(self) -> None:
         self._buffer = ReorderBuffer()
-        self._ready: list[Chunk] = []
+        self._ready = Chunks()
         self._broken: dict[AttemptId, str] = {}
         self._news = asyncio.Event()
 
@@ -54,5 +54,5 @@ class OrderedOutput:
         buffer = self._buffer
         news = News(self._ready, self._broken, buffer.num_reordered, buffer.num_repeated)
         buffer.num_reordered = buffer.num_repeated = 0
-        self._ready, self._broken = [], {}
+        self._ready, self._broken = Chunks(), {}
         return news

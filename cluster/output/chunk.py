@@ -1,8 +1,8 @@
 """The unit in which tokens travel."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from seriatim.workers.plan import TokenRecord
+from seriatim.workers.plan import TokenRecord, pack_records, unpack_records
 
 AttemptId = tuple[str, int]  # A request's id, and the number of one of its attempts.
 
@@ -29,3 +29,16 @@ class Chunk(NamedTuple):
     @property
     def attempt_id(self) -> AttemptId:
         return self.request_id, self.attempt
+
+
+class Chunks(list[Chunk]):
+    """A list that crosses processes as plain values, as a plan's result does."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, ([(chunk[:4], pack_records(chunk.records), chunk[5:]) for chunk in self],)
+
+
+def _unpack(packed: list[Any]) -> Chunks:
+    return Chunks(
+        [tuple.__new__(Chunk, (*head, unpack_records(records), *tail)) for head, records, tail in packed]
+    )

@@ -27,6 +27,12 @@ class _Log:
     def end(self) -> int:
         return self.first + len(self.released)
 
+    def is_continued_by(self, chunk: Chunk) -> bool:
+        """The usual case, in which there is nothing to merge and nothing to refuse."""
+        if self.early or chunk.start != self.end or not chunk.records:
+            return False
+        return not any(record.is_last for record in (*self.released[-1:], *chunk.records[:-1]))
+
     def add(self, position: int, record: TokenRecord) -> None:
         if position < self.first:
             raise IntegrityError(f"record {position} came, and the attempt starts at {self.first}")
@@ -71,6 +77,9 @@ class ReorderBuffer:
         if not self.wants(chunk):
             return None
         log = self._logs[chunk.attempt_id][chunk.choice]
+        if log.is_continued_by(chunk):
+            log.released += chunk.records
+            return chunk
         num_known = len(log.early)
         for position, record in enumerate(chunk.records, chunk.start):
             log.add(position, record)

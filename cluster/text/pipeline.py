@@ -89,10 +89,16 @@ class TextPipeline:
         offset = self._length + bool(unfinished and text[:1] == "\ufffd" and not _continues(piece))
         self._length += len(text)
         whole = not self._decoder.getstate()[0]
-        self._held.append(_Held(Token(record, piece, offset), text, self._length, whole))
         self._num_records += 1
+        token, match = (
+            Token(record, piece, offset),
+            self._stops.feed(text, self._num_records > self._params.min_tokens),
+        )
+        if whole and not (self._held or self._parser or self._options.stop or record.finish):
+            return Delta(self._choice, text, (token,))  # The usual case, in which nothing has to be held.
 
-        if match := self._stops.feed(text, armed=self._num_records > self._params.min_tokens):
+        self._held.append(_Held(token, text, self._length, whole))
+        if match:
             return self._cut(match)
         if record.finish is not None:
             named = record.finish == "stop" and record.token_id in self._params.stop_token_ids

@@ -25,6 +25,14 @@ def test_it_gives_the_bits_of_its_widened_weights_in_any_batch_and_shard(backend
     assert_same_bits(run(kernels, x, weight[5:40], bias[5:40]), expected[:, 5:40])
 
 
+@pytest.mark.parametrize("kind", [48, 128, "mxfp4"])
+def test_a_deep_layer_gives_the_bits_of_its_widened_weights(kernels, reference, kind):
+    x, weight = torch.randn(13, 4320), random_matrix(kind, 40, 4320)
+    expected = run(kernels, x, widen(reference.pack_linear(weight)))
+    for rows in (1, 2, 13):
+        assert_same_bits(run(kernels, x[:rows], weight), expected[:rows])
+
+
 def test_shuffled_inputs_agree_with_the_reference(kernels, reference):
     x, weight = torch.randn(9, 200), random_matrix(-32, 40, 200)
     torch.testing.assert_close(whole := run(kernels, x, weight), run(reference, x, weight), atol=1e-5, rtol=0)

@@ -29,6 +29,37 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(backend, kernels, d
             assert_same_bits(run(backend(threads), x[3 : 3 + rows], weight), whole[3 : 3 + rows])
 
 
+@pytest.mark.parametrize("depth", [2048, 2049, 4200])
+def test_an_output_is_one_chain_along_the_inputs_however_many_they_are(kernels, dtype, depth):
+    """The factors have 8 bits, so each product is exact, and a float32 sum rounds as a fused one does."""
+    x, weight = torch.randn(50, depth).bfloat16().float(), torch.randn(40, depth).bfloat16().to(dtype)
+    expected = torch.zeros(50, 40)
+    for k in range(depth):
+        expected += x[:, k, None] * weight[:, k].float()
+    for rows in (1, 4, 13, 50):
+        assert_same_bits(run(kernels, x[:rows], weight), expected[:rows])
+
+
+def test_repeated_work_reads_its_buffers_anew_and_a_failed_first_run_is_not_kept(kernels):
+    x, weight, out, calls = torch.randn(3, 20), torch.randn(9, 20), poisoned(3, 9), []
+    packed = kernels.pack_linear(weight)
+
+    def work():
+        kernels.linear(x, packed, out)
+        calls.append(None)
+        if len(calls) == 1:
+            raise MemoryError
+
+    repeat = kernels.repeatable(work)
+    with pytest.raises(MemoryError):
+        repeat()
+    for _ in range(3):
+        x.normal_()
+        repeat()
+        assert_same_bits(out, run(kernels, x, weight))
+    assert len(calls) == 2
+
+
 def test_a_column_has_the_same_bits_in_any_shard(kernels, dtype):
     x, weight, bias = torch.randn(9, 200), torch.randn(90, 200).to(dtype), torch.randn(90)
     whole = run(kernels, x, weight, bias)

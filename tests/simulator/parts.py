@@ -208,7 +208,7 @@ class Ingress:
         self.incidents = Incidents()
         self.receiver = self.process.run(Receiver, self, settings.health_timeout_s, self.incidents)
         self.fleet = self.process.run(Fleet, world.serve, contract_of(world.config, settings), settings)
-        self.client = self.process.run(EngineClient, self.fleet, self.receiver, self.incidents, settings)
+        self.client = self.process.run(EngineClient, self.fleet, self.receiver, self.incidents, settings, 1)
 
     def start(self):
         self.outputs.append(Output(self._world, f"{self.name}'s output actor {len(self.outputs)}"))

@@ -41,6 +41,7 @@ class World:
             model="fake",
             async_scheduling=draw.random() < 0.7,
             max_decode_steps=draw.choice([1, 3, 8]),
+            max_stream_delay_s=(0, 0.05, 0.5)[seed % 3],
             enable_prefix_caching=draw.random() < 0.8,
             routing_policy=draw.choice(["prefix", "prefix", "round_robin"]),
             image_cache_bytes=draw.choice([3, 100]),

@@ -179,7 +179,7 @@ GPU_LAYOUTS = {
     "graphs, small chunks, drafts, preemption": {**GPU, **DRAFTS, **_TIGHT, "max_num_batched_tokens": 29},
 }
 RAY_LAYOUTS = {
-    "1 rank, synchronous": {"async_scheduling": False, "threads_per_worker": 2},
+    "1 rank, synchronous": {"async_scheduling": False, "threads_per_worker": 2, "max_stream_delay_s": 0},
     "2 ranks, preemption": {"tensor_parallel_size": 2, **_TIGHT},
     "3 ranks, small chunks": {
         **DRAFTS,

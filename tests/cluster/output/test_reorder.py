@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 from itertools import pairwise
 
 import pytest
@@ -10,9 +11,10 @@ from seriatim.cluster.api.chat_types import ChatRequest
 from seriatim.cluster.api.completion_types import CompletionRequest
 from seriatim.cluster.api.completions import CompletionView
 from seriatim.cluster.output.actor import OrderedOutput
-from seriatim.cluster.output.chunk import Chunk
+from seriatim.cluster.output.chunk import Chunk, Chunks, Waits
 from seriatim.cluster.output.reorder import IntegrityError, ReorderBuffer
-from seriatim.workers.plan import TokenRecord
+from seriatim.workers.params import SamplingParams
+from seriatim.workers.plan import Admission, DraftCounts, Plan, PlanResult, Row, RowResult, TokenRecord
 from tests.support.client import collect, user
 from tests.system.matrix import essence
 
@@ -46,6 +48,25 @@ def test_a_repeat_that_differs_is_an_error(buffer, start, other):
 def test_a_record_after_the_finish_is_an_error(buffer):
     with pytest.raises(IntegrityError, match="after the finish"):
         buffer.put(Chunk("r", 0, 0, 0, (TokenRecord(1, finish="stop"), TokenRecord(2))))
+
+
+def test_a_chunk_after_the_finish_is_an_error(buffer):
+    buffer.put(Chunk("r", 0, 0, 0, (TokenRecord(1, finish="stop"),)))
+    with pytest.raises(IntegrityError, match="after the finish"):
+        buffer.put(chunk(1, 2))
+
+
+def test_records_cross_between_processes_whole():
+    details = [(), (0.0,), (-0.0, 0), (None, None, ((3, -0.5),)), (None, None, (), "stop")]
+    records = (*(TokenRecord(0, *each) for each in details), TokenRecord(-1, failure="masked"))
+    messages = [
+        Chunks([Chunk("r", 1, 2, 3, records, 4, "f", Waits(0.5, 1.5)), chunk(0, 7)]),
+        PlanResult(1, (RowResult(2, 3, 4, records), RowResult(5, 6, 7, ())), DraftCounts(1, 2, 3)),
+        Plan(
+            1, (Admission(0, 1, 2, (3,), 1, 0, 1, 0, SamplingParams(5)),), (Row(0, 1, 2, 3, 4, ((5,),), 6),)
+        ),
+    ]
+    assert repr(pickle.loads(pickle.dumps(messages))) == repr(messages)
 
 
 def test_chunks_of_an_older_attempt_or_a_closed_id_are_dropped(buffer):

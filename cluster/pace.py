@@ -1,0 +1,35 @@
+"""When a stream's events are sent. It moves no byte: each event is still written on its own.
+
+Ray Serve takes milliseconds to carry a message from an ingress to a client, whatever its size. On a CPU that
+comes out of the model's time, so the more streams there are, the fewer and larger are each one's messages.
+"""
+
+from seriatim.cluster.text.pipeline import Delta
+
+# All of an ingress's streams together send about this many for each of the machine's cores.
+_MESSAGES_PER_CORE_S = 30
+
+
+def gap_s(num_streams: int, num_cores: int, most_s: float) -> float:
+    return min(most_s, num_streams / (_MESSAGES_PER_CORE_S * num_cores))
+
+
+class Outbox:
+    """One request's events that are not yet sent. A choice's opening, first token and finish never wait."""
+
+    def __init__(self) -> None:
+        self.events: list[Delta] = []
+        self.due = 0.0  # When they have to go.
+        self._begun: set[int] = set()
+
+    def add(self, events: list[Delta]) -> None:
+        self.events += events
+        for event in events:
+            if event.finish_reason or event.choice not in self._begun:
+                self.due = 0.0
+                if event.tokens:
+                    self._begun.add(event.choice)
+
+    def empty(self, next_due: float) -> list[Delta]:
+        events, self.events, self.due = self.events, [], next_due
+        return events
