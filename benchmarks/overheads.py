@@ -50,7 +50,7 @@ def streaming(rounds: int) -> Rows:
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     with tempfile.TemporaryDirectory() as folder:
         LlamaForCausalLM(LlamaConfig(vocab_size=_VOCAB, **sizes)).save_pretrained(folder)
-        with server(folder, ["--tokenizer", SMOLLM2]) as (url, process):
+        with server(folder, ["--tokenizer", SMOLLM2, "--threads-per-worker", "1"]) as (url, process):
             wait_until_quiet(process)
 
             def speed(clients: int) -> float:

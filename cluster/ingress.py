@@ -1,6 +1,7 @@
 """The Ingress deployment. Its public methods are the handle API."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing
@@ -38,12 +39,15 @@ from seriatim.cluster.serve_internals import keep_replica_on_loopback, when_drai
 from seriatim.cluster.settings import Settings
 
 _View = TypeVar("_View", bound=View)
+# Each token makes a few tuples that live until it is sent. At Python's 700, the collector walks them often.
+_YOUNG_OBJECTS = 50_000
 
 
 class Ingress:
     async def __init__(self, settings: Settings, engine: Any, store: Any, ledger: Any) -> None:  # type: ignore[misc]
         """Serve awaits it."""
         keep_replica_on_loopback()
+        gc.set_threshold(_YOUNG_OBJECTS)
         logging.getLogger("ray.serve").addFilter(withhold_error_text)  # It logs what a handle's call raises.
         incidents = Incidents()
         receiver = Receiver(RayActors(), settings.health_timeout_s, incidents)

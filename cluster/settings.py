@@ -135,7 +135,7 @@ class Settings(BaseModel):
     )
     async_scheduling: bool = Field(True, description="Plan the next step while the last one runs.")
     max_decode_steps: Count = Field(
-        8,
+        16,
         description="The most decode steps in one call to the workers. Fewer are taken when steps are slow, "
         "and one whenever a first token is due.",
     )

@@ -191,9 +191,9 @@ class Kernels(ABC):
         """The same for `count` weights and biases of one shape and format, taken one at a time."""
         stacks: dict[str, Tensor] = {}
         for index, expert in zip(range(count), experts, strict=True):
-            packed = self.pack_linear(*expert)
+            packed = self._pack_expert(*expert)
             stacks = stacks or {
-                name: torch.empty(count, *tensor.shape, dtype=tensor.dtype, device=self.device)
+                name: self._empty_weights(count, *tensor.shape, dtype=tensor.dtype)
                 for name, tensor in packed.tensors.items()
             }
             if stacks.keys() != packed.tensors.keys():
@@ -201,6 +201,13 @@ class Kernels(ABC):
             for name, tensor in packed.tensors.items():
                 stacks[name][index].copy_(tensor)
         return replace(packed, **stacks)  # type: ignore[arg-type]
+
+    def _pack_expert(self, weight: Matrix, bias: Tensor | None) -> Linear:
+        """It lives only until it is copied to its stack."""
+        return self.pack_linear(weight, bias)
+
+    def _empty_weights(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
     @abstractmethod
     def new_cache(

@@ -25,6 +25,7 @@ _ROUTE_WAIT_S = 60
 _GOODBYE_S = 4
 _FLUSH_S = 0.5  # For the proxy to send the last events.
 _ECHO_S = 0.5
+_STATUS_S = 10  # Each look takes Serve some 20 ms of a core.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -177,5 +178,5 @@ def _wait_while_running(name: str) -> None:
     from ray import serve
 
     while name in serve.status().applications:
-        time.sleep(2)
+        time.sleep(_STATUS_S)
     raise StartupError(f"the application {name!r} is gone from the cluster")

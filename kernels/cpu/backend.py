@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from seriatim.kernels.cpu import attention, four_bit, linear, logprobs, panels, router, rowwise, sampling
+from seriatim.kernels.cpu.arena import Arena
 from seriatim.kernels.cpu.jit import Array
 from seriatim.kernels.cpu.simd import LANES
 from seriatim.kernels.interface import (
@@ -63,6 +64,14 @@ def _stored(tensor: Tensor) -> Array:
     return tensor.view(_CARRIERS.get(tensor.dtype, tensor.dtype)).numpy()
 
 
+def _pack(weight: Matrix, bias: Tensor | None, empty: Callable[..., Tensor]) -> Linear:
+    padded_bias = None if bias is None else panels.pad_to_tiles(bias.float())
+    if isinstance(weight, FourBit):
+        codes, scales = four_bit.pack(weight)
+        return Linear(codes, padded_bias, *weight.shape, scales, weight.group_size, weight.order)
+    return Linear(panels.pack(weight, empty), padded_bias, weight.shape[0], weight.shape[1])
+
+
 class CpuKernels(Kernels):
     """Use it on the thread that made it: Numba keeps its thread count per thread."""
 
@@ -73,7 +82,7 @@ class CpuKernels(Kernels):
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
         self._scratch_memory = np.empty((self.threads, 0), np.float32)
-        self._tickets = np.zeros(1, np.int64)
+        self._tickets, self._arena = np.zeros(1, np.int64), Arena()
         self._recording: list[_Call] | None = None
 
     def _run(self, kernel: Callable[..., None], *arguments: Any) -> None:
@@ -112,11 +121,13 @@ class CpuKernels(Kernels):
         }
 
     def pack_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        padded_bias = None if bias is None else panels.pad_to_tiles(bias.float())
-        if isinstance(weight, FourBit):
-            codes, scales = four_bit.pack(weight)
-            return Linear(codes, padded_bias, *weight.shape, scales, weight.group_size, weight.order)
-        return Linear(panels.pack(weight), padded_bias, weight.shape[0], weight.shape[1])
+        return _pack(weight, bias, self._arena.empty)
+
+    def _pack_expert(self, weight: Matrix, bias: Tensor | None) -> Linear:
+        return _pack(weight, bias, torch.empty)
+
+    def _empty_weights(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return self._arena.empty(*shape, dtype=dtype)
 
     def new_cache(
         self, num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype

@@ -1,5 +1,7 @@
 """The layout in which the tile reads weights, and embeddings out of it."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,11 +12,11 @@ from seriatim.kernels.cpu.tile import BFLOAT16_PANEL, TILE_COLUMNS
 from seriatim.kernels.matrices import Rows, in_chunks
 
 
-def pack(weight: Rows) -> Tensor:
+def pack(weight: Rows, empty: Callable[..., Tensor]) -> Tensor:
     """[out, in] to [panels, in, a panel's columns], zero-padded to whole tiles."""
     columns, depth = weight.shape
     width = BFLOAT16_PANEL if weight.dtype == torch.bfloat16 else LANES
-    packed = torch.empty((columns + -columns % TILE_COLUMNS) // width, depth, width, dtype=weight.dtype)
+    packed = empty((columns + -columns % TILE_COLUMNS) // width, depth, width, dtype=weight.dtype)
     for first, rows in in_chunks(weight, TILE_COLUMNS):
         if weight.dtype == torch.bfloat16:
             lanes = pad_to_tiles(rows).view(-1, 2, width // 2, depth).permute(0, 3, 2, 1)
