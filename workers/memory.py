@@ -1,6 +1,7 @@
-"""How much memory this process can still take."""
+"""How much memory this process can still take, and giving back what it no longer uses."""
 
 import contextlib
+import ctypes
 from pathlib import Path
 
 import psutil
@@ -20,3 +21,9 @@ def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
             used = dict(line.split() for line in (cgroup / statistics).read_text().splitlines())[key]
             free = min(free, int((cgroup / limit).read_text()) - int(used))
     return max(0, free)
+
+
+def trim_heap() -> None:
+    """glibc keeps what is freed between live blocks, such as the buffers that weights were read into."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

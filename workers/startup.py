@@ -13,7 +13,7 @@ from seriatim.workers.collectives import Communicator, Gloo, SingleRank, Through
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.devices.gpu_memory import GpuBudget
 from seriatim.workers.devices.host import Host
-from seriatim.workers.memory import free_memory
+from seriatim.workers.memory import free_memory, trim_heap
 from seriatim.workers.nccl import Nccl
 from seriatim.workers.rehearsal import Rehearsal
 from seriatim.workers.runner import Runner
@@ -48,6 +48,7 @@ class Startup(ABC):
         """Compile the kernels, and find how many KV blocks this rank has room for."""
 
     def allocate_cache(self, num_blocks: int) -> None:
+        trim_heap()
         self.runner.allocate_cache(num_blocks)
 
 
