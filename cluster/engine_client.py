@@ -51,7 +51,8 @@ class EngineClient:
                 outbox.add(events)
                 events = []
                 if outbox.events and (not chunks or reply.error or now() >= outbox.due):
-                    yield outbox.empty(now() + gap_s(len(self._journeys), self._cores, self._most_gap_s))
+                    gap = gap_s(len(self._journeys), self._cores, self._most_gap_s)
+                    yield outbox.empty(min(now() + gap, reply.deadline - gap))  # Or it would cut some off.
                 if reply.error:
                     raise reply.error
         finally:

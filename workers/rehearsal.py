@@ -54,6 +54,8 @@ class Rehearsal:
                     f"report it, with {self._runner.device.kernels.identity()} and {self._config.dtype}. "
                     "docs/gpus.md has a slower mode to try"
                 )
+        for size in _sizes(self._config.max_draft_rows) if self._config.speculation else ():
+            self._runner.logits([0] * size)  # Drafts may have more rows than there are seats.
 
     def _batches(self) -> Iterator[list[int]]:
         """How many of the prompt's last tokens each sequence of a step computes again."""

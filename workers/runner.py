@@ -117,8 +117,7 @@ class Runner:
         # On the host its tokens are there already, so a row that has stopped need not run.
         if not self.device.runs_ahead or self._drafts.are_open or self._drafts.are_likely(shares):
             self._settle()
-        # A prompt is finished even if scoring it has failed, since other choices may read its blocks.
-        shares = [each for each in shares if not each[0].finished or each[0].is_in_prompt]
+        shares = [each for each in shares if each[0].needs_pass]
         self._drafts.add(shares)
         work = []
         for seated, count in sorted(shares, key=lambda share: share[1] > 1 or bool(share[0].draft)):
@@ -156,13 +155,14 @@ class Runner:
 
         for first in range(0, len(scored), self.config.max_num_seqs):
             rows, sequences, tokens = zip(*scored[first : first + self.config.max_num_seqs], strict=True)
-            self._sampler.score(self._logits(rows), sequences, tokens)
+            self._sampler.score(self.logits(rows), sequences, tokens)
         if sampled:
             rows, sequences = zip(*sampled, strict=True)
-            logits = self._logits([*rows, *drafted])
+            logits = self.logits([*rows, *drafted])
             self._sampler.sample(logits[: len(rows)], sequences)
             if drafted:
                 self._drafts.expect(logits, sequences)
 
-    def _logits(self, rows: Sequence[int]) -> Tensor:
+    def logits(self, rows: Sequence[int]) -> Tensor:
+        """For those rows of the last pass."""
         return self._model.logits(self._logit_rows.fill(rows), self.communicator)

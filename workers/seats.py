@@ -52,10 +52,23 @@ class Seated:
     def is_in_prompt(self) -> bool:
         return self.num_launched < self.admission.prompt_len
 
+    @property
+    def max_inputs(self) -> int:
+        """Its very last token is never one, and has no slot in the cache."""
+        return self.admission.prompt_len + self.params.max_tokens - 1
+
+    @property
+    def needs_pass(self) -> bool:
+        """Right drafts leave a plan with passes to spare, which may be launched before the end is known.
+
+        A prompt is finished even if scoring it has failed, since other choices may read its blocks.
+        """
+        return self.num_launched < self.max_inputs and (not self.finished or self.is_in_prompt)
+
     def guess(self, most: int) -> Sequence[int]:
-        """Tokens that may follow those that are known. The sequence's very last is never an input."""
+        """Tokens that may follow those that are known."""
         known = len(self.tokens)
-        most = min(most, self.num_spare, self.admission.prompt_len + self.params.max_tokens - 1 - known)
+        most = min(most, self.num_spare, self.max_inputs - known)
         if (
             self.drafter is None
             or most <= 0

@@ -108,6 +108,7 @@ class Service:
         is_free = view.form.constraint is None
         events = self.source.events(view.reply) if is_free else self._checked_events(view)
         if view.deadline_s is not None:
+            view.reply.deadline = view.arrived + view.deadline_s
             events = _by_deadline(events, view.arrived, view.deadline_s)
         return self._accounted(view, events)
 

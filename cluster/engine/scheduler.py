@@ -209,6 +209,8 @@ class Scheduler:
 
     def _reserve_or_preempt(self, sequence: Sequence, num_slots: int, outline: _Outline) -> bool:
         while not self._reserve(sequence, num_slots):
+            if sequence.num_spare:
+                return False  # It may need less, once the drafts in flight are judged.
             last = next(reversed(self.running.values()))
             if last is sequence:
                 return False  # It keeps its blocks, and waits for an older one to end or to take them.

@@ -1,5 +1,7 @@
 """A request's chunks, already in order, turned into its events."""
 
+import math
+
 from seriatim.cluster.engine.request import EngineRequest
 from seriatim.cluster.errors import RequestError, bad_field
 from seriatim.cluster.output.chunk import Chunk, Waits
@@ -48,6 +50,7 @@ class Reply:
         self.waits: dict[int, Waits] = {}
         self.fingerprint: str | None = None
         self.engine: str | None = None  # The last that it was sent to.
+        self.deadline = math.inf  # On the event loop's clock.
         self.error: RequestError | None = None  # Raise it once the events before it are sent.
 
     def start(self) -> list[Delta]:

@@ -1,4 +1,5 @@
 import asyncio
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -20,7 +21,7 @@ from tests.simulator.machine import Loop
 A, B = (VOCABULARY.pieces.index(piece) for piece in (b"a", b"b"))
 
 
-def sent(monkeypatch, script, choices=1, stop=(), **settings):
+def sent(monkeypatch, script, choices=1, stop=(), deadline=math.inf, **settings):
     """Each message's time and number of tokens, beside a crowd. A line is a time, a choice and a record."""
 
     class Scripted(Journey):
@@ -39,8 +40,10 @@ def sent(monkeypatch, script, choices=1, stop=(), **settings):
         client = engine_client.EngineClient(SimpleNamespace(), None, None, Settings(model="m", **settings), 2)
         client._journeys |= dict.fromkeys(range(99))
         request = EngineRequest("r", (Choice((1,), SamplingParams(9)),) * choices)
+        reply = Reply(request, VOCABULARY, TextOptions(stop))
+        reply.deadline = deadline
         try:
-            async for events in client.events(Reply(request, VOCABULARY, TextOptions(stop))):
+            async for events in client.events(reply):
                 messages.append((round(loop.time(), 3), sum(len(event.tokens) for event in events)))
         except RequestError:
             messages.append("error")
@@ -83,6 +86,11 @@ def test_a_stop_string_ends_the_reply_at_once(monkeypatch):
 
 def test_held_tokens_go_before_an_error(monkeypatch):
     assert sent(monkeypatch, [*tokens(0.1, 0.2), (0.3, 0, None)]) == [(0.1, 1), (0.3, 1), "error"]
+
+
+def test_nothing_is_held_as_a_deadline_nears(monkeypatch):
+    script = [*tokens(0.1, 0.2, 0.7, 0.8), finish(0.9)]
+    assert sent(monkeypatch, script, deadline=1) == [(0.1, 1), (0.5, 1), (0.7, 1), (0.8, 1), (0.9, 1)]
 
 
 def test_a_few_streams_or_many_cores_hardly_wait():

@@ -157,6 +157,9 @@ class _Queued:
         self._kernels, self._lock, self.activation_dtype = kernels, lock, kernels.activation_dtype
         self.identity = kernels.identity
 
+    def repeatable(self, work):
+        return work
+
     def _make(self, name, *args):
         current().synchronize()
         with _disable_current_modes():

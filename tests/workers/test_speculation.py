@@ -2,9 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from seriatim.cluster.engine.request import Choice, EngineRequest
+from seriatim.cluster.settings import Settings
+from seriatim.workers.params import SamplingParams
 from seriatim.workers.speculation import DRAFTERS, PromptLookup, Speculation
 from tests.support import simulated_gpu
-from tests.support.in_process import InProcess
+from tests.support.in_process import InProcess, local_engine
 from tests.system import matrix
 
 
@@ -68,3 +71,23 @@ def test_right_drafts_save_passes_and_change_no_byte(tiny, monkeypatch, device):
     assert dict(zip(matrix.REQUESTS, map(matrix.essence, replies), strict=True)) == expected
     assert api.source.engine.runner.num_layers_run < plain.source.engine.runner.num_layers_run / 3
     assert api.drafts().num_accepted > api.drafts().num_drafts
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_passes_that_drafts_left_over_stay_within_the_sequences_blocks(tiny, monkeypatch, device):
+    """Past them, a seat's table still names the blocks of an earlier sequence."""
+    settings = {"model": str(tiny), "speculative_config": {}, "max_num_seqs": 1, "block_size": 16}
+    prompt, params = tuple(range(10, 27)), SamplingParams(32, temperature=0.0, logit_bias=((5, 100.0),))
+    monkeypatch.setattr(PromptLookup, "propose", lambda self, tokens, most: [5] if len(tokens) < 24 else [])
+    with simulated_gpu.installed(cpu_kernels=True):
+        engine = local_engine(Settings(**(matrix.GPU if device == "cuda" else {}) | settings))
+        forward, stops = engine.runner._forward, []
+        launch = forward.launch
+        forward.launch = lambda spans, *rest: (
+            stops.extend(span.stop for span in spans),
+            launch(spans, *rest),
+        )
+        ((records,),) = engine.generate([EngineRequest("r", (Choice(prompt, params),))]).values()
+    assert [record.token_id for record in records] == [5] * 32
+    assert engine.scheduler.draft_counts.num_accepted > 0
+    assert max(stops) == 3 * 16

@@ -245,3 +245,14 @@ def test_the_pool_uses_blank_blocks_first_and_evicts_a_tail_before_its_prefix():
     assert (pool.find(b"head"), pool.find(b"tail")) == (head, tail)
     assert pool.allocate(1) == [tail]
     assert (pool.find(b"head"), pool.find(b"tail")) == (head, None)
+
+
+def test_nobody_is_preempted_for_a_slot_that_only_right_drafts_would_need():
+    scheduler, _ = make(num_blocks=40, block_size=1, speculation=Speculation("ngram", 3, 1, 1))
+    scheduler.add(request("old", [1] * 16, 20))
+    scheduler.add(request("young", [2] * 17, 20))
+    assert [len(scheduler.plan().rows) for _ in range(2)] == [2, 2]
+    assert scheduler.pool.num_free < 4 and any(each.num_spare for each in scheduler.running.values())
+    for _ in range(2):
+        scheduler.plan()
+    assert len(scheduler.running) == 2
