@@ -53,9 +53,13 @@ class BlockPool:
         return blocks
 
     def publish(self, block: int, key: bytes) -> None:
-        """Offer a full, computed block for reuse, unless its twin is there already."""
-        if key not in self._by_key:
-            self._by_key[key], self._key_of[block] = block, key
+        """Offer a full, computed block for reuse. It takes the place of a twin that nobody holds."""
+        if (twin := self._by_key.get(key)) is not None:
+            if twin in self._holders:
+                return
+            del self._evictable[twin], self._key_of[twin]
+            self._blank.append(twin)
+        self._by_key[key], self._key_of[block] = block, key
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last block first, so that a sequence's tail is evicted before the prefix that others may share.

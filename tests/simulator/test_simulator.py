@@ -58,7 +58,7 @@ PLANTED = {
         "if False",
     ),
     "a wrong draft is accepted": (Seated.accept_draft, " or self.draft[0] != self.tokens[-1]", ""),
-    "drafts outrun their slots": (Seated.accept_draft, "self.num_spare - 1", "self.num_spare + 9"),
+    "drafts outrun their slots": (Scheduler._row, "spare = 0", "pass"),
     "drafts in flight take no blocks": (Scheduler._reserve, " + sequence.num_spare", ""),
     "a choice's early chunks are lost": (Reply.feed, "self._followers[scorer][index].append(chunk)", "pass"),
 }

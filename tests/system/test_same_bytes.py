@@ -68,7 +68,8 @@ def test_every_request_preempted_again_and_again(checkpoint, family, caching):
     requests, expected = (
         (matrix.REQUESTS, baseline) if family == "llama" else (matrix.IMAGE_REQUESTS, image_baseline)
     )
-    api = InProcess(model, **matrix.SHARED, enable_prefix_caching=caching, max_num_batched_tokens=64)
+    settings = {"enable_prefix_caching": caching, "max_num_batched_tokens": 64, "max_decode_steps": 8}
+    api = InProcess(model, **matrix.SHARED, **settings)
     engine, seen = api.source.engine, {}
     step = engine.step
 
@@ -190,8 +191,8 @@ def test_a_choice_finishes_the_prompt_that_it_lent_even_if_scoring_it_has_failed
 
     prompt, failing = tuple(range(40, 90)), engine()
     scorer, other = (Choice(prompt, SamplingParams(4, logprobs=0, prompt_logprobs=k)) for k in (0, None))
-    logits, poison = failing.runner._logits, iter([math.nan])
-    monkeypatch.setattr(failing.runner, "_logits", lambda rows: logits(rows).mul_(next(poison, 1)))
+    logits, poison = failing.runner.logits, iter([math.nan])
+    monkeypatch.setattr(failing.runner, "logits", lambda rows: logits(rows).mul_(next(poison, 1)))
     failed, borrowed = failing.generate([EngineRequest("r", (scorer, other))])["r"]
     assert [record.failure for record in failed] == ["overflow"]
     assert repr([borrowed]) == repr(engine().generate([EngineRequest("r", (other,))])["r"])

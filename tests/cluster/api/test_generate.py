@@ -205,7 +205,7 @@ def test_vllms_own_bookkeeping_in_sampling_params_is_accepted(api):
 def test_a_prompt_is_scored_once_for_all_its_choices(api, monkeypatch):
     runner, computed = api.source.engine.runner, []
     launch = runner._forward.launch
-    monkeypatch.setattr(runner._forward, "launch", lambda spans: [computed.extend(spans), launch(spans)])
+    monkeypatch.setattr(runner._forward, "launch", lambda *args: [computed.extend(args[0]), launch(*args)])
     body = {"prompt": list(range(100, 261)), "prompt_logprobs": 1, "max_tokens": 1}
     choices = api.ask({**body, "n": 8})["choices"]
     assert sum(span.stop - span.start for span in computed) == 160 + 8

@@ -256,3 +256,12 @@ def test_nobody_is_preempted_for_a_slot_that_only_right_drafts_would_need():
     for _ in range(2):
         scheduler.plan()
     assert len(scheduler.running) == 2
+
+
+def test_a_block_in_use_is_not_lost_from_the_cache_when_its_old_twin_goes():
+    pool = BlockPool(2)
+    old, new = pool.allocate(2)
+    pool.publish(old, b"key")
+    pool.release([old])
+    pool.publish(new, b"key")
+    assert (pool.allocate(1), pool.find(b"key")) == ([old], new)
