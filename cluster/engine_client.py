@@ -52,7 +52,8 @@ class EngineClient:
                 events = []
                 if outbox.events and (not chunks or reply.error or now() >= outbox.due):
                     gap = gap_s(len(self._journeys), self._cores, self._most_gap_s)
-                    yield outbox.empty(min(now() + gap, reply.deadline - gap))  # Or it would cut some off.
+                    # A deadline cancels this generator, so nothing may still be held by then.
+                    yield outbox.empty(min(now() + gap, reply.deadline - gap))
                 if reply.error:
                     raise reply.error
         finally:
