@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from seriatim.kernels.expert_tree import EXPERT_RANGES
 from seriatim.kernels.matrices import Matrix
 
 # Raise this with any change that can move a bit of any result or mask. It is part of the fingerprint.
@@ -43,6 +44,9 @@ class Linear:
     scales: Tensor | None = None
     group_size: int = 0
     order: Tensor | None = None
+    # What the Triton kernels must know of four-bit weights, beside their tensors.
+    is_mxfp4: bool = False
+    widens_in_pairs: bool = False
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -106,10 +110,14 @@ class Batch:
 
     seats: Tensor  # [tokens]
     positions: Tensor  # [tokens], consecutive within a sequence
-    query_starts: Tensor  # [sequences + 1], each sequence's first token
+    # [sequences + 1], each sequence's first token. Empty sequences may follow, and later tokens are padding.
+    query_starts: Tensor
     block_tables: Tensor  # [seats, max blocks]
-    # So many leading sequences have one token each. Saying so is faster, and moves no bit.
-    num_decodes: int = 0
+    # [2]: how many leading sequences are taken as decodes, of one token each, and how many there are in all.
+    # Decodes are faster and have the same bits. The counts are on the device, so one graph serves any mix.
+    counts: Tensor
+    max_decodes: int
+    max_prompts: int  # The most sequences after the decodes.
 
 
 @dataclass(frozen=True)
@@ -147,9 +155,9 @@ def row_stride(matrix: Tensor) -> int:
     return matrix.stride(0)
 
 
-def check_linear(x: Tensor, weight: Linear, out: Tensor) -> None:
+def check_linear(x: Tensor, weight: Linear, out: Tensor, gated: bool = False) -> None:
     columns, depth = weight.out_features, weight.in_features
-    if x.shape[1] != depth or out.shape != (len(x), columns):
+    if x.shape[1] != depth or out.shape != (len(x), columns // 2 if gated else columns):
         shapes = f"{tuple(x.shape)} to {tuple(out.shape)}"
         raise ValueError(f"a weight of shape {(columns, depth)} cannot take {shapes}")
 
@@ -174,6 +182,7 @@ class Kernels(ABC):
 
     device: torch.device
     activation_dtype: torch.dtype
+    _gate_up = torch.empty(0)
 
     @abstractmethod
     def identity(self) -> dict[str, str]:
@@ -186,6 +195,10 @@ class Kernels(ABC):
     @abstractmethod
     def pack_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         """Take over a [out, in] weight, keeping its dtype or its four bits."""
+
+    def pack_gate_up(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        """The same for `gated_linear`, from outputs that are gate | up."""
+        return self.pack_linear(weight, bias)
 
     def pack_experts(self, experts: Iterable[tuple[Matrix, Tensor | None]], count: int) -> Linear:
         """The same for `count` weights and biases of one shape and format, taken one at a time."""
@@ -223,11 +236,20 @@ class Kernels(ABC):
     def linear(self, x: Tensor, weight: Linear, out: Tensor) -> None:
         """out = x @ weight.T + bias."""
 
+    def gated_linear(self, x: Tensor, weight: Linear, out: Tensor) -> None:
+        """`linear` and then `silu_and_mul`. A back end may make them one kernel, with the same bits."""
+        size = len(x) * weight.out_features
+        if len(self._gate_up) < size:
+            self._gate_up = torch.empty(size, dtype=self.activation_dtype, device=self.device)
+        gate_up = self._gate_up[:size].view(len(x), -1)
+        self.linear(x, weight, gate_up)
+        self.silu_and_mul(gate_up, out)
+
     @abstractmethod
     def add_rms_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor, gain: float = 1
     ) -> None:
-        """residual += delta * gain, then out = rms_norm(residual) * weight."""
+        """residual += delta * gain, then out = rms_norm(residual) * weight. `out` may be `delta`."""
 
     @abstractmethod
     def rope_and_cache(
@@ -279,6 +301,20 @@ class Kernels(ABC):
 
         Each range adds in ascending id from +0.0. They then meet in `expert_tree`, with +0.0 for the rest.
         """
+
+    def mix_and_norm(
+        self,
+        outputs: Tensor,
+        routing: Routing,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+        gain: float = 1,
+    ) -> None:
+        """`mix_experts` over every range, rounded as `out` is, and then `add_rms_norm` of that. Likewise."""
+        self.mix_experts(outputs, routing, range(EXPERT_RANGES), out)
+        self.add_rms_norm(residual, out, weight, eps, out, gain)
 
     @abstractmethod
     def add_subtrees(self, parts: Tensor, first_ranges: Tensor, out: Tensor) -> None:

@@ -47,6 +47,10 @@ class FourBit:
     def shape(self) -> tuple[int, int]:
         return len(self.words), self.words.shape[1] * CODES_PER_WORD
 
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.scales.dtype == torch.uint8
+
     def __getitem__(self, rows: slice | Tensor) -> "FourBit":
         return replace(self, words=self.words[rows], scales=self.scales[rows])
 

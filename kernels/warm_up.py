@@ -19,7 +19,8 @@ def warm_up(kernels: Kernels, dtype: torch.dtype) -> None:
 
     x, y, gate_up, qkv = (zeros(kernels.activation_dtype, _WIDTH * factor) for factor in (1, 1, 2, 3))
     index, angles = zeros(torch.int32), zeros(torch.float32, _WIDTH // 2)
-    batch = Batch(index, index, torch.cat([index, index + 1]), zeros(torch.int32, 1))
+    zero_and_one = torch.cat([index, index + 1])
+    batch = Batch(index, index, zero_and_one, zeros(torch.int32, 1), zero_and_one, 0, 1)
     weight = kernels.pack_linear(torch.zeros(_WIDTH, _WIDTH, dtype=dtype))
     cache = kernels.new_cache(1, _WIDTH, 1, _WIDTH, dtype)
     kernels.embed(index, weight, 0, x)

@@ -10,6 +10,7 @@ import math
 import triton
 import triton.language as tl
 
+from seriatim.kernels.triton.dependent_launch import wait_for_inputs
 from seriatim.kernels.triton.sums import sum_by_halves
 
 KV_TILE = tl.constexpr(64)
@@ -31,11 +32,27 @@ def _earliest(position: int, WINDOW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _look_up(table: tl.tensor, start: int, first: int, last: int, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
+    """The block of each position in the tile from `start`. Those outside the view are not looked up."""
+    offsets = tl.arange(0, KV_TILE)
+    if BLOCK_SIZE >= 16 and BLOCK_SIZE & (BLOCK_SIZE - 1) == 0:  # Whole blocks, or a part of one: one load each.
+        blocks = tl.zeros((KV_TILE,), tl.int32)
+        for offset in tl.static_range(0, KV_TILE, BLOCK_SIZE):
+            index = start // BLOCK_SIZE + offset // BLOCK_SIZE
+            block = tl.load(table + index, (index >= first // BLOCK_SIZE) & (index <= last // BLOCK_SIZE), 0)
+            blocks = tl.where(offsets >= offset, block, blocks)
+    else:
+        at = start + offsets
+        blocks = tl.load(table + at // BLOCK_SIZE, (at >= first) & (at <= last), 0)
+    return blocks
+
+
+@triton.jit
 def _attend(
     q: tl.tensor,
     own: tl.tensor,
     split: int,
-    first: int,
+    oldest: int,
     last: int,
     table: tl.tensor,
     keys: tl.tensor,
@@ -46,22 +63,30 @@ def _attend(
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> tl.tensor:
-    """One split's state. Each row's view ends at its `own` position. Only `first` to `last` are read."""
+    """One split's state. Each row's view ends at its `own` position, and those run from `oldest` to `last`."""
     peak, total, mixed = _empty(q.shape[0], q.shape[1])
     dims = tl.arange(0, q.shape[1])
+    first = _earliest(oldest, WINDOW)
     begin = tl.maximum(split * SPLIT, first // KV_TILE * KV_TILE)
+    blocks = _look_up(table, begin, first, last, BLOCK_SIZE)
     for start in range(begin, tl.minimum(split * SPLIT + SPLIT, last + 1), KV_TILE):
         at = start + tl.arange(0, KV_TILE)
-        held, seen = at <= last, at[None, :] <= own[:, None]
+        held = at <= last
         if WINDOW:
-            held, seen = held & (at >= first), seen & (at[None, :] > own[:, None] - WINDOW)
-        blocks = tl.load(table + at // BLOCK_SIZE, held, 0).to(tl.int64)
-        slots = ((blocks * KV_HEADS * BLOCK_SIZE + at % BLOCK_SIZE) * HEAD_DIM)[:, None] + dims[None, :]
+            held &= at >= first
+        within = (tl.arange(0, KV_TILE) if KV_TILE % BLOCK_SIZE == 0 else at) % BLOCK_SIZE
+        slots = (blocks.to(tl.int64) * (KV_HEADS * BLOCK_SIZE) + within)[:, None] * HEAD_DIM + dims[None, :]
         live = held[:, None] & (dims < HEAD_DIM)[None, :]
         k, v = tl.load(keys + slots, live, 0.0), tl.load(values + slots, live, 0.0)
+        # A turn early, or Triton would pass the table through shared memory too.
+        blocks = _look_up(table, start + KV_TILE, first, last, BLOCK_SIZE)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        scores = tl.where(seen, scores, float("-inf"))
+        if (start + KV_TILE - 1 > oldest) | (start < _earliest(last, WINDOW)):  # Some row sees only a part.
+            seen = at[None, :] <= own[:, None]
+            if WINDOW:
+                seen &= at[None, :] > own[:, None] - WINDOW
+            scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         fade = tl.exp2((peak - new_peak) * scale)
         weights = tl.exp2((scores - new_peak[:, None]) * scale)
@@ -93,7 +118,7 @@ def _first_tile(
     return (tl.load(query_starts + sequence) - num_decodes) * GROUP // ROWS + sequence - num_decodes
 
 
-@triton.jit(do_not_specialize=["num_decodes", "num_sequences"])
+@triton.jit
 def prefill(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -102,11 +127,10 @@ def prefill(
     positions: tl.tensor,
     block_tables: tl.tensor,
     query_starts: tl.tensor,
+    counts: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     scale: float,
-    num_decodes: int,
-    num_sequences: int,
     query_stride: int,
     table_stride: int,
     out_stride: int,
@@ -117,10 +141,17 @@ def prefill(
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    """The grid has as many tiles as any batch within the bounds could need."""
+    wait_for_inputs(PDL)
+    num_decodes = tl.load(counts)
+    num_sequences = tl.load(counts + 1)
     # Late tokens have the most to read, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, kv_head = program // KV_HEADS, program % KV_HEADS
+    if tile >= _first_tile(query_starts, num_sequences, num_decodes, GROUP, ROWS):
+        return
     sequence, beyond = num_decodes, num_sequences
     while sequence + 1 < beyond:
         middle = (sequence + beyond) // 2
@@ -144,16 +175,17 @@ def prefill(
     keys += kv_head * BLOCK_SIZE * HEAD_DIM
     values += kv_head * BLOCK_SIZE * HEAD_DIM
 
-    whole, first = _empty(ROWS, DIMS), _earliest(origin + first_row // GROUP, WINDOW)
-    for index in range(first // SPLIT, last // SPLIT + 1):
+    oldest = origin + first_row // GROUP
+    whole = _empty(ROWS, DIMS)
+    for index in range(_earliest(oldest, WINDOW) // SPLIT, last // SPLIT + 1):
         split = _attend(
-            q, own, index, first, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW
+            q, own, index, oldest, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW
         )
         whole = _merge(whole, split, scale)
     tl.store(out + tokens * out_stride + columns, _result(whole, sinks, heads, scale), live)
 
 
-@triton.jit(do_not_specialize=["first_token"])
+@triton.jit(do_not_specialize=["first_token", "max_tokens"])
 def decode_splits(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -161,10 +193,12 @@ def decode_splits(
     seats: tl.tensor,
     positions: tl.tensor,
     block_tables: tl.tensor,
+    counts: tl.tensor,
     sums: tl.tensor,
     mixes: tl.tensor,
     scale: float,
     first_token: int,
+    max_tokens: int,
     max_splits: int,
     query_stride: int,
     table_stride: int,
@@ -175,12 +209,24 @@ def decode_splits(
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Write the state of each split in view to `sums` and `mixes`: [tokens, heads, splits, 2 or DIMS]."""
-    kv_head, token = tl.program_id(0), (first_token + tl.program_id(1)).to(tl.int64)
+    """Write the state of each split in view to `sums` and `mixes`: [tokens, heads, splits, 2 or DIMS].
+
+    A KV head's programs are dealt out to the tokens that there are, and a token's share its splits.
+    """
+    wait_for_inputs(PDL)
+    count = tl.minimum(tl.load(counts) - first_token, max_tokens)
+    if count <= 0:
+        return
+    kv_head = tl.program_id(0)
+    row = (tl.program_id(1) % count).to(tl.int64)
+    lane = tl.program_id(1) // count
+    lanes = tl.num_programs(1) // count
+    token = first_token + row
     last = tl.load(positions + token)
     first = _earliest(last, WINDOW)
-    if (first // SPLIT + tl.program_id(2)) * SPLIT > last:
+    if (lane >= lanes) | ((first // SPLIT + lane) * SPLIT > last):
         return
 
     rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)
@@ -191,13 +237,11 @@ def decode_splits(
     keys += kv_head * BLOCK_SIZE * HEAD_DIM
     values += kv_head * BLOCK_SIZE * HEAD_DIM
 
-    for index in range(first // SPLIT + tl.program_id(2), last // SPLIT + 1, tl.num_programs(2)):
+    for index in range(first // SPLIT + lane, last // SPLIT + 1, lanes):
         split = _attend(
-            q, own, index, first, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW
+            q, own, index, last, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW
         )
-        places = (
-            (tl.program_id(1).to(tl.int64) * KV_HEADS * GROUP + heads) * max_splits + index - first // SPLIT
-        )
+        places = (row * KV_HEADS * GROUP + heads) * max_splits + index - first // SPLIT
         tl.store(sums + 2 * places, split[0], rows < GROUP)
         tl.store(sums + 2 * places + 1, split[1], rows < GROUP)
         tl.store(mixes + places[:, None] * DIMS + dims[None, :], split[2], (rows < GROUP)[:, None])
@@ -208,6 +252,7 @@ def decode_merge(
     sums: tl.tensor,
     mixes: tl.tensor,
     positions: tl.tensor,
+    counts: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     scale: float,
@@ -217,8 +262,12 @@ def decode_merge(
     HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     DIMS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_inputs(PDL)
     head, token = tl.program_id(0), (first_token + tl.program_id(1)).to(tl.int64)
+    if token >= tl.load(counts):
+        return
     dims = tl.arange(0, DIMS)[None, :]
     first = (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + head) * max_splits + tl.arange(0, 1)
     whole, last = _empty(1, DIMS), tl.load(positions + token)

@@ -4,65 +4,29 @@ Rows may be strided. Scratch comes from torch's allocator, which is safe inside 
 """
 
 import math
-import os
-from dataclasses import replace
-from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
-from seriatim.kernels.interface import (
-    Batch,
-    HeadNorm,
-    KVCache,
-    Linear,
-    Rope,
-    check_linear,
-    row_stride,
-)
-from seriatim.kernels.matrices import FourBit, Matrix, in_chunks
-from seriatim.kernels.triton import (
-    attention,
-    grouped,
-    linear,
-    rowwise,
-    tiles,
-)
+from seriatim.kernels.interface import Batch, HeadNorm, KVCache, Linear, Rope, row_stride
+from seriatim.kernels.triton import attention, rowwise, tiles, toolchain
 from seriatim.kernels.triton.expert_calls import ExpertCalls
-from seriatim.kernels.triton.launcher import cdiv
+from seriatim.kernels.triton.launcher import ROW_TILE_ELEMENTS, cdiv
+from seriatim.kernels.triton.matmul_calls import MatmulCalls
 from seriatim.kernels.triton.sampler_calls import SamplerCalls
-from seriatim.kernels.triton.tiles import LinearTile, power_of_two
+from seriatim.kernels.triton.tiles import power_of_two
 
-_ROW_TILE_ELEMENTS = 2048
 _ROPE_TOKENS = 8
 # Decode takes a batch in several rounds if the states of its splits would need more than this.
 SPLIT_SCRATCH_BYTES = 256 << 20
-# Triton's own switches, which hold Hopper and Blackwell to the matrix instruction that short tiles use.
-ONE_INSTRUCTION = ("DISABLE_MMA_V3", "DISABLE_MMA_V5")
 
 
-class TritonKernels(ExpertCalls, SamplerCalls):
-    def _launch_rowwise(self, kernel: Any, out: Tensor, columns: int, *arguments: Any) -> None:
-        rows = max(1, _ROW_TILE_ELEMENTS // columns)
-        grid = (cdiv(len(out), rows), cdiv(out.shape[1], columns))
-        warps = min(16, rows * columns // 512)
-        self.launch(kernel, grid, *arguments, row_stride(out), ROWS=rows, COLUMNS=columns, num_warps=warps)
+class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
+    """The back end for NVIDIA GPUs."""
 
     def identity(self) -> dict[str, str]:
-        switches = {name: os.environ[name] for name in ONE_INSTRUCTION if name in os.environ}
-        return {"device": f"cuda-sm_{self.chip.capability}", "triton": triton.__version__, **switches}
-
-    def pack_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        (columns, depth), bias = weight.shape, None if bias is None else bias.to(self.device, torch.float32)
-        if isinstance(weight, FourBit):
-            words, scales = grouped.pack(weight, self.device)
-            order = None if weight.order is None else weight.order.to(self.device)
-            return Linear(words, bias, columns, depth, scales, weight.group_size, order)
-        packed = self._scratch(weight.dtype, columns, depth)
-        for first, rows in in_chunks(weight):
-            packed[first : first + len(rows)].copy_(rows)
-        return Linear(packed, bias, columns, depth)
+        identity = {"device": f"cuda-sm_{self.chip.capability}", **toolchain.identity(self.chip.capability)}
+        return identity | self.tiles.identity()
 
     def new_cache(
         self, num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype
@@ -71,32 +35,9 @@ class TritonKernels(ExpertCalls, SamplerCalls):
         return KVCache(keys, values, num_kv_heads, head_dim, block_size)
 
     def embed(self, tokens: Tensor, table: Linear, first_id: int, out: Tensor) -> None:
-        columns = min(_ROW_TILE_ELEMENTS, power_of_two(out.shape[1]))
+        columns = min(ROW_TILE_ELEMENTS, power_of_two(out.shape[1]))
         arguments = (tokens, table.packed, out, *out.shape, first_id, table.out_features)
         self._launch_rowwise(rowwise.embed, out, columns, *arguments)
-
-    def linear(self, x: Tensor, weight: Linear, out: Tensor, tile: LinearTile | None = None) -> None:
-        """`tile` overrides the choice for this batch, which is how tiles are tested and timed."""
-        rows, columns, depth = len(x), weight.out_features, weight.in_features
-        check_linear(x, weight, out)
-        if weight.scales is not None:
-            if weight.order is not None:  # Once here is cheaper than in every tile of columns.
-                x, weight = torch.index_select(x, 1, weight.order), replace(weight, order=None)
-            tile = tile or tiles.grouped_tile(self.chip, power_of_two(rows), 1, 1, columns, x.element_size())
-            self._grouped(x, weight, None, None, out, tile)
-            return
-        tile = tile or tiles.linear_tile(self.chip, power_of_two(rows), columns, x.element_size())
-        self.launch(
-            linear.linear,
-            (cdiv(rows, tile.rows) * cdiv(columns, tile.columns),),
-            *(x, weight.packed, weight.bias, out, rows, columns, depth, row_stride(x), row_stride(out)),
-            ROWS=tile.rows,
-            COLUMNS=tile.columns,
-            UNROLL=tile.unroll,
-            RAGGED=depth % (tile.unroll * linear.K_TILE.value) != 0,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
 
     def add_rms_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor, gain: float = 1
@@ -106,7 +47,7 @@ class TritonKernels(ExpertCalls, SamplerCalls):
         self._launch_rowwise(rowwise.add_rms_norm, out, power_of_two(out.shape[1]), *arguments)
 
     def silu_and_mul(self, gate_up: Tensor, out: Tensor) -> None:
-        columns = min(_ROW_TILE_ELEMENTS, power_of_two(out.shape[1]))
+        columns = min(ROW_TILE_ELEMENTS, power_of_two(out.shape[1]))
         self._launch_rowwise(
             rowwise.silu_and_mul, out, columns, gate_up, out, *out.shape, row_stride(gate_up)
         )
@@ -151,9 +92,9 @@ class TritonKernels(ExpertCalls, SamplerCalls):
             "DIMS": max(16, power_of_two(cache.head_dim)),
         }
         scale *= math.log2(math.e)  # The kernels raise 2, not e.
-        if batch.num_decodes:
+        if batch.max_decodes:
             self._decode(queries, cache, batch, scale, sinks, out, shape)
-        if batch.num_decodes < len(queries):
+        if batch.max_prompts:
             self._prefill(queries, cache, batch, scale, sinks, out, shape)
 
     def _prefill(
@@ -166,14 +107,13 @@ class TritonKernels(ExpertCalls, SamplerCalls):
         out: Tensor,
         shape: dict[str, int],
     ) -> None:
-        tile = tiles.prefill_tile(self.chip, shape["DIMS"], queries.element_size())
-        sequences, skipped = len(batch.query_starts) - 1, batch.num_decodes
-        num_tiles = (len(queries) - skipped) * shape["GROUP"] // tile.rows + sequences - skipped
+        tile = self.tiles.for_prefill(shape["GROUP"], shape["DIMS"])
+        num_tiles = len(queries) * shape["GROUP"] // tile.rows + batch.max_prompts
         self.launch(
             attention.prefill,
             (num_tiles * cache.num_kv_heads,),
             *(queries, cache.keys, cache.values, batch.seats, batch.positions, batch.block_tables),
-            *(batch.query_starts, sinks, out, scale, skipped, sequences),
+            *(batch.query_starts, batch.counts, sinks, out, scale),
             *(row_stride(queries), row_stride(batch.block_tables), row_stride(out)),
             **shape,
             ROWS=tile.rows,
@@ -196,19 +136,17 @@ class TritonKernels(ExpertCalls, SamplerCalls):
         splits = cdiv(batch.block_tables.shape[1] * cache.block_size, attention.SPLIT.value)
         if shape["WINDOW"]:
             splits = min(splits, cdiv(shape["WINDOW"], attention.SPLIT.value) + 1)
-        at_once = min(batch.num_decodes, max(1, SPLIT_SCRATCH_BYTES // (heads * splits * dims * 4)))
+        at_once = min(batch.max_decodes, max(1, SPLIT_SCRATCH_BYTES // (heads * splits * dims * 4)))
         sums, mixes = (self._scratch(torch.float32, at_once, heads, splits, width) for width in (2, dims))
-        for first in range(0, batch.num_decodes, at_once):
-            count = min(at_once, batch.num_decodes - first)
+        for first in range(0, batch.max_decodes, at_once):
+            count = min(at_once, batch.max_decodes - first)
+            lanes = tiles.decode_lanes(self.chip, count * cache.num_kv_heads, splits)
             self.launch(
                 attention.decode_splits,
-                (
-                    cache.num_kv_heads,
-                    count,
-                    tiles.decode_lanes(self.chip, count * cache.num_kv_heads, splits),
-                ),
+                (cache.num_kv_heads, count * lanes),
                 *(queries, cache.keys, cache.values, batch.seats, batch.positions, batch.block_tables),
-                *(sums, mixes, scale, first, splits, row_stride(queries), row_stride(batch.block_tables)),
+                *(batch.counts, sums, mixes, scale, first, count, splits),
+                *(row_stride(queries), row_stride(batch.block_tables)),
                 **shape,
                 ROWS=tile.rows,
                 num_warps=tile.warps,
@@ -217,7 +155,18 @@ class TritonKernels(ExpertCalls, SamplerCalls):
             self.launch(
                 attention.decode_merge,
                 (heads, count),
-                *(sums, mixes, batch.positions, sinks, out, scale, first, splits, row_stride(out)),
+                *(
+                    sums,
+                    mixes,
+                    batch.positions,
+                    batch.counts,
+                    sinks,
+                    out,
+                    scale,
+                    first,
+                    splits,
+                    row_stride(out),
+                ),
                 HEAD_DIM=cache.head_dim,
                 WINDOW=shape["WINDOW"],
                 DIMS=dims,

@@ -1,99 +1,62 @@
-"""The interface's calls for a mixture of experts, as launches."""
+"""The interface's calls that route tokens to experts and mix their outputs, as launches."""
 
-import math
-from dataclasses import astuple
-
-import torch
 from torch import Tensor
 
 from seriatim.kernels.expert_tree import EXPERT_RANGES
-from seriatim.kernels.interface import (
-    Gate,
-    Linear,
-    Routing,
-    check_experts,
-    row_stride,
-)
-from seriatim.kernels.triton import (
-    grouped,
-    linear,
-    router,
-    tiles,
-)
+from seriatim.kernels.interface import Routing, row_stride
+from seriatim.kernels.triton import router
 from seriatim.kernels.triton.launcher import Launcher, cdiv
-from seriatim.kernels.triton.tiles import LinearTile, power_of_two
+from seriatim.kernels.triton.tiles import power_of_two
 
 _ROUTER_ELEMENTS = 512
+# Up to so many logits, one program both picks and groups.
+ONE_PROGRAM_LOGITS = 8192
 PAIR_TILE = 2048
 
 
 class ExpertCalls(Launcher):
-    def _grouped(
-        self,
-        x: Tensor,
-        weight: Linear,
-        routing: Routing | None,
-        gate: Gate | None,
-        out: Tensor,
-        tile: LinearTile,
-    ) -> None:
-        rows, held, depth = len(out), len(weight.packed) if routing else 1, weight.in_features
-        blocks = min(
-            rows, (rows + held * (tile.rows - 1)) // tile.rows
-        )  # Each expert may end on a short one.
-        paired = weight.scales is not None and weight.scales.dtype == torch.int16
-        self.launch(
-            grouped.grouped_linear,
-            (blocks * cdiv(weight.out_features, tile.columns),),
-            *(x, weight.packed, weight.scales, weight.order, weight.bias),
-            *((routing.starts, routing.pairs) if routing else (None, None)),
-            *(out, *map(float, astuple(gate or Gate())), rows, held, weight.out_features, depth),
-            *(row_stride(x), row_stride(out)),
-            REUSE=routing.ids.shape[1] if routing and gate else 1,
-            GATED=gate is not None,
-            GROUP=weight.group_size * (2 if paired else 1),
-            SPAN=math.gcd(weight.group_size, linear.K_TILE.value),
-            EXPERTS=power_of_two(held),
-            ROWS=tile.rows,
-            COLUMNS=tile.columns,
-            UNROLL=tile.unroll,
-            RAGGED=depth % (tile.unroll * linear.K_TILE.value) != 0,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
+    """Routing and the mix."""
 
     def route(self, logits: Tensor, normalize: bool, out: Routing) -> None:
-        (tokens, k), experts = out.ids.shape, power_of_two(out.num_experts)
+        tokens, k = out.ids.shape
+        experts = power_of_two(out.num_experts)
+        held = len(out.starts) - 1
+        picking = (logits, out.ids, out.weights, tokens, out.num_experts, row_stride(logits))
+        options = {"K": k, "NORMALIZE": normalize, "EXPERTS": experts}
         rows = max(1, _ROUTER_ELEMENTS // experts)
-        self.launch(
-            router.pick_experts,
-            (cdiv(tokens, rows),),
-            *(logits, out.ids, out.weights, tokens, out.num_experts, row_stride(logits)),
-            K=k,
-            NORMALIZE=normalize,
-            ROWS=rows,
-            EXPERTS=experts,
-            num_warps=4,
-        )
+        if power_of_two(tokens) * experts <= ONE_PROGRAM_LOGITS:
+            rows = max(rows, power_of_two(tokens))
+            grouping = (out.pairs, out.starts, out.first_expert, held)
+            warps = min(16, rows * experts // 128)
+            self.launch(
+                router.pick_and_group, (1,), *picking, *grouping, **options, ROWS=rows, num_warps=warps
+            )
+            return
+        self.launch(router.pick_experts, (cdiv(tokens, rows),), *picking, **options, ROWS=rows, num_warps=4)
         arguments = (out.ids, out.pairs, out.starts, tokens * k, out.first_expert)
-        self.launch(router.group_pairs, (len(out.starts) - 1,), *arguments, TILE=PAIR_TILE, num_warps=8)
-
-    def expert_linear(
-        self,
-        x: Tensor,
-        weight: Linear,
-        routing: Routing,
-        gate: Gate | None,
-        out: Tensor,
-        tile: LinearTile | None = None,
-    ) -> None:
-        check_experts(x, weight, routing, gate, out)
-        (tokens, k), sizes = routing.ids.shape, (routing.num_experts, weight.out_features, x.element_size())
-        tile = tile or tiles.grouped_tile(self.chip, power_of_two(tokens) * k, len(weight.packed), *sizes)
-        self._grouped(x, weight, routing, gate, out, tile)
+        self.launch(router.group_pairs, (held,), *arguments, TILE=PAIR_TILE, num_warps=8)
 
     def mix_experts(self, outputs: Tensor, routing: Routing, ranges: range, out: Tensor) -> None:
         self._mix(outputs, routing.ids, routing.weights, routing.num_experts, ranges, out)
+
+    def mix_and_norm(
+        self,
+        outputs: Tensor,
+        routing: Routing,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+        gain: float = 1,
+    ) -> None:
+        self._launch_rowwise(
+            router.mix_and_norm,
+            out,
+            power_of_two(out.shape[1]),
+            *(outputs, routing.ids, routing.weights, residual, weight, out, eps, float(gain)),
+            *(*out.shape, routing.num_experts, row_stride(outputs), row_stride(residual)),
+            K=routing.ids.shape[1],
+        )
 
     def add_subtrees(self, parts: Tensor, first_ranges: Tensor, out: Tensor) -> None:
         self._mix(parts.view(-1, out.shape[1]), first_ranges, None, 1, range(EXPERT_RANGES), out)

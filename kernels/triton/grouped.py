@@ -2,33 +2,16 @@
 
 A lone four-bit weight is one expert that has every row. The product is taken transposed, with the weights
 on the left: that is the operand which Hopper reads from registers, where codes are widened, and it lets a
-few rows use a tall tile. Each output is one chain of K tiles, as in a dense layer.
+few rows use a tall tile. Each output is one chain along the inputs, as in a dense layer.
 """
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from seriatim.kernels.matrices import CODES_PER_WORD, ZERO_POINT_MASK, FourBit
+from seriatim.kernels.triton.activation import clamped_of_pairs, silu_of_pairs
+from seriatim.kernels.triton.dependent_launch import wait_for_inputs
+from seriatim.kernels.triton.four_bit import PACKED_TILE, QUARTER, widen_int4, widen_mxfp4
 from seriatim.kernels.triton.linear import K_TILE
-
-_TILE_WORDS = tl.constexpr(K_TILE.value // CODES_PER_WORD)
-_ZERO_POINT = tl.constexpr(ZERO_POINT_MASK)
-
-
-def pack(weight: FourBit, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Codes as [K tiles, out, 8] words, so that a tile is one stretch of memory. Scales as [groups, out].
-
-    A K tile's two MXFP4 scales share an int16. After a load of single bytes, Triton would feed K to the older
-    matrix instruction in another order than to the newer.
-    """
-    scales = weight.scales
-    if scales.dtype == torch.uint8:
-        scales = torch.nn.functional.pad(scales, (0, scales.shape[1] % 2)).contiguous().view(torch.int16)
-    words = torch.nn.functional.pad(weight.words, (0, -weight.words.shape[1] % _TILE_WORDS.value))
-    tiled = words.view(len(words), -1, _TILE_WORDS.value).transpose(0, 1)
-    return tiled.contiguous().to(device), scales.T.contiguous().to(device)
 
 
 @triton.jit
@@ -47,47 +30,104 @@ def _find_block(
 
 
 @triton.jit
-def _widened(
-    words: tl.tensor,
-    scales: tl.tensor,
-    start: int,
+def _float_product(
+    sources: tl.tensor,
+    live_rows: tl.tensor,
+    weight: tl.tensor,
     columns: tl.tensor,
+    num_columns: int,
+    depth: int,
+    UNROLL: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:
+    """[columns, rows] sums, from [1, rows] pointers to the inputs."""
+    ks = tl.arange(0, K_TILE)
+    total = tl.zeros((columns.shape[0], live_rows.shape[0]), tl.float32)
+    for turn in range(0, depth, UNROLL * K_TILE):
+        for tile in tl.static_range(UNROLL):
+            inputs = turn + tile * K_TILE + ks
+            x_mask = live_rows[None, :]
+            weight_mask = (columns < num_columns)[:, None]
+            if RAGGED:
+                x_mask &= inputs[:, None] < depth
+                weight_mask &= inputs[None, :] < depth
+            values = tl.load(sources + inputs[:, None], x_mask, 0.0)
+            weights = tl.load(weight + columns[:, None] * depth + inputs[None, :], weight_mask, 0.0)
+            total = tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _awaited(total: tl.tensor) -> tl.tensor:
+    """The same values, by no instruction. To Triton it is a use, so their product cannot stay in flight."""
+    return tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _quarter_scales(
+    scales: tl.tensor,
+    live: tl.tensor,
+    start: int,
     num_columns: int,
     depth: int,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
-    """[columns, K_TILE] weights from input `start`, exact in float32.
-
-    Each stored scale covers GROUP inputs, and no group ends inside SPAN inputs.
-    """
-    live = (columns < num_columns)[:, None]
-    offsets = tl.arange(0, _TILE_WORDS)[None, :]
-    places = (start // K_TILE * num_columns + columns)[:, None] * _TILE_WORDS + offsets
-    packed = tl.load(words + places, live & (start + tl.zeros_like(offsets) < depth), 0)
-    codes = packed[:, :, None] << (28 - 4 * tl.arange(0, 8))[None, None, :]
-    codes = tl.reshape(codes, (columns.shape[0], K_TILE // SPAN, SPAN))  # Each is now at the top of its word.
-    firsts = start + tl.arange(0, K_TILE // SPAN)[None, :] * SPAN
-    scale = tl.load(scales + firsts // GROUP * num_columns + columns[:, None], live & (firsts < depth), 0)
-    if scales.dtype.element_ty == tl.int16:
-        # With its sign, exponent and mantissa at their places in a float32, a code is 2^-126 of its value.
-        values = ((codes >> 6) & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126
-        exponents = (scale.to(tl.int32) >> firsts // SPAN % 2 * 8) & 255
-        weights = values * (exponents << 23).to(tl.float32, bitcast=True)[:, :, None]
+    """The words of scales for the quarter from input `start`, from [columns, 1] pointers to the first."""
+    if SPAN >= QUARTER:
+        words = tl.load(scales + tl.minimum(start, depth - 1) // GROUP * num_columns, live, 0)
     else:
-        # As the last bits of 2^23, which spares a conversion.
-        values = ((codes >> 28) & 15 | 0x4B000000).to(tl.float32, bitcast=True)
-        scale = scale[:, :, None]
-        zero = (scale & _ZERO_POINT | 0x4B000000).to(tl.float32, bitcast=True)
-        weights = (values - zero) * (scale & (-1 - _ZERO_POINT)).to(tl.float32, bitcast=True)
-    return tl.reshape(weights, (columns.shape[0], K_TILE))
+        firsts = start + tl.arange(0, QUARTER // SPAN)[None, :] * SPAN
+        words = tl.load(scales + firsts // GROUP * num_columns, live & (firsts < depth), 0)
+        words = tl.broadcast_to(words[:, :, None], (scales.shape[0], QUARTER // SPAN, SPAN))
+        words = tl.reshape(words, (scales.shape[0], QUARTER))
+    return words
 
 
 @triton.jit
-def _gated(total: tl.tensor, gain: float, limit: float, shift: float) -> tl.tensor:
-    g, u = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
-    g, u = tl.where(g > limit, limit, g), tl.where(u > limit, limit, tl.where(u < -limit, -limit, u))
-    return g / (1.0 + tl.exp(-gain * g)) * (u + shift)
+def _four_bit_product(
+    sources: tl.tensor,
+    live_rows: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    order: tl.tensor,
+    columns: tl.tensor,
+    num_columns: int,
+    depth: int,
+    MXFP4: tl.constexpr,
+    PAIRED: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    RAGGED: tl.constexpr,
+    SYNCHRONOUS: tl.constexpr,
+) -> tl.tensor:
+    """The same. A word of scales covers GROUP inputs, and none ends inside SPAN inputs."""
+    ks = tl.arange(0, QUARTER)
+    live = (columns < num_columns)[:, None]
+    weight += columns[:, None] * QUARTER + ks[None, :]
+    scales += columns[:, None]
+    total = tl.zeros((columns.shape[0], live_rows.shape[0]), tl.float32)
+    for tile in range(tl.cdiv(depth, PACKED_TILE)):
+        codes = tl.load(weight + tile * num_columns * QUARTER, live, 0)
+        for quarter in tl.static_range(4):
+            start = tile * PACKED_TILE + quarter * QUARTER
+            inputs = start + ks
+            x_mask = live_rows[None, :]
+            if RAGGED:
+                x_mask &= inputs[:, None] < depth
+            if order is not None:
+                inputs = tl.load(order + inputs, inputs < depth, 0)
+            values = tl.load(sources + inputs[:, None], x_mask, 0.0)
+            if quarter * QUARTER % SPAN == 0:
+                words = _quarter_scales(scales, live, start, num_columns, depth, GROUP, SPAN)
+            if MXFP4:
+                weights = widen_mxfp4(codes, words, quarter, values.dtype, PAIRED)
+            else:
+                weights = widen_int4(codes, words, quarter, values.dtype, PAIRED)
+            total = tl.dot(weights, values, total, input_precision="ieee")
+            if SYNCHRONOUS:
+                total = _awaited(total)
+    return total
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -110,7 +150,9 @@ def grouped_linear(
     x_stride: int,
     out_stride: int,
     REUSE: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
+    MXFP4: tl.constexpr,
+    PAIRED: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -118,13 +160,22 @@ def grouped_linear(
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
     RAGGED: tl.constexpr,
+    SYNCHRONOUS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Pair p reads row p // REUSE of x. The grid has as many blocks of rows as any routing could need."""
+    """Pair p reads row p // REUSE of x. The grid has as many blocks of rows as any routing could need.
+
+    GATE is "clamped" for experts, "silu" for a dense MLP, or "" for none. SYNCHRONOUS finishes each product
+    before the next starts: on Hopper, ptxas before 13.3 may reuse the registers of one that is in flight.
+    """
+    wait_for_inputs(PDL)
     column_tiles = tl.cdiv(num_columns, COLUMNS)
-    block, first_column = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * COLUMNS
-    columns, ks = first_column + tl.arange(0, COLUMNS), tl.arange(0, K_TILE)
+    block = tl.program_id(0) // column_tiles
+    first_column = tl.program_id(0) % column_tiles * COLUMNS
+    columns = first_column + tl.arange(0, COLUMNS)
     if starts is None:
-        expert, rows = tl.zeros((), tl.int64), (block * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+        expert = tl.zeros((), tl.int64)
+        rows = (block * ROWS + tl.arange(0, ROWS)).to(tl.int64)
         live_rows = rows < num_rows
     else:
         expert, first, end = _find_block(starts, block, num_experts, ROWS, EXPERTS)
@@ -133,37 +184,28 @@ def grouped_linear(
         live_rows = first + tl.arange(0, ROWS) < end
         rows = tl.load(pairs + first + tl.arange(0, ROWS), live_rows, 0).to(tl.int64)
 
+    sources = x + (rows // REUSE * x_stride)[None, :]
     if scales is None:
         weight += expert * num_columns * depth
+        total = _float_product(sources, live_rows, weight, columns, num_columns, depth, UNROLL, RAGGED)
     else:
-        weight += expert * num_columns * tl.cdiv(depth, K_TILE) * _TILE_WORDS
+        weight += expert * num_columns * tl.cdiv(depth, PACKED_TILE) * QUARTER
         scales += expert * num_columns * tl.cdiv(depth, GROUP)
-    sources = x + (rows // REUSE * x_stride)[None, :]
-    total = tl.zeros((COLUMNS, ROWS), tl.float32)
-    for turn in range(0, depth, UNROLL * K_TILE):
-        for tile in tl.static_range(UNROLL):
-            start = turn + tile * K_TILE
-            x_mask, weight_mask, inputs = live_rows[None, :], (columns < num_columns)[:, None], start + ks
-            if RAGGED:
-                x_mask &= start + ks[:, None] < depth
-                weight_mask &= start + ks[None, :] < depth
-            if order is not None:
-                inputs = tl.load(order + expert * depth + inputs, inputs < depth, 0)
-            values = tl.load(sources + inputs[:, None], x_mask, 0.0)
-            if scales is None:
-                weights = tl.load(weight + columns[:, None] * depth + start + ks[None, :], weight_mask, 0.0)
-            else:
-                weights = _widened(weight, scales, start, columns, num_columns, depth, GROUP, SPAN)
-            total = tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
+        if order is not None:
+            order += expert * depth
+        total = _four_bit_product(
+            sources, live_rows, weight, scales, order, columns, num_columns, depth,
+            MXFP4, PAIRED, GROUP, SPAN, RAGGED, SYNCHRONOUS,
+        )  # fmt: skip
 
     if bias is not None:
         total += tl.load(bias + expert * num_columns + columns, columns < num_columns, 0.0)[:, None]
-    targets = out + rows[:, None] * out_stride
-    if GATED:
-        halves = (first_column // 2 + tl.arange(0, COLUMNS // 2))[None, :]
-        live = live_rows[:, None] & (halves < num_columns // 2)
-        tl.store(targets + halves, _gated(tl.trans(total), gain, limit, shift), live)
-    else:
-        tl.store(
-            targets + columns[None, :], tl.trans(total), live_rows[:, None] & (columns < num_columns)[None, :]
-        )
+    result = tl.trans(total)
+    if GATE == "silu":
+        result = silu_of_pairs(result, x.dtype.element_ty)
+    elif GATE == "clamped":
+        result = clamped_of_pairs(result, gain, limit, shift)
+    SHRINK: tl.constexpr = COLUMNS // result.shape[1]
+    outputs = (first_column // SHRINK + tl.arange(0, result.shape[1]))[None, :]
+    live = live_rows[:, None] & (outputs < num_columns // SHRINK)
+    tl.store(out + rows[:, None] * out_stride + outputs, result, live)

@@ -3,11 +3,13 @@
 import triton
 import triton.language as tl
 
+from seriatim.kernels.triton.activation import silu_mul
+from seriatim.kernels.triton.dependent_launch import wait_for_inputs
 from seriatim.kernels.triton.sums import sum_by_pairs
 
 
 @triton.jit
-def _own_tile(num_rows: int, width: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def own_tile(num_rows: int, width: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """This program's [ROWS, 1] rows and [1, COLUMNS] columns, and which pairs of them exist."""
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
@@ -31,11 +33,37 @@ def embed(
     out_stride: int,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    rows, columns, live = _own_tile(num_rows, width, ROWS, COLUMNS)
+    wait_for_inputs(PDL)
+    rows, columns, live = own_tile(num_rows, width, ROWS, COLUMNS)
     ids = tl.load(tokens + rows, rows < num_rows, 0).to(tl.int64) - first_id
     vectors = tl.load(table + ids * width + columns, live & (ids >= 0) & (ids < num_ids), 0.0)
     tl.store(out + rows * out_stride + columns, vectors.to(tl.float32), live)
+
+
+@triton.jit
+def add_and_normalize(
+    residuals: tl.tensor,
+    added: tl.tensor,
+    weight: tl.tensor,
+    outs: tl.tensor,
+    live: tl.tensor,
+    width: int,
+    eps: float,
+    gain: float,
+) -> None:
+    """`residuals` and `outs` point to whole rows. `added` has their values, or is None."""
+    columns = tl.arange(0, live.shape[1])[None, :]
+    gains = tl.load(weight + columns, columns < width, 0.0)
+    x = tl.load(residuals, live, 0.0)
+    if added is not None:
+        x += added.to(tl.float32) * gain
+    normed = x * _inverse_rms(x * x, width, eps) * gains
+    if added is not None:
+        tl.debug_barrier()  # Several threads may have loaded an element that one of them stores.
+        tl.store(residuals, x, live)
+    tl.store(outs, normed, live)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -53,18 +81,14 @@ def add_rms_norm(
     out_stride: int,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """COLUMNS covers the whole width."""
-    rows, columns, live = _own_tile(num_rows, width, ROWS, COLUMNS)
-    gains = tl.load(weight + columns, columns < width, 0.0)
-    x = tl.load(residual + rows * residual_stride + columns, live, 0.0)
-    if delta is not None:
-        x += tl.load(delta + rows * delta_stride + columns, live, 0.0).to(tl.float32) * gain
-    normed = x * _inverse_rms(x * x, width, eps) * gains
-    if delta is not None:
-        tl.debug_barrier()  # Several threads may have loaded an element that one of them stores.
-        tl.store(residual + rows * residual_stride + columns, x, live)
-    tl.store(out + rows * out_stride + columns, normed, live)
+    wait_for_inputs(PDL)
+    rows, columns, live = own_tile(num_rows, width, ROWS, COLUMNS)
+    added = None if delta is None else tl.load(delta + rows * delta_stride + columns, live, 0.0)
+    residuals = residual + rows * residual_stride + columns
+    add_and_normalize(residuals, added, weight, out + rows * out_stride + columns, live, width, eps, gain)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -77,11 +101,13 @@ def silu_and_mul(
     out_stride: int,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    rows, columns, live = _own_tile(num_rows, width, ROWS, COLUMNS)
-    gate = tl.load(gate_up + rows * in_stride + columns, live, 0.0).to(tl.float32)
-    up = tl.load(gate_up + rows * in_stride + width + columns, live, 0.0).to(tl.float32)
-    tl.store(out + rows * out_stride + columns, gate / (1.0 + tl.exp(-gate)) * up, live)
+    wait_for_inputs(PDL)
+    rows, columns, live = own_tile(num_rows, width, ROWS, COLUMNS)
+    gate = tl.load(gate_up + rows * in_stride + columns, live, 0.0)
+    up = tl.load(gate_up + rows * in_stride + width + columns, live, 0.0)
+    tl.store(out + rows * out_stride + columns, silu_mul(gate, up), live)
 
 
 @triton.jit
@@ -134,8 +160,10 @@ def rope_and_cache(
     TOKENS: tl.constexpr,
     GROUP_TILE: tl.constexpr,
     HALF_TILE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program takes TOKENS tokens of one KV head, and the query heads that share it."""
+    wait_for_inputs(PDL)
     first, kv_head, dims = tl.program_id(0) * TOKENS, tl.program_id(1), tl.arange(0, HALF_TILE)[None, :]
 
     pairs = tl.arange(0, TOKENS * GROUP_TILE)[:, None]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from seriatim.kernels.triton.attention import KV_TILE
+from seriatim.kernels.triton.four_bit import PACKED_TILE
 from seriatim.kernels.triton.linear import K_TILE
 
 
@@ -13,101 +14,113 @@ def power_of_two(at_least: int) -> int:
 
 @dataclass(frozen=True)
 class Chip:
+    """What the kernels need to know of a GPU."""
+
     capability: int  # 90 for sm_90.
     multiprocessors: int
     shared_bytes: int  # The most that one program may use.
+    driver: int = 13000  # The newest CUDA that its driver supports, here 13.0.
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= 90
+
+    @property
+    def has_pdl(self) -> bool:
+        return self.capability >= 90 and self.driver >= 12030  # An older driver cannot put it in a graph.
 
 
 @dataclass(frozen=True)
 class LinearTile:
+    """One program's share of a matmul, and how it is compiled."""
+
     rows: int
     columns: int
     warps: int
     stages: int
     unroll: int = 1  # K tiles in a stage.
+    persistent: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}{' persistent' if self.persistent else ''}"
 
 
 @dataclass(frozen=True)
 class AttentionTile:
+    """One program's query rows, and how it is compiled."""
+
     rows: int
     warps: int
     stages: int
 
 
-# Largest first, each with the programs that it must give a multiprocessor to be chosen. Wide tiles read the
-# least. Narrow ones spread a few rows' weights over the whole GPU, with long stages to keep loads in flight.
-LINEAR_TILES = {
-    LinearTile(128, 256, warps=8, stages=4): 0.7,
-    LinearTile(128, 128, warps=8, stages=4): 0.7,
-    LinearTile(128, 64, warps=4, stages=4): 0.7,
-    LinearTile(64, 128, warps=4, stages=4): 1.4,
-    LinearTile(64, 64, warps=4, stages=4, unroll=2): 0.7,
-    LinearTile(64, 32, warps=4, stages=4, unroll=2): 0.7,
-    LinearTile(32, 64, warps=4, stages=4, unroll=2): 1.4,
-    LinearTile(32, 32, warps=4, stages=4, unroll=4): 0.7,
-    LinearTile(16, 64, warps=4, stages=4, unroll=2): 1.9,
-    LinearTile(16, 32, warps=4, stages=5, unroll=4): 0.7,
-    LinearTile(16, 16, warps=2, stages=5, unroll=4): 0.0,
+# Each matmul's tiles, largest first. Until they have been timed, the first is taken that gives a multiprocessor
+# as many programs as it lists. Wide tiles read the least. Narrow ones spread a few rows' weights over the whole
+# GPU, with long stages to keep loads in flight. The last is the one that the others must agree with.
+TILES = {
+    "linear": {
+        LinearTile(128, 256, warps=8, stages=4, persistent=True): 1.4,
+        LinearTile(128, 256, warps=8, stages=4): 0.7,
+        LinearTile(128, 128, warps=8, stages=5, persistent=True): 1.4,
+        LinearTile(128, 128, warps=8, stages=4): 0.7,
+        LinearTile(128, 64, warps=4, stages=4): 0.7,
+        LinearTile(64, 128, warps=4, stages=4): 1.4,
+        LinearTile(64, 64, warps=4, stages=4, unroll=2): 0.7,
+        LinearTile(64, 32, warps=4, stages=4, unroll=2): 0.7,
+        LinearTile(32, 64, warps=4, stages=4, unroll=2): 1.4,
+        LinearTile(32, 32, warps=4, stages=4, unroll=4): 0.7,
+        LinearTile(16, 64, warps=4, stages=4, unroll=2): 1.9,
+        LinearTile(16, 32, warps=4, stages=5, unroll=4): 0.7,
+        LinearTile(16, 16, warps=2, stages=5, unroll=4): 0.0,
+    },
+    # In these two, a tile's columns are the product's tall side.
+    "experts": {
+        LinearTile(128, 128, warps=8, stages=3): 0.7,
+        LinearTile(64, 128, warps=8, stages=4): 0.7,
+        LinearTile(64, 64, warps=4, stages=4): 0.7,
+        LinearTile(32, 128, warps=8, stages=4): 1.4,
+        LinearTile(32, 64, warps=4, stages=4, unroll=2): 0.7,
+        LinearTile(16, 128, warps=8, stages=4): 2.8,
+        LinearTile(16, 64, warps=4, stages=4, unroll=2): 0.7,
+        LinearTile(16, 32, warps=2, stages=4, unroll=2): 0.0,
+    },
+    "four-bit": {
+        LinearTile(128, 128, warps=8, stages=4): 0.7,
+        LinearTile(64, 128, warps=8, stages=4): 0.7,
+        LinearTile(64, 64, warps=4, stages=4): 0.7,
+        LinearTile(32, 128, warps=8, stages=4): 1.4,
+        LinearTile(32, 64, warps=4, stages=5): 0.7,
+        LinearTile(16, 128, warps=8, stages=5): 2.8,
+        LinearTile(16, 64, warps=4, stages=7): 0.7,
+        LinearTile(16, 32, warps=2, stages=8): 0.0,
+    },
 }
-_FLOAT32_TILE = LinearTile(32, 32, warps=4, stages=2)  # Tensor cores would round float32 inputs.
+FLOAT32_TILE = LinearTile(32, 32, warps=4, stages=2)  # Tensor cores would round float32 inputs.
 _EPILOGUE_BYTES = 1024
 
 
-def fitted(tile: LinearTile, chip: Chip) -> LinearTile | None:
+def stage_bytes(kernel: str, tile: LinearTile) -> int:
+    if kernel == "four-bit":
+        return int(PACKED_TILE.value * (4 * tile.rows + tile.columns) // 2 + 16 * tile.columns)
+    return int((tile.rows + tile.columns) * tile.unroll * K_TILE.value * 2)
+
+
+def fitted(kernel: str, tile: LinearTile, chip: Chip) -> LinearTile | None:
     """The tile with as many of its stages as shared memory holds, unless that is too few to hide a load."""
-    stage_bytes = (tile.rows + tile.columns) * tile.unroll * K_TILE.value * 2
-    stages = min(tile.stages, (chip.shared_bytes - _EPILOGUE_BYTES) // stage_bytes)
+    if tile.persistent and not chip.has_tma:
+        return None
+    room = chip.shared_bytes - _EPILOGUE_BYTES
+    if tile.persistent:  # The stages are in use while a tile is stored, so that takes memory of its own.
+        room -= tile.rows * tile.columns * (1 if chip.capability == 90 else 2)
+    stages = min(tile.stages, room // stage_bytes(kernel, tile))
     return replace(tile, stages=stages) if stages >= 3 else None
 
 
-def _first_that_suits(
-    table: dict[LinearTile, float], chip: Chip, rows: int, columns: int, matrices: int = 1
-) -> LinearTile:
-    for listed, fill in table.items():
-        programs = matrices * -(-rows // listed.rows) * -(-columns // listed.columns)
-        suits = listed.rows <= max(rows, 16) and programs >= fill * chip.multiprocessors
-        if suits and (tile := fitted(listed, chip)):
-            return tile
-    raise ValueError(f"no linear tile fits {chip}")
-
-
-@cache
-def linear_tile(chip: Chip, row_bucket: int, columns: int, element_bytes: int) -> LinearTile:
-    """`row_bucket` is a power of two, so a pass at each of those meets every tile that serving will."""
-    if element_bytes == 4:
-        return _FLOAT32_TILE
-    return _first_that_suits(LINEAR_TILES, chip, row_bucket, columns)
-
-
-# For experts and four-bit weights, in the same form. A tile's columns are the product's tall side.
-GROUPED_TILES = {
-    LinearTile(128, 128, warps=8, stages=3): 0.7,
-    LinearTile(64, 128, warps=8, stages=4): 0.7,
-    LinearTile(64, 64, warps=4, stages=4): 0.7,
-    LinearTile(32, 128, warps=8, stages=4): 1.4,
-    LinearTile(32, 64, warps=4, stages=4, unroll=2): 0.7,
-    LinearTile(16, 128, warps=8, stages=4): 2.8,
-    LinearTile(16, 64, warps=4, stages=4, unroll=2): 0.7,
-    LinearTile(16, 32, warps=2, stages=4, unroll=2): 0.0,
-}
-
-
-@cache
-def grouped_tile(
-    chip: Chip, num_pairs: int, held: int, num_experts: int, columns: int, element_bytes: int
-) -> LinearTile:
-    """For `held` of `num_experts` experts, with the pairs of a power of two of tokens spread evenly."""
-    if element_bytes == 4:
-        return _FLOAT32_TILE
-    rows, busy = -(-num_pairs // num_experts), min(held, -(-num_pairs * held // num_experts))
-    return _first_that_suits(GROUPED_TILES, chip, rows, columns, busy)
-
-
 def _attention_tile(chip: Chip, rows: int, warps: int, dims: int, element_bytes: int) -> AttentionTile:
-    query_bytes, stage_bytes = rows * dims * element_bytes, 2 * int(KV_TILE.value) * dims * element_bytes
+    query_bytes = rows * dims * element_bytes
+    tile_bytes = 2 * int(KV_TILE.value) * dims * element_bytes
     room = chip.shared_bytes - _EPILOGUE_BYTES - query_bytes - rows * int(KV_TILE.value) * element_bytes
-    # Loads go through the block table, so Triton spends two stages on each tile that it fetches ahead.
-    return AttentionTile(rows, warps, 5 if room >= 3 * stage_bytes else 3 if room >= stage_bytes else 1)
+    return AttentionTile(rows, warps, 3 if room >= 3 * tile_bytes else 2 if room >= tile_bytes else 1)
 
 
 @cache

@@ -1,9 +1,8 @@
-from itertools import accumulate
-
 import pytest
 import torch
 
-from seriatim.kernels.interface import Batch, HeadNorm, Rope
+from seriatim.kernels.interface import HeadNorm, Rope
+from tests.support.batches import batch_of
 from tests.support.bits import assert_same_bits, poisoned
 from tests.support.rope import check_rope_rows
 
@@ -32,7 +31,7 @@ class Problem:
             counts = [len(part) for part in parts]
             seats = torch.arange(len(LENGTHS)).repeat_interleave(torch.tensor(counts))
             positions = torch.cat([torch.arange(start, start + count) for count in counts])
-            batch = Batch(seats.int(), positions.int(), torch.tensor([0, *accumulate(counts)]).int(), tables)
+            batch = batch_of(seats, positions, counts, tables)
             queries, out = poisoned(2, sum(counts), self.heads * self.head_dim)
             if self.window:  # Blocks that the window has left may hold anything.
                 tables[:, : max(0, start - self.window + 1) // block_size] = tables.numel()

@@ -24,17 +24,19 @@ def kernels(request):
 @pytest.mark.parametrize(
     ("count", "k", "held"), [(32, 8, None), (128, 4, range(96, 104)), (5, 5, None), (19, 1, range(3, 7))]
 )
-@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize(("normalize", "in_one_program"), [(True, 8192), (True, 0), (False, 8192)])
 def test_routing_agrees_with_the_reference_and_ties_go_to_the_lower_id(
-    kernels, reference, monkeypatch, count, k, held, normalize
+    kernels, reference, monkeypatch, count, k, held, normalize, in_one_program
 ):
     monkeypatch.setattr(expert_calls, "PAIR_TILE", 64)
+    monkeypatch.setattr(expert_calls, "ONE_PROGRAM_LOGITS", in_one_program)
     logits = torch.cat([3 * torch.randn(9, count), torch.randint(-1, 2, (9, count)), torch.zeros(1, count)])
     ours, expected = (route(each, logits, k, normalize, held) for each in (kernels, reference))
     assert ours.ids[-1].tolist() == list(range(k))
     for name in ("ids", "pairs", "starts"):
         assert getattr(ours, name).tolist() == getattr(expected, name).tolist()
     torch.testing.assert_close(ours.weights, expected.weights, atol=1e-6, rtol=0)
+    monkeypatch.undo()
     assert_same_bits(route(kernels, logits[7:8], k, normalize).weights, ours.weights[7:8])
 
 
@@ -74,7 +76,9 @@ def test_threads_and_odd_widths_move_no_bit_on_the_cpu(reference, kind):
 @pytest.mark.parametrize("kind", [torch.bfloat16, "mxfp4"], ids=str)
 def test_every_triton_tile_gives_the_same_bits(reference, kind):
     layer, kernels = Layer(kind, 19, count=3, k=2, dtype=torch.bfloat16), interpreter.kernels(torch.bfloat16)
-    first, *others = (layer.run(kernels, tile=tile) for tile in tiles.GROUPED_TILES)
+    first, *others = (
+        layer.run(kernels, tile=tile) for tile in tiles.TILES["four-bit" if kind == "mxfp4" else "experts"]
+    )
     torch.testing.assert_close(first, layer.run(reference), atol=0.02, rtol=0)
     for other in others:
         assert_same_bits(other, first)
@@ -96,6 +100,20 @@ def test_the_mix_adds_in_the_fixed_tree_at_any_number_of_ranks(kernels, referenc
             kernels.mix_experts(outputs, routing, tree, part)
         kernels.add_subtrees(parts, torch.tensor([*(tree.start for tree in owned), -1]).int(), out)
         assert_same_bits(out, expected)
+
+
+@pytest.mark.parametrize("width", [40, 2100])
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+def test_a_fused_mix_and_norm_has_the_bits_of_the_two_kernels(reference, backend, width):
+    kernels = CpuKernels(2) if backend == "cpu" else interpreter.kernels(torch.bfloat16)
+    routing, outputs = route(reference, torch.randn(3, 12), 4), torch.randn(12, width)
+    gains, residuals = torch.randn(width), torch.randn(3, width).repeat(2, 1, 1)
+    mixed, expected, ours = poisoned(3, 3, width, dtype=kernels.activation_dtype)
+    kernels.mix_experts(outputs, routing, ALL_RANGES, mixed)
+    kernels.add_rms_norm(residuals[0], mixed, gains, 1e-5, expected, 0.3)
+    kernels.mix_and_norm(outputs, routing, residuals[1], gains, 1e-5, ours, 0.3)
+    assert_same_bits(ours, expected)
+    assert_same_bits(residuals[1], residuals[0])
 
 
 def test_ranks_that_hold_half_of_the_experts_add_up_to_the_whole(kernels):

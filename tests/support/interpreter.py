@@ -2,26 +2,30 @@
 
 Its bfloat16 is wrong, its dot sums in an order that moves with the tile, and it follows any pointer. Here
 bfloat16 rounds to even, a dot is a chain of 16-deep steps, and an access outside the arguments is an error.
-It proves indexing and logic. A real GPU's bits are for benchmarks/gpu.py to show.
+Inline PTX is run too. It proves indexing and logic. A real GPU's bits are for `seriatim check-gpu` to show.
 """
 
 import functools
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from seriatim.kernels.triton.backend import TritonKernels
 from seriatim.kernels.triton.tiles import Chip
+from tests.support import ptx
 
 # Few multiprocessors, so that small problems get wide tiles and share lanes as large ones do on a GPU.
 CHIP = Chip(90, 2, 227 << 10)
 LOCK = threading.RLock()  # The interpreter's state is global.
 _Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 _extents, _patched = [], set()
+MAPPED = []  # The extents of memory that ranks share, which kernels reach by address.
 
 
 def kernels(dtype):
@@ -60,18 +64,49 @@ def _dot(old, builder, a, b, total, *precision):
     return _Handle(result, tl.float32)
 
 
+def _check_addresses(addresses):
+    if not np.size(addresses):
+        return
+    low, high = int(np.min(addresses)), int(np.max(addresses))
+    if any(start <= low and high < end for start, end in _extents):
+        return
+    if not np.any([(start <= addresses) & (addresses < end) for start, end in MAPPED], axis=0).all():
+        raise IndexError("a kernel reached outside its arguments")
+
+
 def _check_bounds(pointers, mask):
-    addresses = np.broadcast_to(pointers.data, mask.data.shape)[mask.data.astype(bool)]
-    if addresses.size:
-        low, high = int(addresses.min()), int(addresses.max())
-        if not any(start <= low and high < end for start, end in _extents):
-            raise IndexError("a kernel reached outside its arguments")
+    _check_addresses(np.broadcast_to(pointers.data, mask.data.shape)[mask.data.astype(bool)])
+
+
+def _let_other_ranks_run():
+    builder = interpreter.interpreter_builder
+    kept = builder.grid_idx, builder.grid_dim, list(_extents)
+    LOCK.release()
+    time.sleep(0.001)
+    LOCK.acquire()
+    builder.grid_idx, builder.grid_dim, _extents[:] = kept
+
+
+def _inline_asm(asm, constraints, args, dtype, is_pure, pack, **options):
+    """Elements fill 32-bit registers, `pack` at a time."""
+    asm, pack = (getattr(each, "value", each) for each in (asm, pack))
+    if not asm:
+        return args[0]
+    arrays = np.broadcast_arrays(*(argument.handle.data for argument in args))
+    inputs = [np.array(each).reshape(-1).view(f"u{each.itemsize * pack}") for each in arrays]
+    result = ptx.run(asm, inputs, _check_addresses, _let_other_ranks_run)
+    data = result.view(f"i{4 // pack}").reshape(arrays[0].shape)
+    return tl.tensor(_Handle(data, dtype), tl.block_type(dtype, list(data.shape)))
+
+
+tl.inline_asm_elementwise = _inline_asm
+tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda: None  # Kernels never overlap here.
 
 
 @_replace(_Builder, "create_masked_load")
-def _load(old, builder, pointers, mask, *rest):
+def _load(old, builder, pointers, mask, *rest, **options):
     _check_bounds(pointers, mask)
-    return old(builder, pointers, mask, *rest)
+    return old(builder, pointers, mask, *rest, **options)
 
 
 @_replace(_Builder, "create_masked_store")
@@ -94,7 +129,8 @@ def _extent(tensor):
 @_replace(interpreter.GridExecutor, "__call__")
 def _launch(old, executor, *arguments, **options):
     with LOCK, np.errstate(all="ignore"):
-        _extents[:] = [_extent(argument) for argument in arguments if isinstance(argument, torch.Tensor)]
+        tensors = (each.base if isinstance(each, TensorDescriptor) else each for each in arguments)
+        _extents[:] = [_extent(each) for each in tensors if isinstance(each, torch.Tensor)]
         return old(executor, *arguments, **options)
 
 

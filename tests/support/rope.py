@@ -2,7 +2,8 @@
 
 import torch
 
-from seriatim.kernels.interface import Batch, Rope
+from seriatim.kernels.interface import Rope
+from tests.support.batches import batch_of
 from tests.support.bits import assert_same_bits
 
 
@@ -10,7 +11,7 @@ def check_rope_rows(kernels, reference):
     """Rows into a table do what the table would, put in that order. Keys still go to their own positions."""
     count, qkv, angles = 20, torch.randn(20, 4 * 16), 7 * torch.rand(30, 8)
     rows, positions = torch.randint(30, (count,)).int(), torch.arange(count).int()
-    batch = Batch(0 * positions, positions, torch.tensor([0, count]).int(), torch.tensor([[1, 0]]).int())
+    batch = batch_of(0 * positions, positions, [count], torch.tensor([[1, 0]]).int())
 
     def attend(kernels, rope):
         cache, (queries, out) = kernels.new_cache(2, 16, 1, 16, torch.float32), torch.empty(2, count, 32)

@@ -19,8 +19,11 @@ class Columns:
     outgoing: Tensor
     incoming: Tensor
     copies: Sequence[tuple[Tensor, Tensor]]
+    is_even: bool = False  # There are several ranks, and each has as many columns.
 
     def gather(self, communicator: Communicator) -> Tensor:
+        if self.is_even and communicator.gather_columns(self.own, self.whole):
+            return self.whole
         if self.copies:
             communicator.all_gather(self.outgoing, self.incoming)
             for target, source in self.copies:
@@ -60,4 +63,6 @@ class ColumnBuffer:
                 (whole[:, part.start : part.stop], shard(message, part))
                 for part, message in zip(self._split, incoming, strict=True)
             ]
-        return Columns(shard(outgoing, self._split[self._rank]), whole, outgoing, incoming, copies)
+        return Columns(
+            shard(outgoing, self._split[self._rank]), whole, outgoing, incoming, copies, self._even
+        )

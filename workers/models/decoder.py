@@ -1,6 +1,6 @@
 """The forward pass that every family shares."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from seriatim.workers.models.activations import ColumnBuffer
 from seriatim.workers.models.experts import ExpertBlock
 from seriatim.workers.models.mlp import MlpBlock, project
 from seriatim.workers.models.parameters import Experts, Mlp, Parameters
+from seriatim.workers.models.residual import FeedForward, ResidualStream
 from seriatim.workers.models.rope import MultimodalRope, make_rope
 from seriatim.workers.sharding import Sharding, Split, scaled
 
@@ -81,9 +82,7 @@ class Decoder:
             self._blocks[Experts] = ExpertBlock(spec.experts, sharding, rank, tokens, kernels)
         # Torch moves data between ranks, and between projections that could not be fused.
         self._only_calls_kernels = num_ranks == 1 and parameters.are_fused
-        self._known_passes: dict[
-            tuple[int, int, int], list[Work]
-        ] = {}  # By shape, least recently used first.
+        self._known_passes: dict[tuple[int, ...], list[Work]] = {}  # By shape, least recently used first.
         self.num_layers_run = 0  # Another thread reads it, to see that a long pass is advancing.
         self._picked = buffer(spec.hidden_size, config.max_logit_rows)
         self._logits = ColumnBuffer(
@@ -110,7 +109,7 @@ class Decoder:
         if self._mrope and images.rope_positions is not None:
             rope = self._mrope.at(images.rope_positions)
 
-        shape = len(tokens), len(batches[0].query_starts), batches[0].num_decodes
+        shape = len(tokens), len(batches[0].query_starts), batches[0].max_decodes, batches[0].max_prompts
         if (layers := self._known_passes.pop(shape, None)) is None:
             layers = self._layers(len(tokens), batches, caches, rope, ranks)
         if self._only_calls_kernels:
@@ -128,12 +127,12 @@ class Decoder:
     def _layers(
         self, count: int, batches: Sequence[Batch], caches: Sequence[KVCache], rope: Rope, ranks: Communicator
     ) -> list[Work]:
-        kernels, eps, gain = self._kernels, self._eps, self._gain
-        residual, x = self._residual[:count], self._normed[:count]
+        kernels, x = self._kernels, self._normed[:count]
+        stream = ResidualStream(kernels, self._residual[:count], x, self._eps, self._gain)
         qkv, queries = self._qkv[:count], self._queries[:count]
         attended, delta = self._attended.rows(count), self._delta.rows(count)
-        feed_forward: dict[type, Callable[[Any], Tensor]] = {
-            kind: block.for_pass(x, delta, ranks) for kind, block in self._blocks.items()
+        feed_forward: dict[type, FeedForward[Any]] = {
+            kind: block.for_pass(stream, delta, ranks) for kind, block in self._blocks.items()
         }
         layers = self._parameters.layers
         norms = [*(layer.attention_norm for layer in layers), self._last_norm]
@@ -142,15 +141,14 @@ class Decoder:
             layer, (window, table, shared) = layers[index], self._places[index]
             batch, cache = batches[table], caches[shared]
             if index == 0:
-                kernels.add_rms_norm(residual, None, norms[0], eps, x, gain)
+                stream.add(None, norms[0])
             project(kernels, x, layer.qkv, qkv)
             kernels.rope_and_cache(qkv, layer.head_norm, rope, batch, cache, queries)
             kernels.attention(queries, cache, batch, self._scale, attended.own, window, layer.sinks)
             kernels.linear(attended.gather(ranks), layer.output, delta.own)
 
-            kernels.add_rms_norm(residual, delta.gather(ranks), layer.mlp_norm, eps, x, gain)
-            output = feed_forward[type(layer.mlp)](layer.mlp)
-            kernels.add_rms_norm(residual, output, norms[index + 1], eps, x, gain)
+            stream.add(delta.gather(ranks), layer.mlp_norm)
+            feed_forward[type(layer.mlp)](layer.mlp, norms[index + 1])
 
         works: list[Work] = [partial(run, index) for index in range(len(layers))]
         return list(map(kernels.repeatable, works)) if self._only_calls_kernels else works

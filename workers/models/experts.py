@@ -1,7 +1,5 @@
 """A mixture of experts. Every rank has every token and routes it, so no token is ever sent anywhere."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -10,6 +8,7 @@ from seriatim.kernels.interface import Gate, Kernels, Routing
 from seriatim.workers.collectives import Communicator
 from seriatim.workers.models.activations import ColumnBuffer, Columns
 from seriatim.workers.models.parameters import Experts
+from seriatim.workers.models.residual import FeedForward, ResidualStream
 from seriatim.workers.models.spec import ExpertSpec
 from seriatim.workers.sharding import Sharding
 
@@ -76,21 +75,24 @@ class ExpertBlock:
             split, place = (share.intermediate,), 0
         self._activated = ColumnBuffer(split, place, max_rows * k, kernels.activation_dtype, kernels.device)
 
-    def for_pass(self, x: Tensor, delta: Columns, ranks: Communicator) -> Callable[[Experts], Tensor]:
-        """What gives each layer's whole output from what is then in x."""
+    def for_pass(self, stream: ResidualStream, delta: Columns, ranks: Communicator) -> FeedForward[Experts]:
+        x = stream.normed
         kernels, count, pairs = self._kernels, len(x), len(x) * self._experts.per_token
         logits, activated, outputs = self._logits[:count], self._activated.rows(pairs), self._outputs[:pairs]
         picks = self._ids[:count], self._weights[:count], self._pairs[:pairs]
         routing = Routing(self._experts.count, self._first_expert, *picks, self._starts)
 
-        def run(experts: Experts) -> Tensor:
+        def run(experts: Experts, next_norm: Tensor) -> None:
             kernels.linear(x, experts.router, logits)
             kernels.route(logits, self._experts.normalize, routing)
             kernels.expert_linear(x, experts.gate_up, routing, self._gate, activated.own)
             kernels.expert_linear(activated.gather(ranks), experts.down, routing, None, outputs)
             if self._spread:
-                return self._spread.mix(outputs, routing, ranks)
-            kernels.mix_experts(outputs, routing, range(EXPERT_RANGES), delta.own)
-            return delta.gather(ranks)
+                stream.add(self._spread.mix(outputs, routing, ranks), next_norm)
+            elif ranks.size > 1:
+                kernels.mix_experts(outputs, routing, range(EXPERT_RANGES), delta.own)
+                stream.add(delta.gather(ranks), next_norm)
+            else:
+                stream.add_mix(outputs, routing, next_norm)
 
         return run

@@ -1,7 +1,5 @@
 """The gated MLP of a dense layer."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -9,6 +7,7 @@ from seriatim.kernels.interface import Kernels
 from seriatim.workers.collectives import Communicator
 from seriatim.workers.models.activations import ColumnBuffer, Columns
 from seriatim.workers.models.parameters import Fused, Mlp
+from seriatim.workers.models.residual import FeedForward, ResidualStream
 from seriatim.workers.sharding import Sharding
 
 
@@ -23,20 +22,22 @@ def project(kernels: Kernels, x: Tensor, parts: Fused, out: Tensor) -> None:
 
 class MlpBlock:
     def __init__(self, sharding: Sharding, rank: int, max_rows: int, kernels: Kernels) -> None:
-        self._kernels, dtype, device = kernels, kernels.activation_dtype, kernels.device
-        self._gate_up = torch.empty(
-            max_rows, 2 * len(sharding.intermediate[rank]), dtype=dtype, device=device
-        )
-        self._activated = ColumnBuffer(sharding.intermediate, rank, max_rows, dtype, device)
+        self._kernels = kernels
+        dtype = kernels.activation_dtype
+        self._activated = ColumnBuffer(sharding.intermediate, rank, max_rows, dtype, kernels.device)
 
-    def for_pass(self, x: Tensor, delta: Columns, ranks: Communicator) -> Callable[[Mlp], Tensor]:
-        """What gives each layer's whole output from what is then in x."""
-        kernels, gate_up, activated = self._kernels, self._gate_up[: len(x)], self._activated.rows(len(x))
+    def for_pass(self, stream: ResidualStream, delta: Columns, ranks: Communicator) -> FeedForward[Mlp]:
+        kernels, x = self._kernels, stream.normed
+        activated = self._activated.rows(len(x))
 
-        def run(mlp: Mlp) -> Tensor:
-            project(kernels, x, mlp.gate_up, gate_up)
-            kernels.silu_and_mul(gate_up, activated.own)
+        def run(mlp: Mlp, next_norm: Tensor) -> None:
+            if len(mlp.gate_up) == 1:
+                kernels.gated_linear(x, mlp.gate_up[0], activated.own)
+            else:
+                gate_up = x.new_empty(len(x), 2 * activated.own.shape[1])
+                project(kernels, x, mlp.gate_up, gate_up)
+                kernels.silu_and_mul(gate_up, activated.own)
             kernels.linear(activated.gather(ranks), mlp.down, delta.own)
-            return delta.gather(ranks)
+            stream.add(delta.gather(ranks), next_norm)
 
         return run

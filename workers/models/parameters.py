@@ -21,7 +21,7 @@ Fused = tuple[Linear, ...]
 
 @dataclass(frozen=True)
 class Mlp:
-    gate_up: Fused
+    gate_up: Fused  # A single one is packed for `gated_linear`.
     down: Linear
 
 
@@ -109,12 +109,13 @@ class _Loader:
     def linear(self, name: str, shape: tuple[int, int], own: range, biased: bool) -> Linear:
         return self.kernels.pack_linear(*self.read(name, shape, own, biased))
 
-    def fused(self, biased: bool, *parts: tuple[str, int, range]) -> Fused:
+    def fused(self, biased: bool, *parts: tuple[str, int, range], is_gated: bool = False) -> Fused:
         """Each part is given by its name, its full width and the outputs that this rank owns."""
         read = fuse(
             [self.read(name, (width, self.spec.hidden_size), own, biased) for name, width, own in parts]
         )
-        return tuple(self.kernels.pack_linear(*projection) for projection in read)
+        pack = self.kernels.pack_gate_up if is_gated and len(read) == 1 else self.kernels.pack_linear
+        return tuple(pack(*projection) for projection in read)
 
     def tables(self) -> tuple[Linear, Linear]:
         shape, own = (self.spec.vocab_size, self.spec.hidden_size), self.sharding.vocab[self.rank]
@@ -153,7 +154,8 @@ class _Loader:
     def mlp(self, name: str) -> Mlp:
         hidden, inner, biased = self.spec.hidden_size, self.spec.intermediate_size, self.spec.mlp_bias
         own = self.sharding.intermediate[self.rank]
-        gate_up = self.fused(biased, (f"{name}.gate_proj", inner, own), (f"{name}.up_proj", inner, own))
+        parts = [(f"{name}.{part}_proj", inner, own) for part in ("gate", "up")]
+        gate_up = self.fused(biased, *parts, is_gated=True)
         down = self.linear(f"{name}.down_proj", (hidden, inner), self.sharding.hidden[self.rank], biased)
         return Mlp(gate_up, down)
 

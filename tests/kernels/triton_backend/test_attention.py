@@ -1,11 +1,10 @@
-from itertools import accumulate, takewhile
-
 import pytest
 import torch
 
-from seriatim.kernels.interface import Batch, HeadNorm, Rope
+from seriatim.kernels.interface import HeadNorm, Rope
 from seriatim.kernels.triton import backend
 from tests.support import interpreter
+from tests.support.batches import batch_of
 from tests.support.bits import Guarded, assert_same_bits, strided
 from tests.support.rope import check_rope_rows
 
@@ -36,24 +35,22 @@ class Problem:
         self.cache.keys[first_block:], self.cache.values[first_block:] = torch.nan, torch.nan
         return self
 
-    def step(self, *spans):
-        """Each span is a seat, a start and a stop. Returns each one's output."""
+    def step(self, *spans, spare=0):
+        """Each span is a seat, a start and a stop. Returns their outputs. `spare` pads as a graph does."""
         counts, dtype = [stop - start for _, start, stop in spans], self.kernels.activation_dtype
-        batch = Batch(
-            torch.tensor([seat for seat, start, stop in spans for _ in range(start, stop)]).int(),
-            torch.cat([torch.arange(start, stop) for _, start, stop in spans]).int(),
-            torch.tensor([0, *accumulate(counts)]).int(),
-            self.tables,
-            num_decodes=len(list(takewhile(lambda count: count == 1, counts))),
-        )
-        qkv = strided(torch.cat([self.qkv[seat][start:stop] for seat, start, stop in spans]).to(dtype))
-        shape = (sum(counts), self.heads * self.head_dim)
+        padded = [*spans, *[(0, 0, 1)] * spare]
+        seats = [seat for seat, start, stop in padded for _ in range(start, stop)]
+        positions = [at for _, start, stop in padded for at in range(start, stop)]
+        batch = batch_of(seats, positions, counts, self.tables, spare)
+        qkv = strided(torch.cat([self.qkv[seat][start:stop] for seat, start, stop in padded]).to(dtype))
+        shape = (len(seats), self.heads * self.head_dim)
         with Guarded(*shape, dtype=dtype) as queries, Guarded(*shape, dtype=dtype) as out:
             self.kernels.rope_and_cache(qkv, self.norm, self.rope, batch, self.cache, queries)
             self.kernels.attention(
                 queries, self.cache, batch, self.head_dim**-0.5, out, self.window, self.sinks
             )
-        return out.split(counts)
+        assert out[sum(counts) :].isnan().all(), "it wrote a row of padding"
+        return out[: sum(counts)].split(counts)
 
     def slots(self):
         at, size = torch.arange(self.lengths[0]), self.cache.block_size
@@ -129,6 +126,30 @@ def test_chunks_and_block_size_move_no_bit():
     ]
     assert_same_bits(torch.cat([long for _, long in parts]), whole[0])
     assert_same_bits(torch.cat([short for short, _ in parts]), whole[1])
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_masks_on_edge_tiles_alone_and_each_way_to_look_up_blocks_move_no_bit(reference, window):
+    problem, kernels = (
+        Problem((260,), 1, 1, 16, torch.float32, window=window),
+        interpreter.kernels(torch.float32),
+    )
+    (expected,), (whole,) = problem.start(reference).whole(), problem.start(kernels, block_size=5).whole()
+    torch.testing.assert_close(whole, expected, atol=2e-5, rtol=0)
+    positions = [62, 63, 64, 127, 128, 162, 163, 164, 191, 227, 259]
+    for block_size in (16, 128):
+        assert_same_bits(problem.start(kernels, block_size).whole()[0], whole)
+        assert_same_bits(torch.cat(problem.step(*((0, at, at + 1) for at in positions))), whole[positions])
+
+
+@pytest.mark.parametrize(
+    "spans", [[(0, 3, 4), (1, 8, 9), (0, 20, 70)], [(0, 69, 70)], [(1, 2, 9), (0, 5, 7)]]
+)
+def test_a_batch_within_a_graphs_bounds_has_the_bits_of_one_that_fills_its_own(spans):
+    problem, kernels = Problem((70, 9), 4, 2, 16, torch.bfloat16), interpreter.kernels(torch.bfloat16)
+    whole = problem.start(kernels).whole()
+    expected = torch.cat([whole[seat][start:stop] for seat, start, stop in spans])
+    assert_same_bits(torch.cat(problem.step(*spans, spare=3)), expected)
 
 
 def test_a_later_token_that_overflows_does_not_reach_an_earlier_one():

@@ -1,9 +1,11 @@
 import pytest
 import torch
 
-from seriatim.kernels.interface import Linear
+from seriatim.kernels.interface import Kernels, Linear
+from seriatim.kernels.matrices import FourBit, int4_scales
 from seriatim.kernels.reference.backend import widen
 from seriatim.kernels.triton import tiles
+from seriatim.kernels.triton.tile_set import Matmul, TileSet
 from tests.support import interpreter
 from tests.support.bits import Guarded, assert_close, assert_same_bits, poisoned, strided
 from tests.support.quantized import random_matrix
@@ -11,7 +13,9 @@ from tests.support.quantized import random_matrix
 
 def run(kernels, x, weight, bias=None, tile=None, dtype=torch.float32):
     with Guarded(len(x), weight.shape[0], dtype=dtype) as out:
-        kernels.linear(strided(x), kernels.pack_linear(weight, bias), out, tile)
+        kernels.linear(
+            x if tile and tile.persistent else strided(x), kernels.pack_linear(weight, bias), out, tile
+        )
     return out
 
 
@@ -28,11 +32,11 @@ def test_agrees_with_the_reference(kernels, reference, dtype, rows, columns, dep
     assert_same_bits(run(kernels, x, weight, bias, dtype=dtype), exact.to(dtype))
 
 
-@pytest.mark.parametrize("tile", tiles.LINEAR_TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
+@pytest.mark.parametrize("tile", tiles.TILES["linear"], ids=str)
 def test_every_tile_gives_each_output_the_same_bits(tile):
     """Ten tiles down makes a second, short band."""
     kernels, rows = interpreter.kernels(torch.bfloat16), 9 * tile.rows + 3
-    x, weight = torch.randn(rows, 330).bfloat16(), torch.randn(tile.columns + 5, 330).bfloat16()
+    x, weight = torch.randn(rows, 328).bfloat16(), torch.randn(tile.columns + 5, 328).bfloat16()
     whole, bias = run(kernels, x, weight, tile=tile), torch.zeros(len(weight))
     assert_close(whole, x.float() @ weight.float().T, torch.bfloat16)
     assert_same_bits(run(kernels, x[-2:], weight[3:9], bias[3:9]), whole[-2:, 3:9])
@@ -46,11 +50,55 @@ def test_four_bits_give_the_bits_of_their_widened_weights(kernels, reference, dt
     assert_same_bits(run(kernels, x[-1:], weight[3:9], bias[3:9]), expected[-1:, 3:9])
 
 
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", ["mxfp4", "int4"])
+def test_every_code_and_scale_widens_in_pairs_to_the_bits_of_float32(reference, kind, half):
+    """One-hot rows read each weight back. Every code stands in every quarter, and in both halves of a pair."""
+    kernels = interpreter.kernels(half)
+    codes = (torch.arange(128) + torch.arange(128) // 16) % 16
+    words = (codes.view(-1, 8) << 4 * torch.arange(8)).sum(1).int()
+    if kind == "mxfp4":
+        # Scale 0 is taken for zero, and larger ones overflow the dtype, which a sum with zeros would spread.
+        scales = torch.arange(1, 253 if half == torch.bfloat16 else 141).byte()
+        scales = torch.stack([scales.roll(quarter) for quarter in range(4)], 1)
+    else:
+        drawn = torch.randint(-(2**15), 2**15, (16 * 24, 4), dtype=torch.int16).view(half)
+        finite = drawn.where(drawn.abs() < torch.finfo(half).max / 16, torch.finfo(half).tiny / 8)
+        scales = int4_scales(finite, (torch.arange(len(drawn)) % 16).int()[:, None])
+    weight = FourBit(words.expand(len(scales), -1), scales, 32)
+    assert kernels.pack_linear(weight).widens_in_pairs == (kind == "int4" or half == torch.bfloat16)
+    expected = widen(reference.pack_linear(weight)).to(half).float().T + 0.0
+    assert_same_bits(run(kernels, torch.eye(128).to(half), weight), expected)
+
+
+@pytest.mark.parametrize("kind", ["float", "mxfp4", -16])
+def test_a_fused_swiglu_has_the_bits_of_the_two_kernels(kernels, dtype, kind):
+    weight, bias = random_matrix(dtype if kind == "float" else kind, 2 * 41, 96), torch.randn(2 * 41)
+    x, expected = 3 * torch.randn(35, 96).to(dtype), poisoned(35, 41, dtype=dtype)
+    Kernels.gated_linear(kernels, x, kernels.pack_linear(weight, bias), expected)
+    allowed = kernels.tiles.allowed("linear" if kind == "float" else "four-bit")
+    for tile in {allowed[0], allowed[-1]}:
+        with Guarded(35, 41, dtype=dtype) as out:
+            kernels.gated_linear(x, kernels.pack_gate_up(weight, bias), out, tile)
+        assert_same_bits(out, expected)
+
+
 @pytest.mark.parametrize("shared_kib", [99, 163, 227])
 def test_few_rows_are_spread_over_the_whole_gpu_and_many_get_wide_tiles(shared_kib):
-    chip = tiles.Chip(90, 132, shared_kib << 10)
-    assert 4096 // tiles.linear_tile(chip, 4, 4096, 2).columns >= 128
-    assert tiles.linear_tile(chip, 8192, 4096, 2).columns >= 128
+    tile_set = TileSet(tiles.Chip(90, 132, shared_kib << 10), 2)
+    assert 4096 // tile_set.choose(Matmul("linear", "float", 16, 4096, 4096)).columns >= 128
+    assert tile_set.choose(Matmul("linear", "float", 8192, 4096, 4096)).columns >= 128
+
+
+def test_the_persistent_kernel_is_taken_only_where_tma_can_read_the_operands():
+    tall = Matmul("linear", "float", 8192, 4096, 4096)
+    hopper, ampere = (TileSet(tiles.Chip(capability, 132, 227 << 10), 2) for capability in (90, 80))
+    assert hopper.choose(tall).persistent
+    assert not any(tile.persistent for tile in ampere.candidates(tall))
+    kernels, weight = interpreter.kernels(torch.bfloat16), torch.randn(300, 64).bfloat16()
+    x = torch.randn(257, 64).bfloat16()
+    kernels.linear(x, kernels.pack_linear(weight), expected := poisoned(257, 300))
+    assert_same_bits(run(kernels, x, weight), expected)  # Its rows are 134 bytes apart.
 
 
 def test_embedding_gives_a_shards_rows_and_zeros_for_the_rest(kernels, dtype):

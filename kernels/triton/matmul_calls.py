@@ -1,0 +1,191 @@
+"""The interface's calls for weights and their matmuls, as launches.
+
+A `tile` argument overrides the choice for that batch, which is how tiles are checked and timed.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import astuple, replace
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from seriatim.kernels.interface import Gate, Linear, Routing, check_experts, check_linear, row_stride
+from seriatim.kernels.matrices import FourBit, Matrix, in_chunks
+from seriatim.kernels.triton import four_bit, grouped, linear
+from seriatim.kernels.triton.launcher import Launcher, cdiv
+from seriatim.kernels.triton.tile_set import Matmul
+from seriatim.kernels.triton.tiles import Chip, LinearTile, power_of_two
+
+_K_TILE: int = linear.K_TILE.value
+_PACKED_TILE: int = four_bit.PACKED_TILE.value
+_TMA_BYTES = 16
+
+
+def _format(weight: Linear) -> str:
+    words = [
+        "float" if weight.scales is None else "mxfp4" if weight.is_mxfp4 else f"int4/{weight.group_size}"
+    ]
+    words += ["paired"] if weight.widens_in_pairs else []
+    words += [name for name in ("order", "bias") if getattr(weight, name) is not None]
+    return " ".join(words)
+
+
+def _suits_tma(matrix: Tensor) -> bool:
+    return matrix.data_ptr() % _TMA_BYTES == 0 == row_stride(matrix) * matrix.element_size() % _TMA_BYTES
+
+
+def _alternate(halves: Tensor, dim: int) -> Tensor:
+    """gate | up along a dimension, to gate and up in turn."""
+    return halves.unflatten(dim, (2, -1)).transpose(dim, dim + 1).contiguous().flatten(dim, dim + 1)
+
+
+class MatmulCalls(Launcher):
+    """Linear layers, gated MLPs and experts, in every weight format."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip) -> None:
+        super().__init__(device, dtype, chip)
+        # Every matmul met while only compiling, with the weights of each layer that has it, by their ids.
+        self.matmuls: dict[Matmul, dict[int, Linear]] = {}
+
+    def pack_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        return self._with_widening(self._pack_expert(weight, bias))
+
+    def pack_experts(self, experts: Iterable[tuple[Matrix, Tensor | None]], count: int) -> Linear:
+        return self._with_widening(super().pack_experts(experts, count))
+
+    def pack_gate_up(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        """Each gate goes beside its up, so that one thread has both sums."""
+        packed = self.pack_linear(weight, bias)
+        return replace(
+            packed,
+            packed=_alternate(packed.packed, 0 if packed.scales is None else 1),
+            bias=None if packed.bias is None else _alternate(packed.bias, 0),
+            scales=None if packed.scales is None else _alternate(packed.scales, 1),
+        )
+
+    def _pack_expert(self, weight: Matrix, bias: Tensor | None) -> Linear:
+        columns, depth = weight.shape
+        bias = None if bias is None else bias.to(self.device, torch.float32)
+        if isinstance(weight, FourBit):
+            codes, scales = four_bit.pack(weight, self.device)
+            order = None if weight.order is None else weight.order.to(self.device)
+            return Linear(codes, bias, columns, depth, scales, weight.group_size, order, weight.is_mxfp4)
+        packed = self._scratch(weight.dtype, columns, depth)
+        for first, rows in in_chunks(weight):
+            packed[first : first + len(rows)].copy_(rows)
+        return Linear(packed, bias, columns, depth)
+
+    def _with_widening(self, weight: Linear) -> Linear:
+        if weight.scales is None:
+            return weight
+        in_pairs = four_bit.widens_in_pairs(weight.is_mxfp4, weight.scales, self.activation_dtype)
+        return replace(weight, widens_in_pairs=in_pairs)
+
+    def linear(self, x: Tensor, weight: Linear, out: Tensor, tile: LinearTile | None = None) -> None:
+        self._dense(x, weight, False, out, tile)
+
+    def gated_linear(self, x: Tensor, weight: Linear, out: Tensor, tile: LinearTile | None = None) -> None:
+        self._dense(x, weight, True, out, tile)
+
+    def expert_linear(
+        self,
+        x: Tensor,
+        weight: Linear,
+        routing: Routing,
+        gate: Gate | None,
+        out: Tensor,
+        tile: LinearTile | None = None,
+    ) -> None:
+        check_experts(x, weight, routing, gate, out)
+        gate_name = "clamped" if gate else ""
+        tile = tile or self._choose(x, weight, routing, gate_name, out)
+        self._grouped(x, weight, routing, gate_name, gate or Gate(), out, tile)
+
+    def _choose(
+        self, x: Tensor, weight: Linear, routing: Routing | None, gate: str, out: Tensor
+    ) -> LinearTile:
+        kernel = "four-bit" if weight.scales is not None else "experts" if routing else "linear"
+        tokens = max(16, power_of_two(len(x))) if routing is None else power_of_two(len(routing.ids))
+        shape = (tokens, weight.out_features, weight.in_features)
+        is_aligned = kernel == "linear" and _suits_tma(x) and _suits_tma(weight.packed)
+        experts = (routing.num_experts, len(weight.packed), routing.ids.shape[1]) if routing else ()
+        matmul = Matmul(
+            kernel, _format(weight), *shape, gate, out.dtype == torch.float32, is_aligned, *experts
+        )
+        if self.only_compiles:
+            self.matmuls.setdefault(matmul, {})[id(weight)] = weight
+        return self.tiles.choose(matmul)
+
+    def _dense(self, x: Tensor, weight: Linear, gated: bool, out: Tensor, tile: LinearTile | None) -> None:
+        check_linear(x, weight, out, gated)
+        gate_name = "silu" if gated else ""
+        tile = tile or self._choose(x, weight, None, gate_name, out)
+        if weight.scales is not None:
+            if weight.order is not None:  # Once here is cheaper than in every tile of columns.
+                x = torch.index_select(x, 1, weight.order)
+            self._grouped(x, replace(weight, order=None), None, gate_name, Gate(), out, tile)
+            return
+        sizes = (len(x), weight.out_features, weight.in_features)
+        num_tiles = cdiv(len(x), tile.rows) * cdiv(weight.out_features, tile.columns)
+        options = {"GATED": gated, "ROWS": tile.rows, "COLUMNS": tile.columns}
+        options |= {"num_warps": tile.warps, "num_stages": tile.stages}
+        if tile.persistent:
+            self.launch(
+                linear.persistent_linear,
+                (min(num_tiles, self.chip.multiprocessors),),
+                TensorDescriptor.from_tensor(x, [tile.rows, _K_TILE]),
+                TensorDescriptor.from_tensor(weight.packed, [tile.columns, _K_TILE]),
+                *(weight.bias, out, *sizes, row_stride(out)),
+                **options,
+            )
+        else:
+            self.launch(
+                linear.linear,
+                (num_tiles,),
+                *(x, weight.packed, weight.bias, out, *sizes, row_stride(x), row_stride(out)),
+                UNROLL=tile.unroll,
+                RAGGED=weight.in_features % (tile.unroll * _K_TILE) != 0,
+                **options,
+            )
+
+    def _grouped(
+        self,
+        x: Tensor,
+        weight: Linear,
+        routing: Routing | None,
+        gate_name: str,
+        gate: Gate,
+        out: Tensor,
+        tile: LinearTile,
+    ) -> None:
+        rows = len(out)
+        held = len(weight.packed) if routing else 1
+        blocks = min(
+            rows, (rows + held * (tile.rows - 1)) // tile.rows
+        )  # Each expert may end on a short one.
+        group = _PACKED_TILE if weight.is_mxfp4 else weight.group_size
+        turn = tile.unroll * _K_TILE if weight.scales is None else _PACKED_TILE
+        self.launch(
+            grouped.grouped_linear,
+            (blocks * cdiv(weight.out_features, tile.columns),),
+            *(x, weight.packed, weight.scales, weight.order, weight.bias),
+            *((routing.starts, routing.pairs) if routing else (None, None)),
+            *(out, *map(float, astuple(gate)), rows, held, weight.out_features, weight.in_features),
+            *(row_stride(x), row_stride(out)),
+            REUSE=routing.ids.shape[1] if routing and gate_name else 1,
+            GATE=gate_name,
+            MXFP4=weight.is_mxfp4,
+            PAIRED=weight.widens_in_pairs,
+            GROUP=group,
+            SPAN=math.gcd(group, _PACKED_TILE),
+            EXPERTS=power_of_two(held),
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            UNROLL=tile.unroll,
+            RAGGED=weight.in_features % turn != 0,
+            SYNCHRONOUS=self.chip.capability == 90,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )

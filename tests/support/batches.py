@@ -1,0 +1,19 @@
+from itertools import accumulate, takewhile
+
+import torch
+
+from seriatim.kernels.interface import Batch
+
+
+def batch_of(seats, positions, counts, tables, spare=0):
+    """`counts` has each sequence's tokens. With `spare`, it has room for that many more of each kind, as in a graph."""
+    decodes, starts = len(list(takewhile(lambda count: count == 1, counts))), [0, *accumulate(counts)]
+    return Batch(
+        torch.as_tensor(seats).int(),
+        torch.as_tensor(positions).int(),
+        torch.tensor(starts + starts[-1:] * 2 * spare).int(),
+        tables,
+        torch.tensor([decodes, len(counts)]).int(),
+        max_decodes=decodes + spare,
+        max_prompts=len(counts) - decodes + spare,
+    )
