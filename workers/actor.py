@@ -32,6 +32,16 @@ class Place:
 class Loaded:
     fingerprint: str
     description: str
+    max_num_batched_tokens: int
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A rank whose kernels are ready. Its fingerprint now covers any fallback that they took."""
+
+    fingerprint: str
+    num_blocks: int
+    warnings: list[str]
 
 
 class Worker:
@@ -55,7 +65,7 @@ class Worker:
         """`group_name` is unique to these ranks, and `neighbours` ranks of all engines share this node."""
         import seriatim.workers.grammar.engines  # noqa: F401  (Later, the import would stall every stream.)
         from seriatim.workers.rendezvous import RayStore
-        from seriatim.workers.startup import CpuStartup, GpuStartup, Group
+        from seriatim.workers.startup import CpuStartup, Group
 
         own, timeout_s = places[self._rank], self._timeout_s + _GRACE_S
         self._store = RayStore(group_name, timeout_s)
@@ -63,14 +73,18 @@ class Worker:
         if own.gpu is None:
             self._startup = CpuStartup(self._config, group, threads, neighbours)
         else:
+            from seriatim.workers.gpu_startup import GpuStartup  # A CPU worker need not have Triton.
+
             crowded = len(set(places)) < len(places)
             self._startup = GpuStartup(self._config, group, visible_index(own.gpu), crowded)
-        return Loaded(self._startup.runner.fingerprint, self._startup.description)
+        runner = self._startup.runner
+        return Loaded(runner.fingerprint, self._startup.description, runner.config.max_num_batched_tokens)
 
-    def count_blocks(self) -> int:
+    def prepare(self) -> Prepared:
         self._store.clear()  # Every rank has loaded, so every rank has joined.
         with self._startup.runner.communicator.watched(self._timeout_s + _GRACE_S):
-            return self._startup.count_blocks()
+            num_blocks = self._startup.count_blocks()
+        return Prepared(self._startup.runner.fingerprint, num_blocks, self._startup.warnings)
 
     def allocate_cache(self, num_blocks: int) -> None:
         with self._startup.runner.communicator.watched(self._timeout_s + _GRACE_S):

@@ -41,12 +41,13 @@ def count_blocks(config: WorkerConfig, num_kv_heads: int, room: Room) -> int:
     else:
         wanted = max(needed, min(DEFAULT_CPU_CACHE_BYTES // each, config.max_num_seqs * needed))
         blocks, flag = min(wanted, fitting // 2), room.flags
-    if blocks < needed:
+    if blocks < config.fitted_to(blocks).min_cache_blocks:
         also = ", lower --max-num-batched-tokens" if config.spec.window else ""
+        hint = "" if config.auto_model_len else ". --max-model-len auto takes the most that fits"
         raise StartupError(
             f"the KV cache holds {config.tokens_in(blocks)} tokens ({blocks} blocks), but one sequence of "
             f"--max-model-len {config.max_model_len} needs {needed} blocks ({needed * each} bytes). "
-            f"{figures}Lower --max-model-len{also} or raise {flag}"
+            f"{figures}Lower --max-model-len{also} or raise {flag}{hint}"
         )
     if blocks > fitting:
         raise StartupError(

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from seriatim.workers.devices.base import Device
+from seriatim.workers.devices.base import Array, Device
 
 
 class Communicator(ABC):
@@ -29,12 +29,23 @@ class Communicator(ABC):
     def all_to_all(self, parts: Tensor, out: Tensor) -> None:
         """Send row r of [ranks, n] to rank r, and fill row r of `out` from rank r."""
 
+    def gather_columns(self, own: Tensor, whole: Tensor) -> bool:
+        """Fill [rows, ranks * n] with each rank's [rows, n], if that takes one step. Returns whether it did."""
+        return False
+
     def watched(self, timeout_s: float) -> AbstractContextManager[None]:
         """Around work that waits on other ranks, so that it raises and does not hang.
 
         Only a communicator with no time limit of its own has anything to do here.
         """
         return nullcontext()
+
+
+def gather_ints(ranks: Communicator, device: Device, values: Sequence[int]) -> Array:
+    """Every rank's values, as [ranks, n] on the host. It is how the ranks reach a decision together."""
+    gathered = device.upload(np.zeros((ranks.size, len(values)), np.int32))
+    ranks.all_gather(device.upload(np.array(values, np.int32)), gathered)
+    return device.download(gathered)()[0]
 
 
 def check_message(own: Tensor, out: Tensor, size: int, to_each: bool = False) -> None:

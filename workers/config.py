@@ -1,6 +1,7 @@
 """A worker's settings, with every default already resolved."""
 
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from seriatim.workers.models.spec import ModelSpec
@@ -31,6 +32,10 @@ class WorkerConfig:
     processed_logprobs: bool = False
     image_encoder_threads: int = 1
     speculation: Speculation | None = None
+    peer_gathers: bool = True
+    # Two that only the workers can settle: a large GPU raises the token budget, and a small cache lowers the length.
+    auto_batched_tokens: bool = False
+    auto_model_len: bool = False
 
     @property
     def element_bytes(self) -> int:
@@ -64,6 +69,16 @@ class WorkerConfig:
             positions = window + self.max_num_batched_tokens if window else self.max_model_len
             spans.append(min(whole, -(-positions // self.block_size) + 1))
         return sum(spans)
+
+    def fitted_to(self, num_blocks: int) -> "WorkerConfig":
+        """With `auto_model_len`, the config for the longest sequence that such a cache holds, if it holds any."""
+        if not self.auto_model_len:
+            return self
+        lengths = range(1, self.max_model_len + 1)
+        longest = bisect_right(
+            lengths, num_blocks, key=lambda n: replace(self, max_model_len=n).min_cache_blocks
+        )
+        return replace(self, max_model_len=longest) if longest else self
 
     def tokens_in(self, num_blocks: int) -> int:
         """What a cache holds for full layers, once the longest sequence's windowed table has its share."""

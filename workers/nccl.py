@@ -2,17 +2,25 @@
 
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
 from seriatim.workers.collectives import Communicator, check_message
+from seriatim.workers.devices.base import Device
 from seriatim.workers.errors import StartupError
 from seriatim.workers.watchdog import Watchdog
+
+START_TIMEOUT_S = 55.0
+_TRIAL_INTS = 1 << 16
+_T = TypeVar("_T")
 
 
 def import_nccl() -> Any:
@@ -37,26 +45,20 @@ def interface_of(host: str) -> str | None:
     return next((name for name, own in interfaces if any(each.address == host for each in own)), None)
 
 
-def _join(nccl: Any, rank: int, size: int, unique_id: bytes, timeout_s: float) -> Any:
-    """On a thread that can be left behind, since NCCL waits for ever and has nothing to abort yet."""
-    joined: Future[Any] = Future()
+def _within(seconds: float, work: Callable[[], _T]) -> _T:
+    """On a thread that can be left behind, since NCCL waits for ever, and may not heed an abort as it starts."""
+    done: Future[_T] = Future()
     gpu = torch.cuda.current_device()
 
-    def join() -> None:
+    def run() -> None:
         try:
             torch.cuda.set_device(gpu)
-            joined.set_result(nccl.NcclCommunicator(size, unique_id, rank))
+            done.set_result(work())
         except Exception as error:
-            joined.set_exception(error)
+            done.set_exception(error)
 
-    threading.Thread(target=join, name="nccl-join", daemon=True).start()
-    try:
-        return joined.result(timeout_s)
-    except (TimeoutError, RuntimeError) as error:
-        raise StartupError(
-            f"NCCL could not join {size} ranks ({str(error) or f'no answer in {timeout_s:g} s'}). Check that "
-            "NCCL_SOCKET_IFNAME names an interface that reaches every node; NCCL_DEBUG=INFO says more"
-        ) from None
+    threading.Thread(target=run, name="nccl-start", daemon=True).start()
+    return done.result(seconds)
 
 
 class Nccl(Communicator):
@@ -64,26 +66,71 @@ class Nccl(Communicator):
 
     can_be_captured = True
 
-    def __init__(self, rank: int, size: int, store: Any, host: str, timeout_s: float) -> None:
+    def __init__(self, rank: int, size: int, store: Any, host: str, device: Device) -> None:
         self.rank, self.size = rank, size
         if interface := interface_of(host):  # NCCL would listen on the first outward one.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        nccl = import_nccl()
-        if rank == 0:
-            store.set("nccl", nccl.get_unique_id())
-        self._nccl, self._bytes = nccl, nccl.NCCL_UINT8
-        self._group = _join(nccl, rank, size, bytes(store.get("nccl")), timeout_s)
-        self._watchdog = Watchdog(self._group.check_async_error, self._group.abort)
+        self._nccl = import_nccl()
+        self._bytes = self._nccl.NCCL_UINT8
+        self.before_abort: list[Callable[[], None]] = []
+        # A rank may be slow to start. The time limit runs from when all are here, so it is NCCL's alone.
+        store.set(f"nccl/{rank}", self._nccl.get_unique_id() if rank == 0 else b"here")
+        unique_id, *_ = [bytes(store.get(f"nccl/{each}")) for each in range(size)]
+        self._stage = "joining them"
+        try:
+            _within(START_TIMEOUT_S, partial(self._start, unique_id, device))
+        except (TimeoutError, RuntimeError) as error:
+            reason = str(error) or f"no answer in {START_TIMEOUT_S:g} s"
+            raise StartupError(
+                f"NCCL could not connect {size} ranks, and stopped at {self._stage} ({reason}). Check that "
+                "NCCL_SOCKET_IFNAME names an interface that reaches every node. NCCL_P2P_DISABLE=1 avoids a "
+                "broken link between GPUs, and NCCL_DEBUG=INFO says more"
+            ) from None
+
+    def _start(self, unique_id: bytes, device: Device) -> None:
+        """NCCL connects at the first call of each kind, so every kind that serving makes is made here."""
+        self._group = self._nccl.NcclCommunicator(self.size, unique_id, self.rank)
+        self._watchdog = Watchdog(self._group.check_async_error, self._abort)
+        parts = device.upload(np.full((self.size, _TRIAL_INTS), self.rank, np.int32))
+        out = device.upload(np.full((self.size, _TRIAL_INTS), -1, np.int32))
+
+        def gather() -> None:
+            self.all_gather(parts[0], out)
+
+        def replay_a_gather() -> None:
+            (replay,) = device.capture([gather])
+            out.fill_(-1)
+            replay()
+            torch.cuda.synchronize()  # The graph must outlive its run.
+
+        for stage, call in [
+            ("the first gather", gather),
+            ("the first exchange", partial(self.all_to_all, parts, out)),
+            ("the first gather in a CUDA graph", replay_a_gather),
+        ]:
+            self._stage = stage
+            out.fill_(-1)
+            call()
+            if (device.download(out)()[0] != np.arange(self.size)[:, None]).any():
+                raise RuntimeError("it delivered the wrong bytes")
+
+    def _abort(self) -> None:
+        for callback in self.before_abort:
+            callback()
+        self._group.abort()
+
+    def raise_if_aborted(self) -> None:
+        self._watchdog.raise_if_aborted()
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         check_message(own, out, self.size)
-        self._watchdog.raise_if_aborted()  # An abort frees the communicator.
+        self.raise_if_aborted()  # An abort frees the communicator.
         stream = torch.cuda.current_stream().cuda_stream
         self._group.allGather(own.data_ptr(), out.data_ptr(), own.nbytes, self._bytes, stream)
 
     def all_to_all(self, parts: Tensor, out: Tensor) -> None:
         check_message(parts, out, self.size, to_each=True)
-        self._watchdog.raise_if_aborted()
+        self.raise_if_aborted()
         stream = torch.cuda.current_stream().cuda_stream
         self._nccl.groupStart()  # Or each send would wait for its receive.
         try:

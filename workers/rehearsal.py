@@ -1,6 +1,6 @@
 """Running every size of step once, before any request does.
 
-That compiles each kernel and shows the most memory that a step takes. It also checks the promise on the
+That meets each kernel and shows the most memory that a step takes. It also checks the promise on the
 hardware at hand: one token is computed in every kind and size of batch, and must come out the same.
 """
 
@@ -33,29 +33,41 @@ class Rehearsal:
         top = min(config.max_logprobs, config.spec.vocab_size, 5)
         self._params = SamplingParams(1, 1, temperature=1.0, top_p=0.9, presence_penalty=0.5, logprobs=top)
 
-    def run(self) -> None:
-        if not (length := len(self._prompt)):
-            return
+    def launch_everything(self) -> None:
+        """Make every launch that `run` would, with no graphs, and look at no result."""
+        if self._prompt:
+            self._runner.allocate_cache(self.num_blocks, graphs=False)
+            self._compute_prompt()
+            self._compare(None)
+
+    def run(self) -> str | None:
+        """Returns the first step in which the token's bits differed, if there was one."""
+        if not self._prompt:
+            return None
         self._runner.allocate_cache(self.num_blocks)
-        most = self._config.max_num_batched_tokens
-        for start in range(0, length, most):
-            expected = self._step([range(start, min(start + most, length))])
-        if [record.failure for record in expected[0]] != [None]:
+        expected = self._compute_prompt()
+        if [record.failure for record in expected] != [None]:
             raise StartupError(
                 f"the model's logits are not finite in {self._config.dtype}; if that is float16, try "
                 "--dtype bfloat16"
             )
+        return self._compare(expected)
+
+    def _compute_prompt(self) -> tuple[TokenRecord, ...]:
+        length, most = len(self._prompt), self._config.max_num_batched_tokens
+        chunks = [range(start, min(start + most, length)) for start in range(0, length, most)]
+        return [self._step([chunk])[0] for chunk in chunks][-1]
+
+    def _compare(self, expected: tuple[TokenRecord, ...] | None) -> str | None:
+        """Every step is run whatever the earlier ones gave, since the other ranks may have seen nothing."""
+        length, finding = len(self._prompt), None
         for batch in self._batches():
             results = self._step([range(length - count, length) for count in batch])
-            if repr(results) != repr(expected * len(batch)):  # A float's text keeps its every bit.
-                raise StartupError(
-                    f"this device gave a token different bits in a step of {sum(batch)} tokens from "
-                    f"{len(batch)} sequences, so the same request would not give the same bytes. Please "
-                    f"report it, with {self._runner.device.kernels.identity()} and {self._config.dtype}. "
-                    "docs/gpus.md has a slower mode to try"
-                )
+            if repr(results) != repr([expected] * len(batch)):  # A float's text keeps its every bit.
+                finding = finding or f"a step of {sum(batch)} tokens from {len(batch)} sequences"
         for size in _sizes(self._config.max_draft_rows) if self._config.speculation else ():
             self._runner.logits([0] * size)  # Drafts may have more rows than there are seats.
+        return finding
 
     def _batches(self) -> Iterator[list[int]]:
         """How many of the prompt's last tokens each sequence of a step computes again."""
@@ -65,7 +77,8 @@ class Rehearsal:
             yield [1] * size
         for size in _sizes(min(most, rows * length))[1:]:
             yield [min(length, size - start) for start in range(0, size, length)]
-        yield [1] * (rows - 1) + [min(length, most - rows + 1)]
+        for decodes in sorted({min(1, rows - 1), rows - 1}):
+            yield [1] * decodes + [min(length, most - decodes)]
 
     def _step(self, parts: Sequence[range]) -> list[tuple[TokenRecord, ...]]:
         prompt, blocks = self._prompt, self._blocks

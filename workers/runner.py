@@ -44,13 +44,12 @@ class Runner:
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         rank, kernels = communicator.rank, device.kernels
         sharding = shard(config.spec, communicator.size, config.expert_parallel)
+        self.num_heads = len(sharding.heads[rank])
         self.num_kv_heads = len(sharding.kv_heads[rank])
 
         weights = weights or WeightReader(config.source.weight_files(), self._dtype)
         self.parameters = load_parameters(weights, config.spec, sharding, rank, kernels)
-        arithmetic = (config.dtype, config.processed_logprobs, kernels.identity(), NUMERICS_VERSION)
-        identity = (weights.digest(), config.spec, *arithmetic)
-        self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()
+        self._weights_digest = weights.digest()
 
         self._model = Decoder(config, self.parameters, sharding, rank, kernels)
         self._seats = Seats(config, device)
@@ -64,12 +63,24 @@ class Runner:
         self._unsettled: list[tuple[Seated, int]] = []
 
     @property
+    def fingerprint(self) -> str:
+        """It is final once the kernels' tiles have been checked."""
+        config = self.config
+        arithmetic = (
+            config.dtype,
+            config.processed_logprobs,
+            self.device.kernels.identity(),
+            NUMERICS_VERSION,
+        )
+        return hashlib.sha256(repr((self._weights_digest, config.spec, *arithmetic)).encode()).hexdigest()
+
+    @property
     def caches(self) -> list[KVCache]:
         return self._forward.caches
 
     @property
     def num_graphs(self) -> int:
-        return len(self._forward.buckets)
+        return len(self._forward.shapes)
 
     @property
     def num_layers_run(self) -> int:
@@ -78,14 +89,13 @@ class Runner:
     def release_cache(self) -> None:
         self._forward.release()
 
-    def allocate_cache(self, num_blocks: int) -> None:
+    def allocate_cache(self, num_blocks: int, graphs: bool = True) -> None:
         """Make room for blocks 1 to `num_blocks`, and the null block."""
         self.release_cache()
         spec, self.num_blocks = self.config.spec, num_blocks
         shape = (num_blocks + 1, self.config.block_size, self.num_kv_heads, spec.head_dim)
-        self._forward.bind(
-            [self.device.kernels.new_cache(*shape, self._dtype) for _ in range(spec.num_caches)]
-        )
+        caches = [self.device.kernels.new_cache(*shape, self._dtype) for _ in range(spec.num_caches)]
+        self._forward.bind(caches, graphs)
 
     def execute(self, plan: Plan | None) -> PlanResult | None:
         """Results come in order, one a call at most.

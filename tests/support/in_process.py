@@ -21,9 +21,10 @@ from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.workers.cache_size import Room, count_blocks
 from seriatim.workers.collectives import SingleRank
 from seriatim.workers.devices.host import Host
+from seriatim.workers.gpu_startup import GpuStartup
 from seriatim.workers.plan import TokenRecord
 from seriatim.workers.runner import Runner
-from seriatim.workers.startup import GpuStartup, Group
+from seriatim.workers.startup import Group
 from seriatim.workers.vision.tower import Tower
 from tests.support.client import Client
 

@@ -8,6 +8,7 @@ an op that mixes the host's tensors with the GPU's is an error.
 
 import contextlib
 import dataclasses
+import os
 import sys
 import threading
 import weakref
@@ -153,9 +154,12 @@ class _Queued:
 
     device = DEVICE
 
-    def __init__(self, kernels, lock):
+    def __init__(self, kernels, lock, launcher):
         self._kernels, self._lock, self.activation_dtype = kernels, lock, kernels.activation_dtype
-        self.identity = kernels.identity
+        self._launcher, self.uses_pdl = launcher, launcher.uses_pdl
+
+    def identity(self):
+        return self._kernels.identity() | self.tiles.identity()
 
     def repeatable(self, work):
         return work
@@ -174,8 +178,12 @@ class _Queued:
             getattr(self._kernels, name)(*args)
 
     def __getattr__(self, name):
-        if name in ("pack_linear", "pack_experts", "new_cache"):
+        if name in ("chip", "tiles", "matmuls", "compiling", "may_use_newer_mma", "hold_to_mma_sync"):
+            return getattr(self._launcher, name)
+        if name in ("pack_linear", "pack_gate_up", "pack_experts", "new_cache"):
             return lambda *args: self._make(name, *args)
+        if self._launcher.only_compiles:
+            return lambda *args: None
         return lambda *args: current().enqueue(lambda: self._run(name, args))
 
 
@@ -191,10 +199,15 @@ def stop():
 
 @contextlib.contextmanager
 def installed(cpu_kernels=False):
-    """A thread's GPU comes to be when the product selects it, and lasts until `stop` or the block's end."""
+    """A thread's GPU comes to be when the product selects it, and lasts until `stop` or the block's end.
+
+    With the CPU's kernels there is no Triton kernel to gather through peer memory, so GPUs cannot map it.
+    """
     from seriatim.kernels.cpu.backend import CpuKernels
     from seriatim.kernels.triton.backend import TritonKernels
-    from seriatim.workers.devices import gpu
+    from seriatim.kernels.triton.toolchain import MMA_SYNC_SWITCHES
+    from seriatim.workers.devices import gpu, timing
+    from tests.support import simulated_ipc
     from tests.support.interpreter import CHIP, LOCK
 
     properties = SimpleNamespace(
@@ -227,21 +240,34 @@ def installed(cpu_kernels=False):
         set_sync_debug_mode=lambda mode: None,
     )
     run = TritonKernels.run
+
+    def enqueue_run(*arguments, **options):
+        if not options["warmup"]:
+            current().enqueue(lambda: run(*arguments, **options))
+
+    cuda_modules = SimpleNamespace(nccl=simulated_nccl, runtime=simulated_ipc)
     with contextlib.ExitStack() as stack:
         for patch in (
             cuda,
             mock.patch.object(torch.version, "cuda", "13.0"),
             mock.patch.object(gpu, "CURRENT_GPU", DEVICE),
-            mock.patch.object(TritonKernels, "run", lambda *a, **k: current().enqueue(lambda: run(*a, **k))),
+            mock.patch.object(TritonKernels, "run", enqueue_run),
+            mock.patch.object(gpu, "driver_version", lambda: CHIP.driver),
+            mock.patch.multiple(timing, LEAST_CALLS=1, ROUNDS=1),  # Every time here is the same.
+            mock.patch.object(simulated_ipc, "can_open", not cpu_kernels),
         ):
             stack.enter_context(patch)
         if cpu_kernels:
             stack.enter_context(
-                mock.patch.object(gpu, "TritonKernels", lambda *a: _Queued(CpuKernels(), LOCK))
+                mock.patch.object(
+                    gpu, "TritonKernels", lambda *a: _Queued(CpuKernels(), LOCK, TritonKernels(*a))
+                )
             )
         stack.callback(stop)
+        sys.modules["cupy.cuda"] = cuda_modules
         stack.callback(sys.modules.pop, "cupy.cuda", None)
-        sys.modules["cupy.cuda"] = SimpleNamespace(nccl=simulated_nccl)
+        for name in set(MMA_SYNC_SWITCHES) - os.environ.keys():  # A fallback sets them.
+            stack.callback(os.environ.pop, name, None)
         yield properties
 
 

@@ -13,9 +13,9 @@ from seriatim.cluster.settings import Settings
 from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.workers.collectives import SingleRank
 from seriatim.workers.devices.host import Host
+from seriatim.workers.gpu_startup import GpuStartup
 from seriatim.workers.params import SamplingParams
 from seriatim.workers.runner import Runner
-from seriatim.workers.startup import GpuStartup
 from tests.support import simulated_gpu
 from tests.support.ranks import on_ranks
 

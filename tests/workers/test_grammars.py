@@ -4,6 +4,8 @@ import dataclasses
 import threading
 from unittest import mock
 
+import torch
+
 from seriatim.cluster.checkpoint import open_checkpoint
 from seriatim.cluster.engine.local import LocalEngine
 from seriatim.cluster.engine.request import Choice, EngineRequest
@@ -37,7 +39,8 @@ def test_ranks_stay_in_step_when_one_alone_gives_up_on_a_grammar(tiny):
 
     def generate(group):
         own.rank = group.rank
-        runner = Runner(config, Gpu(None, group.rank), group.over_nccl())
+        gpu = Gpu(torch.bfloat16, group.rank)
+        runner = Runner(config, gpu, group.over_nccl(gpu))
         runner.allocate_cache(4)
         with runner.communicator.watched(60):
             logs = LocalEngine(runner, max_passes=4).generate(requests)

@@ -1,5 +1,6 @@
 """One NVIDIA GPU, with all work in order on torch's current stream."""
 
+import ctypes
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +31,10 @@ class Gpu(Device):
         _start_cuda(index)
         gpu: Any = torch.cuda.get_device_properties(index)
         self.name: str = gpu.name
-        chip = Chip(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+        capability = 10 * gpu.major + gpu.minor
+        chip = Chip(
+            capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, driver_version()
+        )
         self.kernels = TritonKernels(CURRENT_GPU, dtype, chip)
 
     def upload(self, values: Array, out: Tensor | None = None) -> Tensor:
@@ -65,6 +69,13 @@ class Gpu(Device):
                 work()
             replays.append(graph.replay)
         return replays
+
+
+def driver_version() -> int:
+    """The newest CUDA that the driver supports, as 12030 for 12.3."""
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
 
 
 def _start_cuda(index: int) -> None:

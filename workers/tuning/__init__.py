@@ -1,0 +1,1 @@
+"""Settling which tiles a GPU uses: first those that give the same bits, and of those the fastest."""
