@@ -46,7 +46,7 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
     model_config = _override(flatten(read_json(source.require("config.json"))), settings.hf_overrides)
     spec = _read_spec(source, model_config, settings.quantization)
     shard(spec, settings.tensor_parallel_size, settings.enable_expert_parallel)
-    max_model_len = settings.max_model_len or spec.max_positions
+    max_model_len = settings.max_model_len if isinstance(settings.max_model_len, int) else spec.max_positions
     if max_model_len > spec.max_positions:
         raise StartupError(
             f"--max-model-len {max_model_len} is more than the model's max_position_embeddings, "
@@ -74,6 +74,9 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
         processed_logprobs=settings.logprobs_mode == "processed_logprobs",
         image_encoder_threads=settings.image_encoder_threads,
         speculation=settings.speculative_config.resolved if settings.speculative_config else None,
+        peer_gathers=not settings.disable_custom_all_reduce,
+        auto_batched_tokens=on_gpu and settings.max_num_batched_tokens is None,
+        auto_model_len=settings.max_model_len == "auto",
     )
 
     generation = read_json(path) if (path := source.find(_GENERATION_CONFIG)) else {}

@@ -54,7 +54,7 @@ class Ingress:
         model = await asyncio.to_thread(ServedModel, settings)
         await asyncio.to_thread(model.grammars.start)
         await engine.status.remote()  # It also gives the handle its router, which lists the replicas.
-        fleet = Fleet(ServeReplicas(engine), model.contract, settings)
+        fleet = Fleet(ServeReplicas(engine), model.contract, settings, model.limit_length)
         await fleet.ready()  # No route is served until the model can answer.
         self._service = Service(model, EngineClient(fleet, receiver, incidents, settings, _count_cores()))
         name = serve.get_replica_context().replica_tag

@@ -36,6 +36,7 @@ class Journey:
     ) -> None:
         self._fleet, self._receiver, self._timeout_s = fleet, receiver, settings.health_timeout_s
         self._request_id, self._marks = request.request_id, marks_of(request)
+        self._length = max((len(each.prompt) + each.params.max_tokens for each in request.choices), default=0)
         self._incidents, self._log_id = incidents, request_id()
         self.engine: str | None = None  # That of the latest attempt.
         self._failover = Failover(request, settings.max_failovers)
@@ -84,9 +85,10 @@ class Journey:
         full: list[Member] = []
         try:
             while failover.open_choices:
-                if (
-                    member := await self._fleet.choose(self._marks, failover.fingerprint, since, full)
-                ) is None:
+                member = await self._fleet.choose(
+                    self._marks, failover.fingerprint, since, full, self._length
+                )
+                if member is None:
                     raise overloaded("the queue of every engine is full (see --max-queued-seqs)")
                 self.engine = member.name
                 ending = await self._attempt(member) if failover.open_choices else None

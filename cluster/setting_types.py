@@ -6,7 +6,16 @@ from decimal import Decimal
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    TypeAdapter,
+    model_validator,
+)
 
 from seriatim.workers.speculation import DRAFTERS, Speculation
 
@@ -31,6 +40,15 @@ def json_object(value: Any) -> Any:
 
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_count)]
+_COUNT: TypeAdapter[int] = TypeAdapter(Count)
+
+
+def _model_length(value: Any) -> Any:
+    """A union would report that a bad number is not "auto", too."""
+    return "auto" if str(value).strip().lower() in ("auto", "-1") else _COUNT.validate_python(value)
+
+
+ModelLength = Annotated[int | Literal["auto"], BeforeValidator(_model_length)]
 Text = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda v: str(v) if isinstance(v, PurePath) else v)
 ]

@@ -11,6 +11,7 @@ from seriatim.cluster.setting_types import (
     Dtype,
     Keys,
     MediaLimits,
+    ModelLength,
     Names,
     Share,
     SpeculativeConfig,
@@ -115,9 +116,10 @@ class Settings(BaseModel):
     image_timeout_s: float = Field(
         1800, gt=0, description="Seconds that one image may take to encode, before the encoder is restarted."
     )
-    max_model_len: Count | None = Field(
+    max_model_len: ModelLength | None = Field(
         None,
-        description="The most tokens of prompt plus output. By default, or with `auto`, the model's limit.",
+        description="The most tokens of prompt plus output. By default, the model's limit. With `auto` or -1, "
+        "as much of that as the KV cache holds.",
     )
     max_logprobs: int = Field(
         20, ge=0, description="The most alternatives a request may ask for at each token."
@@ -131,7 +133,7 @@ class Settings(BaseModel):
     max_num_batched_tokens: Count | None = Field(
         None,
         description="The most tokens in one forward pass. Longer prompts are computed in chunks. "
-        "By default, 2048 on a GPU and 512 on a CPU.",
+        "By default, 8192 on a GPU of Hopper or later with 70 GiB, 2048 on another GPU, and 512 on a CPU.",
     )
     async_scheduling: bool = Field(True, description="Plan the next step while the last one runs.")
     max_decode_steps: Count = Field(
@@ -176,6 +178,10 @@ class Settings(BaseModel):
         "GPU, and `gpu_memory_utilization` applies to that part.",
     )
     enforce_eager: bool = Field(False, description="Do without CUDA graphs. It changes no result.")
+    disable_custom_all_reduce: bool = Field(
+        False,
+        description="Gather through NCCL alone, and never through the other GPUs' memory. It changes no result.",
+    )
     tensor_parallel_size: Count = Field(1, description="How many workers share the model.")
     enable_expert_parallel: bool = Field(
         False,
@@ -263,8 +269,7 @@ class Settings(BaseModel):
                 raise ValueError(
                     f"unknown setting {key!r}" + (f"; did you mean {close[0]!r}?" if close else "")
                 )
-        automatic = str(given.get("max_model_len")) in ("auto", "-1")
-        return {k: v for k, v in given.items() if v is not None and not (k == "max_model_len" and automatic)}
+        return {key: value for key, value in given.items() if value is not None}
 
     @model_validator(mode="after")
     def _check_engines(self) -> "Settings":

@@ -75,6 +75,10 @@ class ServedModel:
         for template in filter(None, (self.tokenizer.template, self.tokenizer.tool_template)):
             template.expect_images(self.images.marker)
 
+    def limit_length(self, max_model_len: int) -> None:
+        """Take no request that is too long for an engine with this limit, so that any engine can resume any."""
+        self.max_model_len = min(self.max_model_len, max_model_len)
+
     def reader_of(self, params: Sequence[str]) -> "ImageReader":
         """What reads the images in these fields, unless they cannot be taken."""
         if self.images is None:

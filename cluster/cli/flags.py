@@ -14,7 +14,7 @@ from seriatim.workers.errors import StartupError
 
 _SHORT = {"tensor_parallel_size": ["-tp"], "enable_expert_parallel": ["-ep"], "quantization": ["-q"]}
 _SHORT |= {"data_parallel_size": ["-dp"], "api_server_count": ["-asc"]}
-_FIXED_GRAPHS = "decode steps are captured at fixed batch sizes, for any length; see --enforce-eager"
+_FIXED_GRAPHS = "steps are captured at fixed sizes, for any length; see --enforce-eager"
 _OWN_ENGINE = "each constraint goes to an engine that enforces all of it"
 _NO_REQUEST_LOG = "requests are logged only with --enable-log-requests"
 # vLLM's flags that cannot change what is served here: whether each takes a value, and why it is idle.
@@ -22,7 +22,6 @@ IDLE_FLAGS = {
     "--compilation-config": (True, _FIXED_GRAPHS),
     "--max-seq-len-to-capture": (True, _FIXED_GRAPHS),
     "--cpu-offload-gb": (True, "weights are never offloaded"),
-    "--disable-custom-all-reduce": (False, "ranks never all-reduce"),
     "--guided-decoding-backend": (True, _OWN_ENGINE),
     "--structured-outputs-config.backend": (True, _OWN_ENGINE),
     "--enable-reasoning": (False, "reasoning is parsed unless --reasoning-parser is none"),

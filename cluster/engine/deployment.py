@@ -26,4 +26,4 @@ class Engine(EngineService):
             logger.warning("--enable-expert-parallel has no effect: the model has no experts")
         workers = WorkerGroup(config, settings)
         await workers.start()
-        super().__init__(serve.get_replica_context().replica_tag, config, workers, settings)
+        super().__init__(serve.get_replica_context().replica_tag, workers.config, workers, settings)

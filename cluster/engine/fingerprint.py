@@ -18,5 +18,6 @@ def engine_fingerprint(of_workers: str, tower_identity: str | None) -> str:
 def contract_of(config: WorkerConfig, settings: "Settings") -> str:
     """What an ingress and an engine must agree on, since old and new ones meet in a redeploy."""
     model = (settings.model, settings.revision, config.spec, config.processed_logprobs)
-    limits = (config.max_model_len, config.max_logprobs, settings.max_images > 0)
+    length = "auto" if config.auto_model_len else config.max_model_len  # Each engine then reports its own.
+    limits = (length, config.max_logprobs, settings.max_images > 0)
     return hashlib.sha256(ascii((model, limits)).encode()).hexdigest()

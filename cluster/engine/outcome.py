@@ -35,6 +35,7 @@ class EngineStatus:
     failure: str | None
     contract: str
     fingerprint: str
+    max_model_len: int
     num_running: int
     num_waiting: int
     num_blocks: int

@@ -11,7 +11,7 @@ from seriatim.workers.errors import StartupError
 
 HEAD = "node:__internal_head__"  # A resource that only Ray's head has.
 NODE_LABEL = "ray.io/node-id"
-_GPU_SETTINGS = ("enforce_eager", "gpu_memory_utilization", "gpus_per_worker")
+_GPU_SETTINGS = ("disable_custom_all_reduce", "enforce_eager", "gpu_memory_utilization", "gpus_per_worker")
 _UNLISTED = (
     "this machine has an NVIDIA GPU, but Ray does not list it. If its driver is at fault, nvidia-smi should "
     "say why; --device cpu serves without the GPU"

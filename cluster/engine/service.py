@@ -24,6 +24,7 @@ class EngineService:
     def __init__(self, name: str, config: WorkerConfig, workers: WorkerGroup, settings: Settings) -> None:
         self._name, self._workers, self._max_queued = name, workers, settings.max_queued_seqs
         self._contract, caching = contract_of(config, settings), settings.enable_prefix_caching
+        self._max_model_len = config.max_model_len
         self._cache_tokens = config.tokens_in(workers.num_blocks) if caching else 0
         self._scheduler = Scheduler(config, workers.num_blocks, workers.fingerprint, caching)
         self._loop = StepLoop(self._scheduler, workers, settings)
@@ -51,6 +52,7 @@ class EngineService:
             failure=self._loop.failure,
             contract=self._contract,
             fingerprint=self._workers.fingerprint,
+            max_model_len=self._max_model_len,
             num_running=len(scheduler.running),
             num_waiting=self._loop.count_waiting(),
             num_blocks=scheduler.pool.num_blocks,

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Coroutine, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -14,7 +15,7 @@ from seriatim.cluster.engine.image_encoder import EncoderClient
 from seriatim.cluster.engine.placement import NODE_LABEL, has_room, replicas_per_node, worker_bundle
 from seriatim.cluster.log import logger
 from seriatim.cluster.settings import Settings
-from seriatim.workers.actor import PULSE_GROUP, Loaded, Place, Worker
+from seriatim.workers.actor import PULSE_GROUP, Loaded, Place, Prepared, Worker
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.errors import StartupError
 from seriatim.workers.grammar.compiled import CompiledGrammar
@@ -27,12 +28,14 @@ _OWN_NODE_WAIT_S = 3
 
 
 class WorkerGroup:
+    """Once it has started, `config` has the limits that the workers' devices settled."""
+
     num_blocks: int
     fingerprint: str
     _encoder: EncoderClient | None = None
 
     def __init__(self, config: WorkerConfig, settings: Settings) -> None:
-        self._config, self._settings, self.device = config, settings, config.device
+        self.config, self._settings, self.device = config, settings, config.device
         self.embedding_bytes = 4 * config.spec.hidden_size
         self._bundle = worker_bundle(settings)
 
@@ -64,14 +67,14 @@ class WorkerGroup:
                 num_gpus=self._bundle.get("GPU"),
                 allow_out_of_order_execution=False,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank),
-            ).remote(self._config, rank, size, self._settings.step_timeout_s)
+            ).remote(self.config, rank, size, self._settings.step_timeout_s)
             for rank in range(size)
         ]
         logger.info("Loading weights and kernels. The first start on a machine also compiles the kernels")
         places: list[Place] = await asyncio.gather(*(worker.place.remote() for worker in self._workers))
-        if self._config.spec.vision and self._settings.max_images:
+        if self.config.spec.vision and self._settings.max_images:
             beside_rank_0 = PlacementGroupSchedulingStrategy(self._placement, 0)
-            self._encoder = EncoderClient(self._config, self._settings, places[0].gpu, beside_rank_0)
+            self._encoder = EncoderClient(self.config, self._settings, places[0].gpu, beside_rank_0)
             if self.device == "cuda":  # Or the worker would take the tower's memory for part of its own.
                 await self._encoder.identity()
         loaded = await self._load(places)
@@ -80,18 +83,34 @@ class WorkerGroup:
                 "the workers' nodes differ in their weights, CPU architecture, GPU generation or compiler"
             )
         tower = await self._encoder.identity() if self._encoder else None
-        self.fingerprint = engine_fingerprint(loaded[0].fingerprint, tower)
-        self.num_blocks = min(
-            await asyncio.gather(*(worker.count_blocks.remote() for worker in self._workers))
+        prepared: list[Prepared] = await asyncio.gather(
+            *(worker.prepare.remote() for worker in self._workers)
         )
+        for warning in dict.fromkeys(warning for rank in prepared for warning in rank.warnings):
+            logger.warning("%s", warning)
+        self.fingerprint = engine_fingerprint(prepared[0].fingerprint, tower)
+        self.num_blocks = min(rank.num_blocks for rank in prepared)
+        self._settle_limits(loaded[0].max_num_batched_tokens)
         await asyncio.gather(*(worker.allocate_cache.remote(self.num_blocks) for worker in self._workers))
         logger.info(
             "Loaded in %s: %d worker(s), each with %s, and a KV cache of %s tokens",
-            self._config.dtype,
+            self.config.dtype,
             len(loaded),
             loaded[0].description,
-            f"{self._config.tokens_in(self.num_blocks):,}",
+            f"{self.config.tokens_in(self.num_blocks):,}",
         )
+
+    def _settle_limits(self, max_num_batched_tokens: int) -> None:
+        wanted = self.config.max_model_len
+        self.config = replace(self.config, max_num_batched_tokens=max_num_batched_tokens).fitted_to(
+            self.num_blocks
+        )
+        if self.config.max_model_len < wanted:
+            logger.warning(
+                "--max-model-len auto: the KV cache holds a sequence of %s tokens, of the model's %s",
+                f"{self.config.max_model_len:,}",
+                f"{wanted:,}",
+            )
 
     async def _load(self, places: list[Place]) -> list[Loaded]:
         if self.device == "cuda" and len(set(places)) < len(places):

@@ -29,9 +29,19 @@ class Replicas(Protocol):
 
 
 class Fleet:
-    """Make it outside any request. It asks each engine for its status once a beat."""
+    """Make it outside any request. It asks each engine for its status once a beat.
 
-    def __init__(self, replicas: Replicas, contract: str, settings: Settings) -> None:
+    `limit_length` is told each engine's `max_model_len`, which with `auto` only the engine knows.
+    """
+
+    def __init__(
+        self,
+        replicas: Replicas,
+        contract: str,
+        settings: Settings,
+        limit_length: Callable[[int], None] = lambda length: None,
+    ) -> None:
+        self._limit_length = limit_length
         self.replicas, self._contract, self._settings = replicas, contract, settings
         self.members: dict[str, Member] = {}
         self.fingerprint = ""  # Of the engine that was last heard from.
@@ -70,25 +80,28 @@ class Fleet:
         await self._wait_until(lambda: self._able(None, 0) == self._able(None, since), seconds)
 
     async def choose(
-        self, marks: Marks, fingerprint: str | None, since: int, full: Collection[Member]
+        self, marks: Marks, fingerprint: str | None, since: int, full: Collection[Member], length: int = 0
     ) -> Member | None:
-        """An engine that has answered since that round, or None if all of those are full."""
+        """An engine that has answered since that round and takes that length, or None if all are full."""
         limit = self._settings.failover_timeout_s
         # Without this wait, every stream of a failed engine would go to whichever other answered first.
         await self._wait_until(lambda: self._able(fingerprint, 0) == self._able(fingerprint, since), _ROUND_S)
-        await self._wait_until(lambda: self._able(fingerprint, since), limit)
-        if not (able := self._able(fingerprint, since)):
+        await self._wait_until(lambda: self._able(fingerprint, since, length), limit)
+        if not (able := self._able(fingerprint, since, length)):
             reason = self.failure or "no engine has the fingerprint that this reply began with"
+            if self._able(fingerprint, since):
+                reason = f"no engine's KV cache holds this request's {length} tokens"
             raise unavailable(f"{reason}, and the request has waited failover_timeout_s, {limit:g} s")
         able = [member for member in able if member not in full]
         prompt = [member for member in able if member.silent_beats < _LATE_BEATS] or able
         return POLICIES[self._settings.routing_policy](prompt, marks, next(self._turns)) if able else None
 
-    def _able(self, fingerprint: str | None, since: int) -> list[Member]:
+    def _able(self, fingerprint: str | None, since: int, length: int = 0) -> list[Member]:
         return [
             member
             for member in self.members.values()
             if member.is_ready and member.round >= since and fingerprint in (None, member.fingerprint)
+            if length <= member.max_model_len
         ]
 
     async def _wait_until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
@@ -148,5 +161,6 @@ class Fleet:
                     member.hear(status, asked_in)
             if member.is_ready:
                 self.fingerprint = member.fingerprint
+                self._limit_length(member.max_model_len)
             self._news.set()
             await due.wait()

@@ -11,6 +11,7 @@ class Member(Candidate):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name, self.fingerprint = name, ""
+        self.max_model_len = 0
         self.failure: str | None = "an engine has not answered yet"
         self.status: EngineStatus | None = None
         self.has_left = False  # Serve no longer lists it, though it may still be finishing its requests.
@@ -26,6 +27,7 @@ class Member(Candidate):
     def hear(self, status: EngineStatus, asked_in: int) -> None:
         self.failure, self.fingerprint, self.round = status.failure, status.fingerprint, asked_in
         self.status, self.silent_beats, self.num_prompts = status, 0, status.num_prompts
+        self.max_model_len = status.max_model_len
         self.other_load = max(0, status.num_running + status.num_waiting - self.own_load) + status.num_waiting
         self.index.max_tokens = status.cache_tokens
         for marks in status.prefixes:
