@@ -10,8 +10,8 @@ import statistics
 import time
 
 import torch
-
 from gpu_sections.shapes import MODELS, SeededWeights, worker_config
+
 from seriatim.cluster.engine.local import LocalEngine
 from seriatim.cluster.engine.request import Choice, EngineRequest
 from seriatim.kernels.cpu.backend import CpuKernels

@@ -35,7 +35,9 @@ def _earliest(position: int, WINDOW: tl.constexpr) -> tl.tensor:
 def _look_up(table: tl.tensor, start: int, first: int, last: int, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
     """The block of each position in the tile from `start`. Those outside the view are not looked up."""
     offsets = tl.arange(0, KV_TILE)
-    if BLOCK_SIZE >= 16 and BLOCK_SIZE & (BLOCK_SIZE - 1) == 0:  # Whole blocks, or a part of one: one load each.
+    if (
+        BLOCK_SIZE >= 16 and BLOCK_SIZE & (BLOCK_SIZE - 1) == 0
+    ):  # Whole blocks, or a part of one: one load each.
         blocks = tl.zeros((KV_TILE,), tl.int32)
         for offset in tl.static_range(0, KV_TILE, BLOCK_SIZE):
             index = start // BLOCK_SIZE + offset // BLOCK_SIZE

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import Tensor
-
 from gpu_sections import inputs
 from gpu_sections.shapes import expert_model, linear_shapes, scaled
+from torch import Tensor
+
 from seriatim.kernels.expert_tree import EXPERT_RANGES
 from seriatim.kernels.interface import Gate, HeadNorm, Kernels
 from seriatim.kernels.reference.backend import ReferenceKernels

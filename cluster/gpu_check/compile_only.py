@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-
 from gpu_sections import inputs
 from gpu_sections.shapes import SeededWeights, worker_config
+from triton.backends.compiler import GPUTarget
+
 from seriatim.kernels.interface import Batch, Gate, Logprobs, Routing
 from seriatim.kernels.triton.backend import TritonKernels
 from seriatim.kernels.triton.tiles import GROUPED_TILES, LINEAR_TILES, Chip, fitted

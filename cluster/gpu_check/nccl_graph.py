@@ -2,8 +2,8 @@
 
 import numpy as np
 import torch
-
 from gpu_sections.ranks import on_ranks
+
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.models.spec import ModelSpec
 from seriatim.workers.startup import Group

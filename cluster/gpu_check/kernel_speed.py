@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-from torch import Tensor
-from torch.nn import functional
-
 from gpu_sections import inputs
 from gpu_sections.shapes import linear_shapes, scaled
 from gpu_sections.timing import copies_past_l2, microseconds
+from torch import Tensor
+from torch.nn import functional
+
 from seriatim.kernels.interface import HeadNorm, Linear
 from seriatim.kernels.triton.tiles import LinearTile
 from seriatim.workers.devices.gpu import Gpu

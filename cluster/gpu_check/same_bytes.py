@@ -7,9 +7,9 @@ import traceback
 from typing import Any
 
 import torch
-
 from gpu_sections.ranks import ALONE, on_ranks
 from gpu_sections.shapes import SeededWeights, scaled, worker_config
+
 from seriatim.cluster.engine.local import LocalEngine
 from seriatim.cluster.engine.request import Choice, EngineRequest
 from seriatim.workers.models.spec import ModelSpec

@@ -5,9 +5,9 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+from gpu_sections.shapes import worker_config
 from torch import Tensor
 
-from gpu_sections.shapes import worker_config
 from seriatim.kernels.interface import Batch, Kernels, KVCache, Logprobs, Routing, SamplingState
 from seriatim.kernels.matrices import MXFP4_GROUP, FourBit, int4_scales
 from seriatim.workers.devices.base import Device

@@ -3,9 +3,9 @@
 from itertools import islice
 
 import torch
-
 from gpu_sections.expert_speed import ROWS, problems
 from gpu_sections.shapes import is_toy, scaled
+
 from seriatim.kernels.triton import tiles
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.models.spec import ModelSpec

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
-
 from gpu_sections import inputs
 from gpu_sections.shapes import expert_model, linear_shapes, scaled
 from gpu_sections.timing import bytes_per_microsecond, copies_past_l2, microseconds
+
 from seriatim.kernels.expert_tree import EXPERT_RANGES
 from seriatim.kernels.interface import Gate, Linear
 from seriatim.kernels.triton.tiles import LinearTile

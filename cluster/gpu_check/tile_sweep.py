@@ -4,9 +4,9 @@ from dataclasses import replace
 from itertools import islice
 
 import torch
-
 from gpu_sections.kernel_speed import linear_problems
 from gpu_sections.shapes import is_toy
+
 from seriatim.kernels.triton import tiles
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.models.spec import ModelSpec

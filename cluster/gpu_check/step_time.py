@@ -6,10 +6,10 @@ import time
 import warnings
 
 import torch
-
 from gpu_sections.ranks import ALONE
 from gpu_sections.shapes import MODELS, SeededWeights, scaled, step_bytes, worker_config
 from gpu_sections.timing import bytes_per_microsecond
+
 from seriatim.cluster.engine.local import LocalEngine
 from seriatim.cluster.engine.request import Choice, EngineRequest
 from seriatim.workers.cache_size import block_bytes
