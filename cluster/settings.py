@@ -118,8 +118,8 @@ class Settings(BaseModel):
     )
     max_model_len: ModelLength | None = Field(
         None,
-        description="The most tokens of prompt plus output. By default, the model's limit. With `auto` or -1, "
-        "as much of that as the KV cache holds.",
+        description="The most tokens of prompt plus output. By default, the model's limit. With `auto` "
+        "or -1, as much of that as the KV cache holds.",
     )
     max_logprobs: int = Field(
         20, ge=0, description="The most alternatives a request may ask for at each token."
@@ -180,7 +180,8 @@ class Settings(BaseModel):
     enforce_eager: bool = Field(False, description="Do without CUDA graphs. It changes no result.")
     disable_custom_all_reduce: bool = Field(
         False,
-        description="Gather through NCCL alone, and never through the other GPUs' memory. It changes no result.",
+        description="Gather through NCCL alone, and never through the other GPUs' memory. It changes no "
+        "result.",
     )
     tensor_parallel_size: Count = Field(1, description="How many workers share the model.")
     enable_expert_parallel: bool = Field(

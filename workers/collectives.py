@@ -30,7 +30,7 @@ class Communicator(ABC):
         """Send row r of [ranks, n] to rank r, and fill row r of `out` from rank r."""
 
     def gather_columns(self, own: Tensor, whole: Tensor) -> bool:
-        """Fill [rows, ranks * n] with each rank's [rows, n], if that takes one step. Returns whether it did."""
+        """Fill [rows, ranks * n] with each rank's [rows, n], if that takes one step, and say if it did."""
         return False
 
     def watched(self, timeout_s: float) -> AbstractContextManager[None]:
@@ -44,7 +44,8 @@ class Communicator(ABC):
 def gather_ints(ranks: Communicator, device: Device, values: Sequence[int]) -> Array:
     """Every rank's values, as [ranks, n] on the host. It is how the ranks reach a decision together."""
     gathered = device.upload(np.zeros((ranks.size, len(values)), np.int32))
-    ranks.all_gather(device.upload(np.array(values, np.int32)), gathered)
+    own = device.upload(np.array(values, np.int32))
+    ranks.all_gather(own, gathered)
     return device.download(gathered)()[0]
 
 

@@ -33,7 +33,7 @@ class WorkerConfig:
     image_encoder_threads: int = 1
     speculation: Speculation | None = None
     peer_gathers: bool = True
-    # Two that only the workers can settle: a large GPU raises the token budget, and a small cache lowers the length.
+    # The workers settle these: a large GPU raises the token budget, and a small cache lowers the length.
     auto_batched_tokens: bool = False
     auto_model_len: bool = False
 
@@ -71,7 +71,7 @@ class WorkerConfig:
         return sum(spans)
 
     def fitted_to(self, num_blocks: int) -> "WorkerConfig":
-        """With `auto_model_len`, the config for the longest sequence that such a cache holds, if it holds any."""
+        """With `auto_model_len`, the config for the longest sequence that such a cache holds, if any."""
         if not self.auto_model_len:
             return self
         lengths = range(1, self.max_model_len + 1)

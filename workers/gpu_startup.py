@@ -70,13 +70,17 @@ class GpuStartup(Startup):
         config, kv_heads = self.runner.config, self.runner.num_kv_heads
         rehearsal = Rehearsal(self.runner)
         with self._budget.enforced("the model with its largest step"):
-            self._compile(rehearsal)
-            while finding := self._rehearse(rehearsal):
-                self._fall_back(finding)
+            self.settle_kernels(rehearsal)
         room = self._budget.room_for_cache((rehearsal.num_blocks + 1) * block_bytes(config, kv_heads))
         self.runner.release_cache()
         torch.cuda.empty_cache()
         return count_blocks(config, kv_heads, room)
+
+    def settle_kernels(self, rehearsal: Rehearsal) -> None:
+        """Compile them, and narrow them until a token has the same bits in every step."""
+        self._compile(rehearsal)
+        while finding := self._rehearse(rehearsal):
+            self._fall_back(finding)
 
     def _compile(self, rehearsal: Rehearsal) -> None:
         """It also shows the kernels which matmuls the model has."""

@@ -9,13 +9,13 @@ from seriatim.workers.config import WorkerConfig
 DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, *range(48, 256, 16), *range(256, 513, 32))
 MIXED_SIZES = (16, 32, 48, 64, 96, 128, *range(192, 513, 64), *range(640, 2049, 128))
 # Attention launches programs for as many sequences as a graph allows, and the idle ones take time too.
-# So each mixed size has a graph for a few decodes and one for any number, and neither takes very many prompts.
+# So each mixed size has a graph for a few decodes and one for any number, and neither takes many prompts.
 FEW_DECODES = 32
 MOST_PROMPTS = 32
 
 
 class PassShape(NamedTuple):
-    """A pass's size, or for a graph the most that it takes. A decode has one token, and a prompt has several."""
+    """A pass's size, or for a graph the most that it takes. A decode has one token, and a prompt more."""
 
     tokens: int
     decodes: int

@@ -46,7 +46,7 @@ def interface_of(host: str) -> str | None:
 
 
 def _within(seconds: float, work: Callable[[], _T]) -> _T:
-    """On a thread that can be left behind, since NCCL waits for ever, and may not heed an abort as it starts."""
+    """On a thread that can be left behind: as it starts, NCCL waits for ever and may not heed an abort."""
     done: Future[_T] = Future()
     gpu = torch.cuda.current_device()
 

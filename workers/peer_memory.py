@@ -22,6 +22,10 @@ _CHECKED_SHAPES = ((1, 4), (5, 1204), (64, 4096))
 _CHECK_ROUNDS = 8
 
 
+def suits_peer_memory(own: Tensor) -> bool:
+    return own.nbytes <= MOST_BYTES and own.shape[1] * own.element_size() % VECTOR_BYTES == 0
+
+
 class PeerMemoryUnusable(Exception):
     """Why the ranks stay with NCCL. Every rank raises it together."""
 
@@ -111,7 +115,7 @@ class PeerMemory(Communicator):
             self._agree(None)
 
     def gather_columns(self, own: Tensor, whole: Tensor) -> bool:
-        if own.nbytes > MOST_BYTES or own.shape[1] * own.element_size() % VECTOR_BYTES:
+        if not suits_peer_memory(own):
             return False
         self._nccl.raise_if_aborted()
         self._gather(own, whole)

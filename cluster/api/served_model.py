@@ -76,7 +76,7 @@ class ServedModel:
             template.expect_images(self.images.marker)
 
     def limit_length(self, max_model_len: int) -> None:
-        """Take no request that is too long for an engine with this limit, so that any engine can resume any."""
+        """Take no request that is longer than an engine's limit, so that any engine can resume any."""
         self.max_model_len = min(self.max_model_len, max_model_len)
 
     def reader_of(self, params: Sequence[str]) -> "ImageReader":

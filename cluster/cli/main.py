@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from seriatim.cluster.cli import bench, flags, serve, verify
+from seriatim.cluster.gpu_check import command as check_gpu
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -18,6 +19,7 @@ def make_parser() -> argparse.ArgumentParser:
         ("serve", serve, "serve a model behind the OpenAI API"),
         ("bench", bench, "measure any OpenAI-compatible server"),
         ("verify", verify, "test any OpenAI-compatible server for same request, same bytes"),
+        ("check-gpu", check_gpu, "check and time this machine's GPUs, with a report to paste into a bug"),
     ):
         command = commands.add_parser(
             name, help=summary, description=summary[0].upper() + summary[1:], allow_abbrev=False

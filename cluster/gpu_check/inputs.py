@@ -5,9 +5,9 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from gpu_sections.shapes import worker_config
 from torch import Tensor
 
+from seriatim.cluster.gpu_check.models import worker_config
 from seriatim.kernels.interface import Batch, Kernels, KVCache, Logprobs, Routing, SamplingState
 from seriatim.kernels.matrices import MXFP4_GROUP, FourBit, int4_scales
 from seriatim.workers.devices.base import Device
@@ -23,29 +23,30 @@ def ints(kernels: Kernels, values: Sequence[int]) -> Tensor:
     return torch.tensor(values, dtype=torch.int32).to(kernels.device)
 
 
-def noise(kernels: Kernels, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.empty(shape, dtype=dtype or kernels.activation_dtype, device=kernels.device).normal_()
-
-
 def poisoned(kernels: Kernels, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     return torch.full(shape, torch.nan, dtype=dtype or kernels.activation_dtype, device=kernels.device)
 
 
 def matrix(kind: str, columns: int, depth: int, seed: int = 0) -> Tensor | FourBit:
-    """On the host, and the same for the same arguments. `kind` is a dtype's name, int4, shuffled or mxfp4."""
-    seeded = {"generator": torch.Generator().manual_seed(seed)}
-    if kind not in ("int4", "shuffled", "mxfp4"):
-        return (torch.randn(columns, depth, **seeded) * depth**-0.5).to(getattr(torch, kind))
-    words = torch.randint(-(2**31), 2**31, (columns, depth // 8), **seeded).int()
+    """On the host, and the same for the same arguments.
+
+    `kind` is a dtype's name, mxfp4, int4, inexact (int4 whose scales bfloat16 would round), or shuffled
+    (those in act-order).
+    """
+    seeded = torch.Generator().manual_seed(seed)
+    if kind not in ("int4", "inexact", "shuffled", "mxfp4"):
+        weights: Tensor = torch.randn(columns, depth, generator=seeded) * depth**-0.5
+        return weights.to(getattr(torch, kind))
+    words = torch.randint(-(2**31), 2**31, (columns, depth // 8), generator=seeded).int()
     if kind == "mxfp4":
-        return FourBit(
-            words, torch.randint(119, 122, (columns, depth // MXFP4_GROUP), **seeded).byte(), MXFP4_GROUP
-        )
+        exponents = torch.randint(119, 122, (columns, depth // MXFP4_GROUP), generator=seeded)
+        return FourBit(words, exponents.byte(), MXFP4_GROUP)
     groups = (columns, -(-depth // 128))
-    scales = int4_scales(
-        (torch.rand(groups, **seeded) / 200).half(), torch.randint(16, groups, **seeded).int()
-    )
-    return FourBit(words, scales, 128, torch.randperm(depth, **seeded).int() if kind == "shuffled" else None)
+    factors = (torch.rand(groups, generator=seeded) + 1) / 400
+    factors = factors.bfloat16() if kind == "int4" else factors
+    scales = int4_scales(factors.half(), torch.randint(16, groups, generator=seeded).int())
+    order = torch.randperm(depth, generator=seeded).int() if kind == "shuffled" else None
+    return FourBit(words, scales, 128, order)
 
 
 def routing(kernels: Kernels, tokens: int, k: int, num_experts: int) -> Routing:
@@ -65,13 +66,16 @@ def paged(
 
 
 def batch(kernels: Kernels, tables: Tensor, spans: Sequence[range]) -> Batch:
-    """Seat i computes the positions of span i."""
+    """Seat i computes the positions of span i. They are all decodes, or all prompts."""
+    decodes = len(spans) if all(len(span) == 1 for span in spans) else 0
     return Batch(
         ints(kernels, [seat for seat, span in enumerate(spans) for _ in span]),
         ints(kernels, [position for span in spans for position in span]),
         ints(kernels, [0, *accumulate(map(len, spans))]),
         tables,
-        num_decodes=len(spans) if all(len(span) == 1 for span in spans) else 0,
+        ints(kernels, [decodes, len(spans)]),
+        max_decodes=decodes,
+        max_prompts=len(spans) - decodes,
     )
 
 

@@ -24,7 +24,9 @@ def on_ranks(size: int, function: Callable[..., _T], *arguments: Any) -> list[_T
     with tempfile.TemporaryDirectory() as folder:
         try:
             calls = [pool.submit(_as_rank, function, rank, size, folder, *arguments) for rank in range(size)]
-            return [call.result() for call in as_completed(calls)]
+            for call in as_completed(calls):
+                call.result()
+            return [call.result() for call in calls]
         finally:
             for process in multiprocessing.active_children():
                 process.kill()

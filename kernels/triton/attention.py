@@ -35,9 +35,8 @@ def _earliest(position: int, WINDOW: tl.constexpr) -> tl.tensor:
 def _look_up(table: tl.tensor, start: int, first: int, last: int, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
     """The block of each position in the tile from `start`. Those outside the view are not looked up."""
     offsets = tl.arange(0, KV_TILE)
-    if (
-        BLOCK_SIZE >= 16 and BLOCK_SIZE & (BLOCK_SIZE - 1) == 0
-    ):  # Whole blocks, or a part of one: one load each.
+    # Whole blocks, or a part of one, take one load each.
+    if BLOCK_SIZE >= 16 and BLOCK_SIZE & (BLOCK_SIZE - 1) == 0:
         blocks = tl.zeros((KV_TILE,), tl.int32)
         for offset in tl.static_range(0, KV_TILE, BLOCK_SIZE):
             index = start // BLOCK_SIZE + offset // BLOCK_SIZE
@@ -65,7 +64,7 @@ def _attend(
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> tl.tensor:
-    """One split's state. Each row's view ends at its `own` position, and those run from `oldest` to `last`."""
+    """One split's state. Each row's view ends at its `own` position, from `oldest` to `last`."""
     peak, total, mixed = _empty(q.shape[0], q.shape[1])
     dims = tl.arange(0, q.shape[1])
     first = _earliest(oldest, WINDOW)

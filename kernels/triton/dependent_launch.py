@@ -8,7 +8,7 @@ import triton.language as tl
 def wait_for_inputs(PDL: tl.constexpr) -> None:
     """Wait until the last kernel's writes are complete, and let the next kernel be set up.
 
-    It is a kernel's first statement. A program that left before it could let the next kernel overtake the last.
+    It comes first in a kernel. A program that left before it could let the next kernel overtake the last.
     """
     if PDL:
         tl.extra.cuda.gdc_wait()

@@ -1,7 +1,7 @@
 """Four-bit weights on a GPU: their layout, and how a kernel widens them.
 
-A tile of 128 inputs is stored as 32 int16s an output. Each holds one code from every quarter of the tile, so a
-quarter is widened element by element, in the registers from which the tensor cores read it. Two neighbours
+A tile of 128 inputs is stored as 32 int16s an output. Each holds one code from every quarter of the tile, so
+a quarter is widened element by element, in the registers from which the tensor cores read it. Two neighbours
 share a register, and every instruction works on both.
 """
 
@@ -54,7 +54,7 @@ def widens_in_pairs(is_mxfp4: bool, scales: Tensor, dtype: torch.dtype) -> bool:
     if is_mxfp4 or dtype == torch.float32:
         return dtype == torch.bfloat16
     values = (scales & ~ZERO_POINT_MASK).view(torch.float32)
-    return torch.equal(values.to(dtype).float(), values)
+    return scales.is_meta or torch.equal(values.to(dtype).float(), values)
 
 
 @triton.constexpr_function
@@ -82,7 +82,7 @@ def _mxfp4_ptx(quarter: int) -> str:
 
 @triton.constexpr_function
 def _int4_ptx(quarter: int, is_bfloat16: bool) -> str:
-    """From codes, scales and zero points. Or-ed into a float whose last place is 1, an integer is added to it."""
+    """From codes, scales and zero points. An integer or-ed into a float whose last place is 1 adds to it."""
     kind, base, minus_one = ("bf16x2", 0x4300, 0xBF80) if is_bfloat16 else ("f16x2", 0x6400, 0xBC00)
     return f"""{{
     .reg .b32 code, point, base, negate, zero;

@@ -1,10 +1,11 @@
 """The one way in which kernels are compiled and launched."""
 
+import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -23,6 +24,37 @@ def cdiv(total: int, part: int) -> int:
     return -(-total // part)
 
 
+class Launch(NamedTuple):
+    """One call of a Triton kernel. `options` has its grid, its constants and the compiler's settings."""
+
+    kernel: Any
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.fn.__name__)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return dict(zip(self.kernel.arg_names, self.arguments, strict=False)) | self.options
+
+    @property
+    def num_programs(self) -> int:
+        return int(math.prod(self.options["grid"]))
+
+    def __str__(self) -> str:
+        """Enough to tell the launches of one layer apart."""
+        values = self.values
+        words = [self.name]
+        if "depth" in values:
+            words.append(f"{values['num_columns']} × {values['depth']}")
+            words.append(f"tile {values['ROWS']}x{values['COLUMNS']}")
+        if values.get("WINDOW"):
+            words.append("windowed")
+        return ", ".join(words)
+
+
 class Launcher(Kernels):
     """What the Triton back end's calls share: the chip, its tiles, and the launch itself."""
 
@@ -34,17 +66,31 @@ class Launcher(Kernels):
         self.uses_pdl = chip.has_pdl
         self.only_compiles = False
         self._launched: dict[str, Any] = {}
+        self._recorded: list[Launch] | None = None
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         if "PDL" in kernel.arg_names:
             options |= {"PDL": self.uses_pdl, "launch_pdl": self.uses_pdl}
         self._launched[kernel.fn.__name__] = kernel
         # Left to fuse a multiply and an add, the compiler could do so in one kernel and not in its twin.
-        self.run(kernel, *arguments, grid=grid, warmup=self.only_compiles, enable_fp_fusion=False, **options)
+        options |= {"grid": grid, "warmup": self.only_compiles, "enable_fp_fusion": False}
+        launch = Launch(kernel, arguments, options)
+        if self._recorded is not None:
+            self._recorded.append(launch)
+        self.run(launch)
 
-    def run(self, kernel: Any, *arguments: Any, **options: Any) -> None:
-        """The one call into Triton, which the build with no GPU overrides."""
-        kernel.run(*arguments, **options)
+    def run(self, launch: Launch) -> Any:
+        """The one call into Triton. Returns the compiled kernel."""
+        return launch.kernel.run(*launch.arguments, **launch.options)
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Launch]]:
+        """Gives the launches that are made inside, which keep their tensors alive and can be run again."""
+        self._recorded = []
+        try:
+            yield self._recorded
+        finally:
+            self._recorded = None
 
     @contextmanager
     def compiling(self) -> Iterator[None]:

@@ -16,11 +16,13 @@ from seriatim.kernels.matrices import FourBit, Matrix, in_chunks
 from seriatim.kernels.triton import four_bit, grouped, linear
 from seriatim.kernels.triton.launcher import Launcher, cdiv
 from seriatim.kernels.triton.tile_set import Matmul
-from seriatim.kernels.triton.tiles import Chip, LinearTile, power_of_two
+from seriatim.kernels.triton.tiles import Chip, LinearTile, most_stages, power_of_two
 
 _K_TILE: int = linear.K_TILE.value
 _PACKED_TILE: int = four_bit.PACKED_TILE.value
 _TMA_BYTES = 16
+# With no limit stated, ptxas spills a few registers to fit more programs, which shared memory would not hold.
+_ALL_REGISTERS = 255
 
 
 def _format(weight: Linear) -> str:
@@ -130,7 +132,7 @@ class MatmulCalls(Launcher):
         sizes = (len(x), weight.out_features, weight.in_features)
         num_tiles = cdiv(len(x), tile.rows) * cdiv(weight.out_features, tile.columns)
         options = {"GATED": gated, "ROWS": tile.rows, "COLUMNS": tile.columns}
-        options |= {"num_warps": tile.warps, "num_stages": tile.stages}
+        options["num_warps"] = tile.warps
         if tile.persistent:
             self.launch(
                 linear.persistent_linear,
@@ -138,6 +140,7 @@ class MatmulCalls(Launcher):
                 TensorDescriptor.from_tensor(x, [tile.rows, _K_TILE]),
                 TensorDescriptor.from_tensor(weight.packed, [tile.columns, _K_TILE]),
                 *(weight.bias, out, *sizes, row_stride(out)),
+                num_stages=most_stages("linear", tile, self.chip, out.dtype == torch.float32),
                 **options,
             )
         else:
@@ -147,6 +150,8 @@ class MatmulCalls(Launcher):
                 *(x, weight.packed, weight.bias, out, *sizes, row_stride(x), row_stride(out)),
                 UNROLL=tile.unroll,
                 RAGGED=weight.in_features % (tile.unroll * _K_TILE) != 0,
+                num_stages=tile.stages,
+                maxnreg=_ALL_REGISTERS,
                 **options,
             )
 
@@ -162,9 +167,8 @@ class MatmulCalls(Launcher):
     ) -> None:
         rows = len(out)
         held = len(weight.packed) if routing else 1
-        blocks = min(
-            rows, (rows + held * (tile.rows - 1)) // tile.rows
-        )  # Each expert may end on a short one.
+        # Each expert may end on a short block.
+        blocks = min(rows, (rows + held * (tile.rows - 1)) // tile.rows)
         group = _PACKED_TILE if weight.is_mxfp4 else weight.group_size
         turn = tile.unroll * _K_TILE if weight.scales is None else _PACKED_TILE
         self.launch(

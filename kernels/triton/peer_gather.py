@@ -79,7 +79,7 @@ def gather_columns(
     PEERS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each rank's [rows, width] int16s to [rows, RANKS * width]. `turns` keeps each program's count of them."""
+    """Each rank's [rows, width] int16s to [rows, RANKS * width]. `turns` has each program's count."""
     wait_for_inputs(PDL)
     width = row_vectors * _VECTOR
     program = tl.program_id(0)

@@ -104,6 +104,8 @@ class TileSet:
         *others, smallest = self.usable(matmul)
         for tile in others:
             wanted = self._listed[matmul.kernel][tile] * self._chip.multiprocessors
+            if tile.persistent and matmul.float32_out:  # Storing it leaves room for few stages.
+                continue
             if tile.rows <= matmul.tallest and matmul.count_programs(tile) >= wanted:
                 return tile
         return smallest

@@ -54,9 +54,9 @@ class AttentionTile:
     stages: int
 
 
-# Each matmul's tiles, largest first. Until they have been timed, the first is taken that gives a multiprocessor
-# as many programs as it lists. Wide tiles read the least. Narrow ones spread a few rows' weights over the whole
-# GPU, with long stages to keep loads in flight. The last is the one that the others must agree with.
+# Each matmul's tiles, largest first. Until they have been timed, the first is taken that gives a
+# multiprocessor as many programs as it lists. Wide tiles read the least. Narrow ones spread a few rows'
+# weights over the whole GPU, with long stages to keep loads in flight. The others must agree with the last.
 TILES = {
     "linear": {
         LinearTile(128, 256, warps=8, stages=4, persistent=True): 1.4,
@@ -109,11 +109,15 @@ def fitted(kernel: str, tile: LinearTile, chip: Chip) -> LinearTile | None:
     """The tile with as many of its stages as shared memory holds, unless that is too few to hide a load."""
     if tile.persistent and not chip.has_tma:
         return None
+    stages = most_stages(kernel, tile, chip)
+    return replace(tile, stages=stages) if stages >= 3 else None
+
+
+def most_stages(kernel: str, tile: LinearTile, chip: Chip, float32_out: bool = False) -> int:
     room = chip.shared_bytes - _EPILOGUE_BYTES
     if tile.persistent:  # The stages are in use while a tile is stored, so that takes memory of its own.
-        room -= tile.rows * tile.columns * (1 if chip.capability == 90 else 2)
-    stages = min(tile.stages, room // stage_bytes(kernel, tile))
-    return replace(tile, stages=stages) if stages >= 3 else None
+        room -= tile.rows * tile.columns * (4 if float32_out else 1 if chip.capability == 90 else 2)
+    return min(tile.stages, room // stage_bytes(kernel, tile))
 
 
 def _attention_tile(chip: Chip, rows: int, warps: int, dims: int, element_bytes: int) -> AttentionTile:

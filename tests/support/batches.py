@@ -6,7 +6,7 @@ from seriatim.kernels.interface import Batch
 
 
 def batch_of(seats, positions, counts, tables, spare=0):
-    """`counts` has each sequence's tokens. With `spare`, it has room for that many more of each kind, as in a graph."""
+    """`counts` has each sequence's tokens. As in a graph, there is room for `spare` more of each kind."""
     decodes, starts = len(list(takewhile(lambda count: count == 1, counts))), [0, *accumulate(counts)]
     return Batch(
         torch.as_tensor(seats).int(),

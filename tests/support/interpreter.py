@@ -141,4 +141,6 @@ def _patch_language(old, function):
     if key not in _patched:
         _patched.add(key)
         old(function)
+        # Triton 3.6's own needs an old NumPy.
+        tl.tensor.__index__ = lambda tensor: int(tensor.handle.data.item())
     return SimpleNamespace(restore=lambda: None)  # This process never compiles.

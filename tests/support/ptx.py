@@ -1,4 +1,4 @@
-"""Runs the kernels' inline PTX, which Triton's interpreter cannot. It knows only the instructions that they use."""
+"""Runs the kernels' inline PTX, which Triton's interpreter cannot. It knows only their instructions."""
 
 import ctypes
 import functools
@@ -25,7 +25,7 @@ def _lop3(a, b, c, table):
 
 
 def _fma_pairs(kind, *words):
-    """Every product and sum of the kernels is exact in float32, or overflows as it would, so it rounds once."""
+    """The kernels' every product and sum is exact in float32, or overflows as it would, so it rounds once."""
     dtype = {"bf16x2": torch.bfloat16, "f16x2": torch.float16}[kind]
     with torch.utils._python_dispatch._disable_current_modes():
         a, b, c = (
@@ -48,7 +48,7 @@ def _parse(text):
 
 
 def run(text, inputs, check_address, on_spin):
-    """$0 for each thread, from a row of `inputs` for each of $1 and on. Threads that have diverged take turns."""
+    """$0 for each thread, from a row of `inputs` for each of $1 and on. Diverged threads take turns."""
     program, labels = _parse(text)
     threads = len(inputs[0])
     registers = {f"${index}": values.astype(np.uint64) for index, values in enumerate(inputs, 1)}

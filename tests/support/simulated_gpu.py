@@ -227,6 +227,8 @@ def installed(cpu_kernels=False):
         get_device_name=lambda index: properties.name,
         synchronize=lambda: current().synchronize(),
         current_stream=lambda: SimpleNamespace(cuda_stream=current()),
+        Stream=lambda: None,  # All work shares the one queue.
+        stream=contextlib.nullcontext,
         Event=_Event,
         CUDAGraph=_Graph,
         graph=_capturing,
@@ -241,9 +243,9 @@ def installed(cpu_kernels=False):
     )
     run = TritonKernels.run
 
-    def enqueue_run(*arguments, **options):
-        if not options["warmup"]:
-            current().enqueue(lambda: run(*arguments, **options))
+    def enqueue_run(kernels, launch):
+        if not launch.options["warmup"]:
+            current().enqueue(lambda: run(kernels, launch))
 
     cuda_modules = SimpleNamespace(nccl=simulated_nccl, runtime=simulated_ipc)
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""A stand-in for the part of cupy.cuda.runtime that shares a GPU's memory: anonymous files, mapped by each rank."""
+"""A stand-in for cupy.cuda.runtime's sharing of a GPU's memory: anonymous files, mapped by each rank."""
 
 import ctypes
 import mmap

@@ -26,9 +26,8 @@ def microseconds(gpu: Device, work: Callable[..., object], *turns: Any) -> float
     calls *= -(-LEAST_CALLS // len(calls))
     (replay,) = gpu.capture([lambda: [call() for call in calls]])
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(ROUNDS + 1)]
-    for (
-        mark
-    ) in marks:  # The first replay is not timed. The others are queued behind it, and wait for no launch.
+    # The first replay is not timed. The others are queued behind it, and wait for no launch.
+    for mark in marks:
         replay()
         mark.record()
     marks[-1].synchronize()

@@ -9,13 +9,13 @@ from torch import Tensor
 from seriatim.kernels.interface import Kernels, Routing
 
 _Weights = TypeVar("_Weights")
-# Given a layer's weights and the next norm's, it computes the block from the stream and adds the result to it.
+# Given a layer's weights and the next norm's, it computes the block and adds the result to the stream.
 FeedForward: TypeAlias = Callable[[_Weights, Tensor], None]
 
 
 @dataclass(frozen=True)
 class ResidualStream:
-    """Each block adds its output to `residual`, and the same kernel writes the next block's input to `normed`."""
+    """One kernel adds a block's output to `residual`, and writes the next block's input to `normed`."""
 
     kernels: Kernels
     residual: Tensor

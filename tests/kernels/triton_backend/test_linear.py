@@ -53,7 +53,7 @@ def test_four_bits_give_the_bits_of_their_widened_weights(kernels, reference, dt
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("kind", ["mxfp4", "int4"])
 def test_every_code_and_scale_widens_in_pairs_to_the_bits_of_float32(reference, kind, half):
-    """One-hot rows read each weight back. Every code stands in every quarter, and in both halves of a pair."""
+    """One-hot rows read each weight back. Every code is in every quarter, and in both halves of a pair."""
     kernels = interpreter.kernels(half)
     codes = (torch.arange(128) + torch.arange(128) // 16) % 16
     words = (codes.view(-1, 8) << 4 * torch.arange(8)).sum(1).int()

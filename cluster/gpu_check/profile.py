@@ -1,0 +1,46 @@
+"""Where a step's time goes, by kernel and shape.
+
+One step's launches are recorded. Those of one kind, from every layer in turn, are then timed in a graph.
+"""
+
+from collections import defaultdict
+
+from seriatim.cluster.engine.local import LocalEngine
+from seriatim.cluster.gpu_check.engine import has_room, running, start
+from seriatim.cluster.gpu_check.report import Report
+from seriatim.cluster.gpu_check.workloads import Workload, workloads
+from seriatim.kernels.triton.launcher import Launch
+from seriatim.workers.devices.gpu import Gpu
+from seriatim.workers.devices.timing import microseconds
+from seriatim.workers.models.spec import ModelSpec
+
+
+def _profile(gpu: Gpu, engine: LocalEngine, workload: Workload, report: Report) -> None:
+    with running(engine, workload) as step:
+        with gpu.kernels.recording() as launches:
+            step()
+        kinds: dict[str, list[Launch]] = defaultdict(list)
+        for launch in launches:
+            kinds[str(launch)].append(launch)
+        times = {kind: microseconds(gpu, gpu.kernels.run, *alike) for kind, alike in kinds.items()}
+    totals = {kind: times[kind] * len(alike) for kind, alike in kinds.items()}
+    for kind in sorted(totals, key=totals.__getitem__, reverse=True):
+        report.row(
+            workload=str(workload),
+            kernel=kind,
+            programs=kinds[kind][0].num_programs,
+            launches=len(kinds[kind]),
+            us_each=times[kind],
+            percent=100 * totals[kind] / sum(totals.values()),
+        )
+    report.note(f"These {len(launches)} launches add up to {sum(totals.values()) / 1000:.2f} ms.")
+
+
+def run(spec: ModelSpec, report: Report) -> None:
+    startup = start(spec, report, graphs=False)
+    engine = LocalEngine(startup.runner, prefix_caching=False)
+    headline, _, crowd, *_, prefill = workloads(spec)
+    for workload in (headline, crowd, prefill):
+        if has_room(engine, workload, 2):
+            with report.attempt(str(workload)):
+                _profile(startup.gpu, engine, workload, report)
