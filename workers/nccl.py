@@ -103,11 +103,12 @@ class Nccl(Communicator):
             replay()
             torch.cuda.synchronize()  # The graph must outlive its run.
 
-        for stage, call in [
+        trials: list[tuple[str, Callable[[], None]]] = [
             ("the first gather", gather),
             ("the first exchange", partial(self.all_to_all, parts, out)),
             ("the first gather in a CUDA graph", replay_a_gather),
-        ]:
+        ]
+        for stage, call in trials:
             self._stage = stage
             out.fill_(-1)
             call()

@@ -16,10 +16,10 @@ from seriatim.workers.nccl import Nccl
 # A longer message is bound by bandwidth and not by latency, and NCCL is tuned for that.
 MOST_BYTES = 2 << 20
 _ALLOCATION_BYTES = 2 << 20  # CUDA shares memory by blocks of this size, so the mailbox gets whole ones.
-_CHECK_TIMEOUT_S = 10
+CHECK_TIMEOUT_S = 10
 # Rows and int32 columns: one program, several with a short last one, and several turns for each.
-_CHECKED_SHAPES = ((1, 4), (5, 1204), (64, 4096))
-_CHECK_ROUNDS = 8
+CHECKED_SHAPES = ((1, 4), (5, 1204), (64, 4096))
+CHECK_ROUNDS = 8
 
 
 def suits_peer_memory(own: Tensor) -> bool:
@@ -87,16 +87,21 @@ class PeerMemory(Communicator):
                 gpu.upload(np.zeros(shape, np.int32)),
                 gpu.upload(np.zeros((shape[0], self.size * shape[1]), np.int32)),
             )
-            for shape in _CHECKED_SHAPES
+            for shape in CHECKED_SHAPES
         ]
+
+        def gather_all() -> None:
+            for own, whole in buffers:
+                self._gather(own, whole)
+
         with gpu.kernels.compiling():
-            self._gather(*buffers[0])
+            gather_all()
         self._agree(None)  # Every rank has compiled it, so from here a wait is short.
-        timer = threading.Timer(_CHECK_TIMEOUT_S, self._abort)
+        timer = threading.Timer(CHECK_TIMEOUT_S, self._abort)
         timer.start()
-        (replay,) = gpu.capture([lambda: [self._gather(own, whole) for own, whole in buffers]])
+        (replay,) = gpu.capture([gather_all])
         downloads = []
-        for _ in range(_CHECK_ROUNDS):
+        for _ in range(CHECK_ROUNDS):
             for own, _ in buffers:
                 gpu.upload(draw.integers(-(2**31), 2**31, own.shape, np.int32), own)
             replay()
@@ -108,7 +113,7 @@ class PeerMemory(Communicator):
         timer.cancel()
         timer.join()
         if self._aborted.numpy()[0]:
-            self._agree(f"a gather did not end within {_CHECK_TIMEOUT_S} s")
+            self._agree(f"a gather did not end within {CHECK_TIMEOUT_S} s")
         elif not all(np.array_equal(ours, np.concatenate(theirs, axis=1)) for ours, theirs in results):
             self._agree("a gather gave other bytes than NCCL's")
         else:

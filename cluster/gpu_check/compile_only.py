@@ -81,8 +81,11 @@ def _check(spec: ModelSpec, dtype: str, chip: Chip, ptx_dir: Path | None, report
     model = OfflineModel(spec, kernels)
 
     def steps(shapes: Sequence[PassShape]) -> dict[str, tuple[Launch, Any]]:
-        built = build(kernels, lambda: [model.sample(model.forward(shape)) for shape in shapes])
-        return {compiled.hash: (launch, compiled) for launch, compiled in built}
+        def work() -> None:
+            for shape in shapes:
+                model.sample(model.forward(shape))
+
+        return {compiled.hash: (launch, compiled) for launch, compiled in build(kernels, work)}
 
     report.note(f"For sm_{chip.capability} in {dtype}, with ptxas {kernels.identity()['ptxas']}:")
     built = steps(_REHEARSED)

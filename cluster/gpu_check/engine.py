@@ -79,10 +79,17 @@ def running(engine: LocalEngine, workload: Workload) -> Iterator[Callable[[], ob
     def sampling(max_tokens: int) -> SamplingParams:
         return SamplingParams(max_tokens, **SAMPLING)
 
-    def step() -> object:
+    def drain() -> None:
+        while engine.step():
+            pass
+
+    def step() -> None:
         if prompt:
             scheduler.add(EngineRequest(next(names), (Choice(prompt, sampling(1)),)))
-        return engine.step() if workload.streams else engine.generate([])
+        if workload.streams:
+            engine.step()
+        else:
+            drain()
 
     if not workload.streams:
         yield step
@@ -100,4 +107,4 @@ def running(engine: LocalEngine, workload: Workload) -> Iterator[Callable[[], ob
             raise RuntimeError("a stream ended or was preempted, so the figure is void")
     finally:
         scheduler.abort("streams")
-        engine.generate([])
+        drain()

@@ -30,6 +30,7 @@ from seriatim.workers.models.spec import ModelSpec
 from seriatim.workers.peer_memory import suits_peer_memory
 from seriatim.workers.seats import Seats
 from seriatim.workers.sharding import shard
+from seriatim.workers.weights.quantization import Gptq
 
 CHIPS = {
     chip.capability: chip
@@ -109,6 +110,8 @@ class OfflineModel:
 
     def __init__(self, spec: ModelSpec, kernels: TritonKernels, layers: int = 2, ranks: int = 1) -> None:
         spec = replace(spec, num_layers=layers)
+        if isinstance(spec.quantization, Gptq):  # Or the loader would look at the zero points.
+            spec = replace(spec, quantization=replace(spec.quantization, symmetric=False))
         dtype = str(kernels.activation_dtype).removeprefix("torch.")
         config = worker_config(spec, dtype, max_num_batched_tokens=MOST_TOKENS, max_num_seqs=MOST_ROWS)
         sharding = shard(spec, ranks)

@@ -4,32 +4,50 @@ One step's launches are recorded. Those of one kind, from every layer in turn, a
 """
 
 from collections import defaultdict
+from itertools import groupby
 
 from seriatim.cluster.engine.local import LocalEngine
 from seriatim.cluster.gpu_check.engine import has_room, running, start
 from seriatim.cluster.gpu_check.report import Report
 from seriatim.cluster.gpu_check.workloads import Workload, workloads
+from seriatim.kernels.triton import sampling
 from seriatim.kernels.triton.launcher import Launch
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.devices.timing import microseconds
 from seriatim.workers.models.spec import ModelSpec
 
 
+def _by_kind(launches: list[Launch]) -> dict[str, list[list[Launch]]]:
+    """Each kind's calls. The sampler's kernels are one call, since they cannot be repeated one by one."""
+    kinds: dict[str, list[list[Launch]]] = defaultdict(list)
+    for is_sampler, adjacent in groupby(
+        launches, lambda each: each.kernel.fn.__module__ == sampling.__name__
+    ):
+        if is_sampler:
+            kinds["the sampler's kernels"].append(list(adjacent))
+        else:
+            for launch in adjacent:
+                kinds[str(launch)].append([launch])
+    return kinds
+
+
 def _profile(gpu: Gpu, engine: LocalEngine, workload: Workload, report: Report) -> None:
+    def repeat(call: list[Launch]) -> None:
+        for launch in call:
+            gpu.kernels.run(launch)
+
     with running(engine, workload) as step:
         with gpu.kernels.recording() as launches:
             step()
-        kinds: dict[str, list[Launch]] = defaultdict(list)
-        for launch in launches:
-            kinds[str(launch)].append(launch)
-        times = {kind: microseconds(gpu, gpu.kernels.run, *alike) for kind, alike in kinds.items()}
-    totals = {kind: times[kind] * len(alike) for kind, alike in kinds.items()}
+        kinds = _by_kind(launches)
+        times = {kind: microseconds(gpu, repeat, *calls) for kind, calls in kinds.items()}
+    totals = {kind: times[kind] * len(calls) for kind, calls in kinds.items()}
     for kind in sorted(totals, key=totals.__getitem__, reverse=True):
         report.row(
             workload=str(workload),
             kernel=kind,
-            programs=kinds[kind][0].num_programs,
-            launches=len(kinds[kind]),
+            programs=kinds[kind][0][0].num_programs,
+            calls=len(kinds[kind]),
             us_each=times[kind],
             percent=100 * totals[kind] / sum(totals.values()),
         )

@@ -37,7 +37,7 @@ def run(spec: ModelSpec, report: Report) -> None:
                 trial.result(tile)
 
     repeats = 1 if is_toy(spec) else 300
-    competitor = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    competitor = torch.cuda.Stream()
     ballast = noise(kernels, scaled(spec, 64 << 20))
     for name, trial in trials.items():
         expected = trial.result(tiles[-1]).view(torch.int32)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any, TypeVar
 
-from torch.distributed import FileStore
+import torch.distributed as dist
 
 from seriatim.workers.startup import Group
 
@@ -15,7 +15,8 @@ _T = TypeVar("_T")
 
 
 def _as_rank(function: Callable[..., _T], rank: int, size: int, folder: str, *arguments: Any) -> _T:
-    return function(Group(rank, size, FileStore(f"{folder}/store"), ALONE.host, ALONE.timeout_s), *arguments)
+    store = dist.FileStore(f"{folder}/store")  # type: ignore[attr-defined]
+    return function(Group(rank, size, store, ALONE.host, ALONE.timeout_s), *arguments)
 
 
 def on_ranks(size: int, function: Callable[..., _T], *arguments: Any) -> list[_T]:

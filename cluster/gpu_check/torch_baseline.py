@@ -31,6 +31,7 @@ class _Model:
 
     def __init__(self, gpu: Gpu, spec: ModelSpec) -> None:
         self._spec = spec
+        self._device = gpu.kernels.device
         self._noise = partial(noise, gpu.kernels)
         shapes: dict[str, tuple[int, ...]] = {**linear_shapes(spec)}
         self._table = self._weight(*shapes.pop("logits"))
@@ -53,7 +54,7 @@ class _Model:
         spec = self._spec
         count = workload.streams + workload.prompt
         cached = (_DISTINCT_LAYERS, 2, workload.streams, spec.num_kv_heads, workload.context, spec.head_dim)
-        tokens = torch.arange(count, device=self._table.device) % spec.vocab_size
+        tokens = torch.arange(count, device=self._device) % spec.vocab_size
         return tokens, self._noise(2, count, 1, spec.head_dim), self._noise(*cached)
 
     def step(self, tokens: Tensor, rope: Tensor, caches: Tensor) -> Tensor:
@@ -85,8 +86,8 @@ class _Model:
             cache[1, :, :, -1] = values[:streams]
             parts.append(attention(queries[:streams, :, None], cache[0], cache[1]).flatten(1))
         if len(qkv) > streams:
-            prompt = (each[None, streams:].transpose(1, 2) for each in (queries, keys, values))
-            parts.append(attention(*prompt, is_causal=True)[0].transpose(0, 1).flatten(1))
+            q, k, v = (each[None, streams:].transpose(1, 2) for each in (queries, keys, values))
+            parts.append(attention(q, k, v, is_causal=True)[0].transpose(0, 1).flatten(1))
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _mlp(self, x: Tensor, layer: dict[str, Tensor]) -> Tensor:
@@ -97,7 +98,7 @@ class _Model:
         k = experts_of(self._spec).per_token
         scores, picks = functional.linear(x, layer["router"]).topk(k)
         experts, pairs = picks.flatten().sort()
-        ids = torch.arange(len(layer["router"]), device=x.device)
+        ids = torch.arange(len(layer["router"]), device=self._device)
         ends = torch.searchsorted(experts, ids, right=True, out_int32=True)
         gate, up = functional.grouped_mm(x[pairs // k], layer["gate_up"].mT, offs=ends).chunk(2, 1)
         outputs = functional.grouped_mm(functional.silu(gate) * up, layer["down"].mT, offs=ends)

@@ -10,7 +10,7 @@ from seriatim.kernels.triton.tiles import power_of_two
 
 _ROUTER_ELEMENTS = 512
 # Up to so many logits, one program both picks and groups.
-ONE_PROGRAM_LOGITS = 8192
+ONE_PROGRAM_LOGITS = 4096
 PAIR_TILE = 2048
 
 

@@ -27,7 +27,7 @@ def _finish(
     total: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    first_row: int,
+    first_row: tl.tensor,
     first_column: int,
     num_rows: int,
     num_columns: int,

@@ -21,8 +21,6 @@ from seriatim.kernels.triton.tiles import Chip, LinearTile, most_stages, power_o
 _K_TILE: int = linear.K_TILE.value
 _PACKED_TILE: int = four_bit.PACKED_TILE.value
 _TMA_BYTES = 16
-# With no limit stated, ptxas spills a few registers to fit more programs, which shared memory would not hold.
-_ALL_REGISTERS = 255
 
 
 def _format(weight: Linear) -> str:
@@ -40,7 +38,7 @@ def _suits_tma(matrix: Tensor) -> bool:
 
 def _alternate(halves: Tensor, dim: int) -> Tensor:
     """gate | up along a dimension, to gate and up in turn."""
-    return halves.unflatten(dim, (2, -1)).transpose(dim, dim + 1).contiguous().flatten(dim, dim + 1)
+    return torch.unflatten(halves, dim, (2, -1)).transpose(dim, dim + 1).contiguous().flatten(dim, dim + 1)
 
 
 class MatmulCalls(Launcher):
@@ -151,7 +149,7 @@ class MatmulCalls(Launcher):
                 UNROLL=tile.unroll,
                 RAGGED=weight.in_features % (tile.unroll * _K_TILE) != 0,
                 num_stages=tile.stages,
-                maxnreg=_ALL_REGISTERS,
+                maxnreg=tile.registers,
                 **options,
             )
 

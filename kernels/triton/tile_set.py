@@ -94,7 +94,8 @@ class TileSet:
     def candidates(self, matmul: Matmul) -> list[LinearTile]:
         """The tiles that are worth timing, led by the one that is taken without."""
         heights = range(min(matmul.tallest // 4, 128), matmul.tallest + 1)
-        near = [tile for tile in self.usable(matmul) if tile.rows in heights]
+        widest = max(32, power_of_two(matmul.columns))
+        near = [tile for tile in self.usable(matmul) if tile.rows in heights and tile.columns <= widest]
         return list(dict.fromkeys([self._untimed(matmul), *near]))
 
     def usable(self, matmul: Matmul) -> list[LinearTile]:

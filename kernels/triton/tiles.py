@@ -41,6 +41,11 @@ class LinearTile:
     unroll: int = 1  # K tiles in a stage.
     persistent: bool = False
 
+    @property
+    def registers(self) -> int | None:
+        """Left alone, ptxas spills from a short tile to fit more programs than shared memory would hold."""
+        return 255 if self.rows <= 32 else None
+
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}{' persistent' if self.persistent else ''}"
 
@@ -68,7 +73,7 @@ TILES = {
         LinearTile(64, 64, warps=4, stages=4, unroll=2): 0.7,
         LinearTile(64, 32, warps=4, stages=4, unroll=2): 0.7,
         LinearTile(32, 64, warps=4, stages=4, unroll=2): 1.4,
-        LinearTile(32, 32, warps=4, stages=4, unroll=4): 0.7,
+        LinearTile(32, 32, warps=4, stages=7, unroll=2): 0.7,
         LinearTile(16, 64, warps=4, stages=4, unroll=2): 1.9,
         LinearTile(16, 32, warps=4, stages=5, unroll=4): 0.7,
         LinearTile(16, 16, warps=2, stages=5, unroll=4): 0.0,

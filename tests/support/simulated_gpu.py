@@ -206,6 +206,7 @@ def installed(cpu_kernels=False):
     from seriatim.kernels.cpu.backend import CpuKernels
     from seriatim.kernels.triton.backend import TritonKernels
     from seriatim.kernels.triton.toolchain import MMA_SYNC_SWITCHES
+    from seriatim.workers import peer_memory
     from seriatim.workers.devices import gpu, timing
     from tests.support import simulated_ipc
     from tests.support.interpreter import CHIP, LOCK
@@ -238,7 +239,7 @@ def installed(cpu_kernels=False):
         max_memory_reserved=lambda: current().peak,
         reset_peak_memory_stats=lambda: setattr(current(), "peak", current().held),
         set_per_process_memory_fraction=lambda fraction: setattr(current(), "fraction", fraction),
-        empty_cache=lambda: current().synchronize(),
+        empty_cache=lambda: hasattr(_local, "gpu") and current().synchronize(),
         set_sync_debug_mode=lambda mode: None,
     )
     run = TritonKernels.run
@@ -256,6 +257,9 @@ def installed(cpu_kernels=False):
             mock.patch.object(TritonKernels, "run", enqueue_run),
             mock.patch.object(gpu, "driver_version", lambda: CHIP.driver),
             mock.patch.multiple(timing, LEAST_CALLS=1, ROUNDS=1),  # Every time here is the same.
+            mock.patch.multiple(
+                peer_memory, CHECKED_SHAPES=((1, 4), (3, 804)), CHECK_ROUNDS=2, CHECK_TIMEOUT_S=60
+            ),
             mock.patch.object(simulated_ipc, "can_open", not cpu_kernels),
         ):
             stack.enter_context(patch)

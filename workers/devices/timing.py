@@ -22,7 +22,7 @@ def copies_past_l2(size_bytes: int) -> int:
 
 def microseconds(gpu: Device, work: Callable[..., object], *turns: Any) -> float:
     """The median time of `work(turn)`, or of `work()` if there are no turns, as a graph replays it."""
-    calls = [partial(work, turn) for turn in turns] or [work]
+    calls = [partial(work, turn) for turn in turns] or [partial(work)]
     calls *= -(-LEAST_CALLS // len(calls))
     (replay,) = gpu.capture([lambda: [call() for call in calls]])
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(ROUNDS + 1)]

@@ -94,8 +94,8 @@ def find_disagreements(gpu: Gpu, runner: Runner) -> set[tuple[str, LinearTile | 
     failed = {(probe.kernel, probe.tile) for probe in probes if probe.fails()}
     # Shards differ in shape, so not every rank has the same probes. They all have the same list of tiles.
     listed: list[tuple[str, LinearTile | None]] = [(_PREFILL, None), *gpu.kernels.tiles.everything()]
-    anywhere = gather_ints(runner.communicator, gpu, [each in failed for each in listed]).any(axis=0)
-    return {each for each, has_failed in zip(listed, anywhere, strict=True) if has_failed}
+    verdicts = gather_ints(runner.communicator, gpu, [each in failed for each in listed])
+    return {each for each, by_rank in zip(listed, verdicts.T, strict=True) if by_rank.any()}
 
 
 def keep_agreeing_tiles(gpu: Gpu, runner: Runner) -> list[str]:
