@@ -11,17 +11,28 @@ ORACLES := auto-gptq==0.7.1 litellm==1.114.2 scikit-image==0.26.0 trl==1.20.0 \
 # The chart's tests look here, and then on the PATH.
 TOOLS := $(VENV)/tools
 
+# The oldest Triton that we support, and the one that our CUDA build of torch pins.
+OLDEST_TRITON := 3.6.0
+PINNED_TRITON := 3.7.1
+
 .PHONY: run test test-long tools simulate soak lint bench
 
 run: $(INSTALLED)
 	exec $(BIN)/seriatim serve $(MODEL) $(ARGS)
 
 # The two halves share the cores, so a kernel's idle threads must sleep and not spin.
-test: lint $(FETCHED)
+test: lint $(FETCHED) test-triton-$(OLDEST_TRITON)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-long: $(FETCHED)
+test-long: $(FETCHED) test-triton-$(PINNED_TRITON)
 	$(BIN)/pytest -m long --timeout 1800 $(ARGS)
+
+# Under that Triton, the kernels pass the interpreter and build for an H100.
+test-triton-%: $(INSTALLED)
+	test -d $(VENV)/triton-$* || $(BIN)/pip install --quiet --no-deps --target $(VENV)/triton-$* triton==$*
+	PYTHONPATH=$(VENV)/triton-$* $(BIN)/pytest -q -n 2 tests/kernels -k "triton or interpreted"
+	PYTHONPATH=$(VENV)/triton-$* $(BIN)/seriatim check-gpu --compile-only --model toy-experts \
+		--targets 90 --dtypes bfloat16 --out $(VENV)/triton-$*/results.jsonl
 
 tools: | $(INSTALLED)
 	@command -v micromamba >/dev/null || { echo "make tools needs micromamba" >&2; exit 1; }

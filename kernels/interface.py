@@ -239,8 +239,8 @@ class Kernels(ABC):
     def gated_linear(self, x: Tensor, weight: Linear, out: Tensor) -> None:
         """`linear` and then `silu_and_mul`. A back end may make them one kernel, with the same bits."""
         size = len(x) * weight.out_features
-        if len(self._gate_up) < size:
-            self._gate_up = torch.empty(size, dtype=self.activation_dtype, device=self.device)
+        if len(self._gate_up) < size:  # A repeatable pass keeps the one that it used, so there must be few.
+            self._gate_up = torch.empty(2 * size, dtype=self.activation_dtype, device=self.device)
         gate_up = self._gate_up[:size].view(len(x), -1)
         self.linear(x, weight, gate_up)
         self.silu_and_mul(gate_up, out)

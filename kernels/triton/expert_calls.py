@@ -9,13 +9,13 @@ from seriatim.kernels.triton.launcher import Launcher, cdiv
 from seriatim.kernels.triton.tiles import power_of_two
 
 _ROUTER_ELEMENTS = 512
-# Up to so many logits, one program both picks and groups.
-ONE_PROGRAM_LOGITS = 4096
 PAIR_TILE = 2048
 
 
 class ExpertCalls(Launcher):
     """Routing and the mix."""
+
+    one_program_logits = 4096  # Up to so many, one program both picks and groups.
 
     def route(self, logits: Tensor, normalize: bool, out: Routing) -> None:
         tokens, k = out.ids.shape
@@ -24,7 +24,7 @@ class ExpertCalls(Launcher):
         picking = (logits, out.ids, out.weights, tokens, out.num_experts, row_stride(logits))
         options = {"K": k, "NORMALIZE": normalize, "EXPERTS": experts}
         rows = max(1, _ROUTER_ELEMENTS // experts)
-        if power_of_two(tokens) * experts <= ONE_PROGRAM_LOGITS:
+        if power_of_two(tokens) * experts <= self.one_program_logits:
             rows = max(rows, power_of_two(tokens))
             grouping = (out.pairs, out.starts, out.first_expert, held)
             warps = min(16, rows * experts // 128)

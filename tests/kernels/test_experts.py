@@ -29,7 +29,7 @@ def test_routing_agrees_with_the_reference_and_ties_go_to_the_lower_id(
     kernels, reference, monkeypatch, count, k, held, normalize, in_one_program
 ):
     monkeypatch.setattr(expert_calls, "PAIR_TILE", 64)
-    monkeypatch.setattr(expert_calls, "ONE_PROGRAM_LOGITS", in_one_program)
+    monkeypatch.setattr(expert_calls.ExpertCalls, "one_program_logits", in_one_program)
     logits = torch.cat([3 * torch.randn(9, count), torch.randint(-1, 2, (9, count)), torch.zeros(1, count)])
     ours, expected = (route(each, logits, k, normalize, held) for each in (kernels, reference))
     assert ours.ids[-1].tolist() == list(range(k))

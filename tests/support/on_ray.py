@@ -176,8 +176,10 @@ class Server(Client):
     def output(self):
         return self._log.read_text()
 
-    def ready(self):
-        wait_until(lambda: "  curl " in self.output or self.process.poll() is not None, "it is ready", 300)
+    def ready(self, seconds=300):
+        wait_until(
+            lambda: "  curl " in self.output or self.process.poll() is not None, "it is ready", seconds
+        )
         assert self.process.poll() is None, self.output
         super().__init__(re.search(r"ready at (\S+)\. ", self.output)[1])
         return self

@@ -208,6 +208,7 @@ def installed(cpu_kernels=False):
     from seriatim.kernels.triton.toolchain import MMA_SYNC_SWITCHES
     from seriatim.workers import peer_memory
     from seriatim.workers.devices import gpu, timing
+    from seriatim.workers.tuning import agreement
     from tests.support import simulated_ipc
     from tests.support.interpreter import CHIP, LOCK
 
@@ -260,6 +261,7 @@ def installed(cpu_kernels=False):
             mock.patch.multiple(
                 peer_memory, CHECKED_SHAPES=((1, 4), (3, 804)), CHECK_ROUNDS=2, CHECK_TIMEOUT_S=60
             ),
+            mock.patch.multiple(agreement, TOKENS=17, REPEATS=1),
             mock.patch.object(simulated_ipc, "can_open", not cpu_kernels),
         ):
             stack.enter_context(patch)

@@ -44,7 +44,7 @@ def test_every_layout_on_the_gpu_path(tiny, layout):
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        ([], "Simulated GPU and 3 CUDA graph(s)"),
+        ([], "not through peer memory: the GPUs cannot map each other's memory"),
         (["--gpus-per-worker", 0.5], "Ranks share a GPU"),
     ],
     ids=["two GPUs", "one GPU shared"],

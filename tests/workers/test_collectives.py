@@ -15,12 +15,15 @@ from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.devices.host import Host
 from seriatim.workers.errors import StartupError
 from seriatim.workers.nccl import import_nccl, interface_of
+from seriatim.workers.peer_memory import PeerMemory
 from seriatim.workers.watchdog import Watchdog
-from tests.support import simulated_gpu
+from tests.support import simulated_gpu, simulated_nccl
 from tests.support.ranks import in_processes, on_ranks
 
 
-@pytest.fixture(params=["gloo", "gloo from a simulated GPU", "simulated NCCL", "NCCL"])
+@pytest.fixture(
+    params=["gloo", "gloo from a simulated GPU", "simulated NCCL", "NCCL", "NCCL and peer memory"]
+)
 def together(request):
     """Runs `function(device, communicator)` on each of so many ranks."""
     kind = request.param
@@ -29,14 +32,17 @@ def together(request):
         if kind == "gloo":
             return Host(None), group.over_gloo()
         gpu = Gpu(torch.bfloat16, group.rank)
+        if "peer" in kind:
+            return gpu, PeerMemory(group.over_nccl(gpu), gpu, group.host)
         if "NCCL" in kind:
-            return gpu, group.over_nccl()
+            return gpu, group.over_nccl(gpu)
         return gpu, ThroughHost(group.over_gloo(), gpu)
 
     def run(size, function, timeout_s=60):
-        if kind == "NCCL" and (torch.cuda.device_count() < size or not importlib.util.find_spec("cupy")):
+        is_real = kind.startswith("NCCL")
+        if is_real and (torch.cuda.device_count() < size or not importlib.util.find_spec("cupy")):
             pytest.skip(f"needs cupy and {size} GPUs")
-        if kind == "NCCL":  # A process captures one graph at a time, so threads will not do.
+        if is_real:  # A process captures one graph at a time, so threads will not do.
             return in_processes(size, lambda group: function(*join(group)), 120)
         done = threading.Barrier(size, timeout=60)
 
@@ -142,14 +148,23 @@ def test_ranks_in_processes_keep_the_contract():
     assert in_processes(2, gather) == [(0, [[5], [6]]), (1, [[5], [6]])]
 
 
-def test_a_rank_that_never_joins_nccl_is_an_error_and_not_a_hang():
+@pytest.mark.parametrize(
+    ("method", "stage"),
+    [("__init__", "joining them"), ("allGather", "the first gather"), ("send", "the first exchange")],
+)
+def test_a_hang_as_nccl_starts_is_an_error_that_names_the_stage(monkeypatch, method, stage):
+    released = threading.Event()
+    monkeypatch.setattr("seriatim.workers.nccl.START_TIMEOUT_S", 2)
+    monkeypatch.setattr(simulated_nccl.NcclCommunicator, method, lambda *_: released.wait() and 1 / 0)
+
     def join(group):
-        if group.rank == 0:
-            with pytest.raises(StartupError, match=r"no answer in 1 s.*NCCL_SOCKET_IFNAME"):
-                group.over_nccl()
+        with pytest.raises(StartupError, match=rf"stopped at {stage} \(no answer in 2 s.*NCCL_SOCKET_IFNAME"):
+            group.over_nccl(Gpu(torch.bfloat16, group.rank))
+        simulated_gpu.stop()
 
     with simulated_gpu.installed():
-        on_ranks(2, join, timeout_s=1)
+        on_ranks(2, join)
+        released.set()
 
 
 def test_nccl_listens_where_ray_does(monkeypatch):

@@ -16,9 +16,12 @@ from seriatim.workers.actor import visible_index
 from seriatim.workers.collectives import SingleRank
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.errors import StartupError
-from seriatim.workers.forward import buckets
+from seriatim.workers.gpu_startup import GpuStartup
+from seriatim.workers.graph_shapes import PassShape, graph_shapes, smallest_holding
 from seriatim.workers.params import SamplingParams
+from seriatim.workers.peer_memory import PeerMemory
 from seriatim.workers.runner import Runner
+from seriatim.workers.startup import Group
 from tests.support import simulated_gpu
 from tests.support.in_process import local_engine
 from tests.support.ranks import on_ranks
@@ -34,6 +37,15 @@ def properties():
 
 
 @pytest.fixture
+def load(tiny, properties):
+    def startup(**given):
+        config = open_checkpoint(Settings(model=str(tiny), **SMALL | given)).config
+        return GpuStartup(config, Group(0, 1, None, "127.0.0.1", 1))
+
+    return startup
+
+
+@pytest.fixture
 def start(tiny, properties):
     return lambda **given: local_engine(Settings(model=str(tiny), **SMALL | given))
 
@@ -42,14 +54,14 @@ def request(name, prompt, **params):
     return EngineRequest(name, (Choice(tuple(prompt), SamplingParams(**params)),))
 
 
-def test_the_triton_kernels_give_the_same_bytes_from_padded_graphs_on_two_ranks(checkpoint):
+def test_the_triton_kernels_give_the_same_bytes_from_padded_graphs_through_peer_memory(checkpoint):
     config = open_checkpoint(Settings(model=str(checkpoint("qwen3")), **SMALL)).config
     sampled = {"max_tokens": 3, "temperature": 1.0, "logprobs": 1, "presence_penalty": 0.5, "min_tokens": 1}
     requests = [request(str(seed), range(5, 6 + 2 * seed), seed=seed, **sampled) for seed in range(3)]
 
     def generate(group):
         gpu, alone = Gpu(torch.bfloat16, group.rank), group.size == 1
-        ranks = SingleRank() if alone else group.over_nccl()
+        ranks = SingleRank() if alone else PeerMemory(group.over_nccl(gpu), gpu, group.host)
         settings = {"cuda_graphs": False, "block_size": 3} if alone else {"max_num_batched_tokens": 7}
         runner = Runner(dataclasses.replace(config, **settings), gpu, ranks)
         runner.allocate_cache(12)
@@ -58,7 +70,7 @@ def test_the_triton_kernels_give_the_same_bytes_from_padded_graphs_on_two_ranks(
         simulated_gpu.stop()
         return repr(logs), replays > 0
 
-    with simulated_gpu.installed(), mock.patch("seriatim.workers.forward._BUCKETS", (4,)):
+    with simulated_gpu.installed(), mock.patch("seriatim.workers.graph_shapes.DECODE_SIZES", (4,)):
         ((expected, _),) = on_ranks(1, generate)
         assert on_ranks(2, generate) == [(expected, True)] * 2
     assert expected.count("logprob=-") == 9
@@ -97,8 +109,46 @@ def test_a_row_with_no_token_fails_alone(start):
     assert len(logs["other"][0]) == 9
 
 
-def test_graphs_cover_every_decode_batch_up_to_512_rows():
-    assert (buckets(1), buckets(20), buckets(9999)[-1]) == ([1], [1, 2, 4, 8, 16, 20], 512)
+@pytest.mark.parametrize(
+    ("step", "graph"),
+    [
+        ((3, 3, 0), (4, 4, 0)),
+        ((250, 250, 0), (256, 256, 0)),
+        ((2, 0, 1), (16, 14, 8)),
+        ((100, 4, 1), (128, 32, 32)),
+        ((300, 255, 2), (320, 255, 32)),
+        ((2048, 0, 1), (2048, 32, 32)),
+        ((2049, 0, 1), None),
+        ((66, 0, 33), None),
+    ],
+)
+def test_a_step_takes_the_smallest_graph_that_holds_it(tiny, step, graph):
+    settings = Settings(model=str(tiny), device="cuda", max_num_batched_tokens=8192)
+    assert smallest_holding(graph_shapes(open_checkpoint(settings).config), PassShape(*step)) == graph
+
+
+def test_steps_that_mix_prompts_and_decodes_launch_no_layer_from_the_host(start):
+    engine = start(num_gpu_blocks_override=16)
+    captured = engine.runner.num_layers_run
+    logs = engine.generate(request(str(n), range(3, 3 + n), max_tokens=9 - n // 5) for n in (1, 2, 7, 19, 30))
+    assert [len(log) for (log,) in logs.values()] == [9, 9, 8, 6, 3]
+    assert engine.runner.num_layers_run == captured
+
+
+@pytest.mark.parametrize(
+    ("major", "gibibytes", "given", "budget"),
+    [
+        (9, 80, {}, 8192),
+        (8, 80, {}, 2048),
+        (9, 24, {}, 2048),
+        (9, 80, {"gpus_per_worker": 0.5}, 2048),
+        (9, 80, {"max_num_batched_tokens": 100}, 100),
+    ],
+)
+def test_a_large_new_gpu_takes_longer_steps(load, properties, monkeypatch, major, gibibytes, given, budget):
+    properties.major = major
+    monkeypatch.setattr(simulated_gpu.SimulatedGpu, "total_bytes", gibibytes * GIB)
+    assert load(**{"max_num_batched_tokens": None} | given).runner.config.max_num_batched_tokens == budget
 
 
 @pytest.mark.parametrize(
@@ -132,7 +182,7 @@ def test_the_cache_takes_what_the_budget_leaves(start, monkeypatch, given, taken
                 "hf_overrides": {"max_position_embeddings": 40000},
             },
             r"holds \d+ tokens .*--max-model-len 40000 needs 2500 blocks.*largest step take 0.00 GiB. "
-            "Lower --max-model-len or raise one of --gpu-memory-utilization, --tensor-parallel-size",
+            "Lower --max-model-len or raise one of --gpu-memory-utilization, --tensor-parallel-size.*auto",
         ),
         ({"kv_cache_memory_bytes": "8G"}, "does not fit.*Lower --kv-cache-memory-bytes"),
     ],
@@ -143,15 +193,39 @@ def test_what_cannot_fit_is_refused_with_the_figures_and_the_flag(start, given, 
         start(**given)
 
 
-def test_a_device_whose_bits_move_with_the_batch_is_refused(start, monkeypatch):
+def drift_while(monkeypatch, condition):
+    """A batch of two rows gets other bits."""
     linear = CpuKernels.linear
 
     def drifting(kernels, x, weight, out):
         linear(kernels, x, weight, out)
-        out *= 1 + 2**-20 * (len(x) == 2)
+        out *= 1 + 2**-20 * (len(x) == 2 and condition())
 
     monkeypatch.setattr(CpuKernels, "linear", drifting)
-    with pytest.raises(StartupError, match="different bits in a step of 2 tokens from 2 sequences"):
+
+
+@pytest.mark.parametrize(
+    ("is_faulty", "fallbacks", "narrowed"),
+    [
+        (lambda kernels: False, [], False),
+        (lambda kernels: kernels.uses_pdl, ["mma.sync and plain launches"], False),
+        (lambda kernels: not kernels.tiles.is_single, ["mma.sync and plain launches", "one tile"], True),
+    ],
+)
+def test_a_gpu_whose_bits_move_falls_back_until_they_hold(load, monkeypatch, is_faulty, fallbacks, narrowed):
+    startup = load(num_gpu_blocks_override=8)
+    before = startup.runner.fingerprint
+    drift_while(monkeypatch, lambda: is_faulty(startup.gpu.kernels))
+    assert startup.count_blocks() == 8
+    for warning, fallback in zip(startup.warnings, fallbacks, strict=True):
+        assert warning.startswith(f"Falling back to {fallback}")
+        assert warning.endswith("a step of 2 tokens from 2 sequences")
+    assert (startup.runner.fingerprint != before) == narrowed
+
+
+def test_a_gpu_whose_bits_move_after_every_fallback_is_refused(start, monkeypatch):
+    drift_while(monkeypatch, lambda: True)
+    with pytest.raises(StartupError, match=r"different bits in a step of 2 tokens.*seriatim check-gpu"):
         start(num_gpu_blocks_override=8)
 
 

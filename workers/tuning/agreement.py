@@ -19,8 +19,8 @@ from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.runner import Runner
 from seriatim.workers.tuning.trial import MatmulTrial, noise, same_bits
 
-_TOKENS = 130  # More than the tallest tile has rows.
-_REPEATS = 3
+TOKENS = 130  # More than the tallest tile has rows.
+REPEATS = 3
 _ATTENDED = range(SPLIT.value - 2, SPLIT.value + 2)
 _PREFILL = "prefill attention"
 
@@ -36,7 +36,7 @@ class Probe(NamedTuple):
     def fails(self) -> bool:
         expected = self.expected()
         try:
-            return not all(same_bits(self.result(), expected) for _ in range(_REPEATS))
+            return not all(same_bits(self.result(), expected) for _ in range(REPEATS))
         except torch.OutOfMemoryError:
             raise
         except Exception:  # It does not build. A fault that spoils the GPU is raised again by the next call.
@@ -49,7 +49,7 @@ def _matmul_probes(gpu: Gpu) -> list[Probe]:
     trials: dict[tuple[str, str], list[Probe]] = {}
     for matmul, weights in kernels.matmuls.items():
         if (kind := (matmul.kernel, matmul.weights)) not in trials:
-            plain = matmul._replace(tokens=_TOKENS, gate="", float32_out=True)
+            plain = matmul._replace(tokens=TOKENS, gate="", float32_out=True)
             trial = MatmulTrial(kernels, plain, list(weights.values()))
             *others, smallest = kernels.tiles.usable(plain)
             expected = partial(trial.result, smallest)

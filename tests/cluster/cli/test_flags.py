@@ -54,9 +54,14 @@ def test_a_media_domain_is_a_bare_host(host):
 
 
 def test_defaults():
-    arguments = parse("--model org/m --max-model-len auto")
+    arguments = parse("--model org/m")
     assert (arguments.host, arguments.port) == ("127.0.0.1", 8000)
     assert flags.read_settings(arguments) == Settings(model="org/m", served_model_name="org/m")
+
+
+@pytest.mark.parametrize(("given", "read"), [("auto", "auto"), ("-1", "auto"), ("2K", 2048), ("300", 300)])
+def test_the_longest_sequence_may_be_left_to_the_cache(given, read):
+    assert settings(f"org/m --max-model-len {given}").max_model_len == read
 
 
 def test_a_relative_folder_is_anchored_and_keeps_its_name(tmp_path, monkeypatch):

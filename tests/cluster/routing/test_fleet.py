@@ -43,6 +43,25 @@ def test_waiting_for_an_engine_is_bounded_and_the_error_says_what_is_missing():
     play(scenario, [], failover_timeout_s=7)
 
 
+def test_a_request_goes_only_to_an_engine_that_holds_its_length():
+    async def scenario(world):
+        longest = world.config.max_model_len
+        world.config = replace(world.config, auto_model_len=True)
+        world.serve.add(0)
+        fleet = Ingress(world, "ingress").fleet
+        world.config = replace(world.config, max_model_len=longest - 1)
+        world.serve.add(0)
+        await asyncio.sleep(3)
+        for length, able in [(longest - 1, {"engine 0", "engine 1"}), (longest, {"engine 0"})]:
+            assert {(await fleet.choose((), None, 0, [], length)).name for _ in range(4)} == able
+        with pytest.raises(
+            RequestError, match=f"no engine's KV cache holds this request's {longest + 1} tokens"
+        ):
+            await fleet.choose((), None, 0, [], longest + 1)
+
+    play(scenario, [], routing_policy="round_robin")
+
+
 def test_an_engine_of_another_model_is_not_used():
     async def scenario(world):
         world.settings = world.settings.model_copy(update={"model": "another"})
