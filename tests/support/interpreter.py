@@ -75,7 +75,8 @@ def _check_addresses(addresses):
 
 
 def _check_bounds(pointers, mask):
-    _check_addresses(np.broadcast_to(pointers.data, mask.data.shape)[mask.data.astype(bool)])
+    live = np.asarray(mask.data, bool)
+    _check_addresses(np.broadcast_to(pointers.data, live.shape)[live])
 
 
 def _let_other_ranks_run():
