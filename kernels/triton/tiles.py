@@ -114,6 +114,10 @@ def fitted(kernel: str, tile: LinearTile, chip: Chip) -> LinearTile | None:
     """The tile with as many of its stages as shared memory holds, unless that is too few to hide a load."""
     if tile.persistent and not chip.has_tma:
         return None
+    if kernel == "four-bit" and tile.rows > 64 and 100 <= chip.capability < 120:
+        return (
+            None  # Triton 3.7 gives each of a turn's four products a sum in tensor memory, which overflows.
+        )
     stages = most_stages(kernel, tile, chip)
     return replace(tile, stages=stages) if stages >= 3 else None
 
