@@ -118,6 +118,7 @@ class Batch:
     counts: Tensor
     max_decodes: int
     max_prompts: int  # The most sequences after the decodes.
+    max_length: int | None = None  # Of any sequence, if that is less than a block table holds.
 
 
 @dataclass(frozen=True)

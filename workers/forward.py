@@ -39,15 +39,17 @@ class Forward:
         self._padding = Span(seats.padding_seat, 0, 1)
         self.shapes = graph_shapes(config) if config.cuda_graphs and ranks.can_be_captured else []
         self.caches: list[KVCache] = []
+        self._max_length: int | None = None
         self._replays: dict[PassShape, Work] = {}
 
     def release(self) -> None:
         self.caches, self._replays = [], {}
         self._model.forget_buffers()
 
-    def bind(self, caches: list[KVCache], graphs: bool) -> None:
+    def bind(self, caches: list[KVCache], graphs: bool, max_length: int | None) -> None:
         """A graph holds the caches' addresses, so new caches mean new graphs."""
         self.caches = caches
+        self._max_length = max_length
         if graphs and self.shapes:
             largest_first = self.shapes[::-1]
             self._stage([], 0, PassShape(*map(max, zip(*self.shapes, strict=True))))
@@ -93,7 +95,7 @@ class Forward:
         positions = self._positions.tensor[: shape.tokens]
         counts, starts = self._sequences.tensor[: shape.decodes + shape.prompts + 3].tensor_split([2])
         batches = [
-            Batch(seats, positions, starts, table, counts, shape.decodes, shape.prompts)
+            Batch(seats, positions, starts, table, counts, shape.decodes, shape.prompts, self._max_length)
             for table in self._seats.block_tables
         ]
         tokens: Tensor = self._seats.sampling.history[seats, positions]

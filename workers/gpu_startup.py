@@ -1,7 +1,9 @@
 """Brings one rank up on a GPU: its communicator, its kernels and their tiles, and its share of the memory."""
 
 import math
+import os
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -66,6 +68,9 @@ class GpuStartup(Startup):
             self.warnings.append(f"Gathers go through NCCL, and not through peer memory: {reason}")
             return nccl
 
+    def count_cached_kernels(self) -> int:
+        return len(list(Path(os.environ["TRITON_CACHE_DIR"]).glob("*/*.cubin")))
+
     def count_blocks(self) -> int:
         config, kv_heads = self.runner.config, self.runner.num_kv_heads
         rehearsal = Rehearsal(self.runner)
@@ -104,10 +109,12 @@ class GpuStartup(Startup):
         """For a difference that no kernel showed alone, take away one likely cause after another."""
         kernels = self.gpu.kernels
         problem = f"this GPU gave a token different bits in {finding}"
-        if kernels.uses_pdl or kernels.may_use_newer_mma:
+        if gather_ints(self.runner.communicator, self.gpu, [kernels.uses_pdl]).any():  # Drivers may differ.
             kernels.uses_pdl = False
+            self.warnings.append(f"Falling back to plain launches: {problem}")
+        elif kernels.may_use_newer_mma:
             kernels.hold_to_mma_sync()
-            self.warnings.append(f"Falling back to mma.sync and plain launches: {problem}")
+            self.warnings.append(f"Falling back to mma.sync: {problem}")
         elif not kernels.tiles.is_single:
             kernels.tiles.keep_one_each()
             self.warnings.append(f"Falling back to one tile for each kernel, which is slow: {problem}")

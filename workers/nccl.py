@@ -2,8 +2,9 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from seriatim.workers.errors import StartupError
 from seriatim.workers.watchdog import Watchdog
 
 START_TIMEOUT_S = 55.0
+_POLL_S = 0.2
 _TRIAL_INTS = 1 << 16
 _T = TypeVar("_T")
 
@@ -45,8 +47,11 @@ def interface_of(host: str) -> str | None:
     return next((name for name, own in interfaces if any(each.address == host for each in own)), None)
 
 
-def _within(seconds: float, work: Callable[[], _T]) -> _T:
-    """On a thread that can be left behind: as it starts, NCCL waits for ever and may not heed an abort."""
+def _within(seconds: float, work: Callable[[], _T], stage: Callable[[], str]) -> _T:
+    """Each stage gets that long.
+
+    It runs on a thread that can be left behind: as it starts, NCCL waits for ever and may not heed an abort.
+    """
     done: Future[_T] = Future()
     gpu = torch.cuda.current_device()
 
@@ -58,7 +63,15 @@ def _within(seconds: float, work: Callable[[], _T]) -> _T:
             done.set_exception(error)
 
     threading.Thread(target=run, name="nccl-start", daemon=True).start()
-    return done.result(seconds)
+    current = stage()
+    deadline = time.monotonic() + seconds
+    while not wait([done], _POLL_S).done:
+        if stage() != current:
+            current = stage()
+            deadline = time.monotonic() + seconds
+        elif time.monotonic() > deadline:
+            raise TimeoutError
+    return done.result()
 
 
 class Nccl(Communicator):
@@ -78,7 +91,7 @@ class Nccl(Communicator):
         unique_id, *_ = [bytes(store.get(f"nccl/{each}")) for each in range(size)]
         self._stage = "joining them"
         try:
-            _within(START_TIMEOUT_S, partial(self._start, unique_id, device))
+            _within(START_TIMEOUT_S, partial(self._start, unique_id, device), lambda: self._stage)
         except (TimeoutError, RuntimeError) as error:
             reason = str(error) or f"no answer in {START_TIMEOUT_S:g} s"
             raise StartupError(

@@ -89,13 +89,13 @@ class Runner:
     def release_cache(self) -> None:
         self._forward.release()
 
-    def allocate_cache(self, num_blocks: int, graphs: bool = True) -> None:
-        """Make room for blocks 1 to `num_blocks`, and the null block."""
+    def allocate_cache(self, num_blocks: int, graphs: bool = True, max_length: int | None = None) -> None:
+        """Make room for blocks 1 to `num_blocks`, and the null block. `max_length` may lower the config's."""
         self.release_cache()
         spec, self.num_blocks = self.config.spec, num_blocks
         shape = (num_blocks + 1, self.config.block_size, self.num_kv_heads, spec.head_dim)
         caches = [self.device.kernels.new_cache(*shape, self._dtype) for _ in range(spec.num_caches)]
-        self._forward.bind(caches, graphs)
+        self._forward.bind(caches, graphs, max_length)
 
     def execute(self, plan: Plan | None) -> PlanResult | None:
         """Results come in order, one a call at most.

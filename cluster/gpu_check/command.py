@@ -83,13 +83,16 @@ def _run_sections(arguments: argparse.Namespace, report: Report) -> int:
     if not run_apart(MACHINE, arguments.model, replace(report, section="machine"), limit_s):
         print("\n--compile-only needs no GPU.")
         return 1
+    facts = {row["fact"]: row["value"] for row in report.rows_of("machine")}
+    gpus = min(4, int(facts["GPUs"].split()[0]))
     verdicts = []
     deadline = time.monotonic()
     for name in arguments.sections:
         print(f"\n## {name}", flush=True)
         section = (SECTIONS | EXTRA_SECTIONS)[name]
         started = time.monotonic()
-        deadline = max(deadline, started) + section.seconds * arguments.patience
+        allowed = section.seconds * arguments.patience * (gpus if section.starts_ranks else 1)
+        deadline = max(deadline, started) + allowed
         passed = run_apart(
             section, arguments.model, Report(report.path, report.run, name), deadline - started
         )

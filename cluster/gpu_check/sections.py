@@ -24,6 +24,7 @@ class Section(NamedTuple):
 
     function: str
     seconds: int
+    starts_ranks: bool = False  # It then gets that long for each GPU, up to four.
 
 
 MACHINE = Section("machine.run", 60)
@@ -34,8 +35,8 @@ SECTIONS = {
     "profile": Section("profile.run", 40),
     "agreement": Section("agreement.run", 70),
     "races": Section("races.run", 25),
-    "same_bytes": Section("same_bytes.run", 90),
-    "nccl_graph": Section("gathers.run", 20),
+    "same_bytes": Section("same_bytes.run", 90, starts_ranks=True),
+    "nccl_graph": Section("gathers.run", 20, starts_ranks=True),
     "kernel_speed": Section("kernel_speed.run", 40),
     "expert_speed": Section("expert_speed.run", 30),
     "vllm_baseline": Section("vllm_baseline.run", 420),

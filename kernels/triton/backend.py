@@ -133,7 +133,8 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
     ) -> None:
         heads, dims = cache.num_kv_heads * shape["GROUP"], shape["DIMS"]
         tile = tiles.decode_tile(self.chip, shape["GROUP"], dims, queries.element_size())
-        splits = cdiv(batch.block_tables.shape[1] * cache.block_size, attention.SPLIT.value)
+        longest = batch.max_length or batch.block_tables.shape[1] * cache.block_size
+        splits = cdiv(longest, attention.SPLIT.value)
         if shape["WINDOW"]:
             splits = min(splits, cdiv(shape["WINDOW"], attention.SPLIT.value) + 1)
         at_once = min(batch.max_decodes, max(1, SPLIT_SCRATCH_BYTES // (heads * splits * dims * 4)))

@@ -63,7 +63,7 @@ class Launcher(Kernels):
         self.activation_dtype = dtype
         self.chip = chip
         self.tiles = TileSet(chip, dtype.itemsize)
-        self.uses_pdl = chip.has_pdl
+        self.uses_pdl = chip.has_pdl and os.environ.get("SERIATIM_DISABLE_PDL", "0") == "0"
         self.only_compiles = False
         self._launched: dict[str, Any] = {}
         self._recorded: list[Launch] | None = None
@@ -96,7 +96,7 @@ class Launcher(Kernels):
     def compiling(self) -> Iterator[None]:
         """Inside, a launch writes nothing. Its kernel is compiled, on every core, by the time the block ends.
 
-        A kernel that does not compile raises when it is next launched.
+        A kernel that does not compile is tried again, and raises, when it is next launched.
         """
         threads = min(len(os.sched_getaffinity(0)), _MOST_COMPILE_THREADS)
         with (
@@ -108,6 +108,15 @@ class Launcher(Kernels):
                 yield
             finally:
                 self.only_compiles = False
+        self._forget_failures()
+
+    def _forget_failures(self) -> None:
+        """Triton 3.7 keeps a compile that failed, so a passing fault would be raised at every launch."""
+        for kernel in self._launched.values():
+            for compiled, *_ in getattr(kernel, "device_caches", {}).values():
+                for key, each in list(compiled.items()):
+                    if isinstance(each, triton.FutureKernel) and each.future.exception():
+                        del compiled[key]
 
     @property
     def may_use_newer_mma(self) -> bool:

@@ -208,8 +208,8 @@ def drift_while(monkeypatch, condition):
     ("is_faulty", "fallbacks", "narrowed"),
     [
         (lambda kernels: False, [], False),
-        (lambda kernels: kernels.uses_pdl, ["mma.sync and plain launches"], False),
-        (lambda kernels: not kernels.tiles.is_single, ["mma.sync and plain launches", "one tile"], True),
+        (lambda kernels: kernels.uses_pdl, ["plain launches"], False),
+        (lambda kernels: not kernels.tiles.is_single, ["plain launches", "mma.sync", "one tile"], True),
     ],
 )
 def test_a_gpu_whose_bits_move_falls_back_until_they_hold(load, monkeypatch, is_faulty, fallbacks, narrowed):

@@ -18,6 +18,8 @@ from seriatim.workers.tuning import tuner
 from seriatim.workers.tuning.agreement import keep_agreeing_tiles
 from tests.support import simulated_gpu
 
+FAULTS = pytest.mark.parametrize("fault", [{}, {"fault": lambda out: 1 / 0}], ids=["bits", "build"])
+
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
@@ -66,7 +68,7 @@ def test_a_sound_gpu_keeps_every_tile_and_its_fingerprint(load):
     assert gpu.kernels.identity()["ptxas"].count(".") == 2
 
 
-@pytest.mark.parametrize("fault", [{}, {"fault": lambda out: 1 / 0}], ids=["other bits", "does not build"])
+@FAULTS
 def test_a_tile_that_disagrees_is_named_left_out_and_put_in_the_fingerprint(load, spoil, fault):
     gpu, runner = load()
     before = runner.fingerprint
@@ -137,9 +139,11 @@ def test_a_file_of_tiles_that_cannot_be_read_is_made_again(load, timed, stored):
     assert set(json.loads(path.read_text())["tiles"].values()) == {"16x16"}
 
 
-def test_a_faster_tile_with_other_bits_never_wins(load, timed, spoil):
+@FAULTS
+def test_a_faster_tile_that_fails_never_wins(load, spoil, monkeypatch, fault):
     gpu, _ = load()
     (logits,) = (matmul for matmul in gpu.kernels.matmuls if matmul.float32_out)
-    spoil(lambda launch: tile_of(launch) == "16x16" and launch.values["num_columns"] == 200)
-    assert tuner.tune(gpu) == ["The kernel linear 16x16 gave other bits at some shape, and is not used there"]
-    assert str(gpu.kernels.tiles.choose(logits)) == "16x32"
+    spoil(lambda launch: tile_of(launch) == "16x32" and launch.values["num_columns"] == 200, **fault)
+    monkeypatch.setattr(tuner, "microseconds", lambda gpu, launch, *weights: abs(launch.args[0].columns - 33))
+    assert tuner.tune(gpu) == ["The kernel linear 16x32 failed at some shape, and is not used there"]
+    assert str(gpu.kernels.tiles.choose(logits)) == "16x16"

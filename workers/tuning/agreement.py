@@ -17,7 +17,7 @@ from seriatim.kernels.triton.tiles import LinearTile
 from seriatim.workers.collectives import gather_ints
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.runner import Runner
-from seriatim.workers.tuning.trial import MatmulTrial, noise, same_bits
+from seriatim.workers.tuning.trial import MatmulTrial, if_it_builds, noise, same_bits
 
 TOKENS = 130  # More than the tallest tile has rows.
 REPEATS = 3
@@ -35,12 +35,8 @@ class Probe(NamedTuple):
 
     def fails(self) -> bool:
         expected = self.expected()
-        try:
-            return not all(same_bits(self.result(), expected) for _ in range(REPEATS))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # It does not build. A fault that spoils the GPU is raised again by the next call.
-            return True
+        results = (if_it_builds(self.result) for _ in range(REPEATS))
+        return not all(result is not None and same_bits(result, expected) for result in results)
 
 
 def _matmul_probes(gpu: Gpu) -> list[Probe]:
@@ -98,6 +94,10 @@ def find_disagreements(gpu: Gpu, runner: Runner) -> set[tuple[str, LinearTile | 
     return {each for each, by_rank in zip(listed, verdicts.T, strict=True) if by_rank.any()}
 
 
+def _tallest(tiles: Sequence[LinearTile]) -> list[LinearTile]:
+    return [tile for tile in tiles if tile.rows == max(each.rows for each in tiles)]
+
+
 def keep_agreeing_tiles(gpu: Gpu, runner: Runner) -> list[str]:
     """Narrow the kernels' tiles until they agree. Returns a warning for each step that this took."""
     kernels, warnings = gpu.kernels, []
@@ -108,8 +108,7 @@ def keep_agreeing_tiles(gpu: Gpu, runner: Runner) -> list[str]:
         )
         # If no tall tile of some kernel is left, the newer matrix instruction is the likely cause.
         has_no_tall = any(
-            tile is None
-            or all((kernel, each) in odd for each in kernels.tiles.allowed(kernel) if each.rows >= 128)
+            tile is None or all((kernel, each) in odd for each in _tallest(kernels.tiles.allowed(kernel)))
             for kernel, tile in odd
         )
         if has_no_tall and kernels.may_use_newer_mma:

@@ -1,6 +1,7 @@
 """One of the model's matmuls on random inputs, to be run with one tile after another."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +18,17 @@ def noise(kernels: TritonKernels, *shape: int, dtype: torch.dtype | None = None)
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+def if_it_builds(result: Callable[[], Tensor]) -> Tensor | None:
+    """A fault that spoils the GPU is not lost, since the next call raises it again."""
+    try:
+        return result()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        logging.getLogger("seriatim.tuning").warning("A tile does not build: %.300r", error)
+        return None
 
 
 class MatmulTrial:

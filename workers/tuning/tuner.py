@@ -13,7 +13,7 @@ from seriatim.kernels.triton.tile_set import Matmul
 from seriatim.kernels.triton.tiles import LinearTile
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.devices.timing import microseconds
-from seriatim.workers.tuning.trial import MatmulTrial, same_bits
+from seriatim.workers.tuning.trial import MatmulTrial, if_it_builds, same_bits
 
 FORMAT_VERSION = 1
 # Layers take turns, so that weights come from memory as they do in a step, and not from L2.
@@ -59,23 +59,22 @@ def _trial(gpu: Gpu, matmul: Matmul) -> MatmulTrial:
 
 
 def time_tiles(gpu: Gpu, matmul: Matmul) -> dict[LinearTile, float | None]:
-    """Each candidate's microseconds, or None if its bits are not those of the first."""
+    """Each candidate's microseconds, or None if it does not build or lacks the smallest tile's bits."""
     trial = _trial(gpu, matmul)
-    candidates = gpu.kernels.tiles.candidates(matmul)
-    expected = trial.result(candidates[0])
-    return {
-        tile: microseconds(gpu, partial(trial.launch, tile), *trial.weights)
-        if tile == candidates[0] or same_bits(trial.result(tile), expected)
-        else None
-        for tile in candidates
-    }
+    expected = trial.result(gpu.kernels.tiles.usable(matmul)[-1])
+    times: dict[LinearTile, float | None] = {}
+    for tile in gpu.kernels.tiles.candidates(matmul):
+        result = if_it_builds(partial(trial.result, tile))
+        agrees = result is not None and same_bits(result, expected)
+        times[tile] = microseconds(gpu, partial(trial.launch, tile), *trial.weights) if agrees else None
+    return times
 
 
 def compile_candidates(gpu: Gpu, matmuls: Sequence[Matmul]) -> None:
     with gpu.kernels.compiling():
         for matmul in matmuls:
             trial = _trial(gpu, matmul)
-            for tile in gpu.kernels.tiles.candidates(matmul):
+            for tile in [*gpu.kernels.tiles.candidates(matmul), gpu.kernels.tiles.usable(matmul)[-1]]:
                 trial.launch(tile, trial.weights[0])
 
 
@@ -85,7 +84,7 @@ def tune(gpu: Gpu) -> list[str]:
     untimed = []
     for matmul in gpu.kernels.matmuls:
         candidates = tile_set.candidates(matmul)
-        if tile := remembered.find(matmul, candidates):
+        if tile := remembered.find(matmul, tile_set.usable(matmul)):
             tile_set.prefer(matmul, tile)
         elif len(candidates) > 1:
             untimed.append(matmul)
@@ -96,9 +95,10 @@ def tune(gpu: Gpu) -> list[str]:
         times = time_tiles(gpu, matmul)
         odd |= {f"{matmul.kernel} {tile}" for tile, took in times.items() if took is None}
         scores = {tile: took for tile, took in times.items() if took is not None}
+        scores = scores or {tile_set.usable(matmul)[-1]: 0.0}
         scores[next(iter(scores))] *= _WORTH_CHANGING
         chosen[matmul] = min(scores, key=scores.__getitem__)
         tile_set.prefer(matmul, chosen[matmul])
     if chosen:
         remembered.add(chosen)
-    return [f"The kernel {name} gave other bits at some shape, and is not used there" for name in sorted(odd)]
+    return [f"The kernel {name} failed at some shape, and is not used there" for name in sorted(odd)]
