@@ -15,7 +15,7 @@ TOOLS := $(VENV)/tools
 OLDEST_TRITON := 3.6.0
 PINNED_TRITON := 3.7.1
 
-.PHONY: run test test-long tools simulate soak lint bench
+.PHONY: run test test-long tools schema simulate soak lint bench
 
 run: $(INSTALLED)
 	exec $(BIN)/seriatim serve $(MODEL) $(ARGS)
@@ -38,6 +38,9 @@ tools: | $(INSTALLED)
 	@command -v micromamba >/dev/null || { echo "make tools needs micromamba" >&2; exit 1; }
 	test -x $(TOOLS)/bin/prometheus || micromamba create --yes --quiet --prefix "$(CURDIR)/$(TOOLS)" \
 		--override-channels --channel conda-forge kubernetes-helm kubernetes-client kubernetes-server etcd prometheus
+
+schema: $(INSTALLED)
+	$(BIN)/python -m seriatim.cluster.settings_schema helm/values.schema.json
 
 simulate: $(INSTALLED)
 	$(BIN)/python -m tests.simulator $(or $(ARGS),--seeds 100000)

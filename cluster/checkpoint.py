@@ -29,7 +29,12 @@ class SamplingDefaults(BaseModel):
     top_k: int = Field(0, ge=-1)
     min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float = Field(1.0, ge=1 / MAX_SCALE, le=MAX_SCALE)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    skip_special_tokens: bool = True
     max_new_tokens: int | None = Field(None, ge=1)
+    # As in vLLM, the operator's max_new_tokens also limits a request's own, and the publisher's does not.
+    caps_tokens: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,12 +125,21 @@ def _defaults(settings: Settings, generation: dict[str, Any]) -> SamplingDefault
     elif settings.generation_config != "auto":
         other = ModelSource(settings.generation_config, None, settings.download_dir)
         generation = read_json(other.require(_GENERATION_CONFIG))
+    overrides = settings.override_generation_config
+    known = [key for key in SamplingDefaults.model_fields if key != "caps_tokens"]
+    if unknown := sorted(overrides.keys() - known):
+        raise StartupError(f"--override-generation-config takes {', '.join(known)}, and not {unknown[0]}")
+    given = {key: value for key, value in (generation | overrides).items() if value is not None}
+    given["caps_tokens"] = settings.generation_config != "auto" or "max_new_tokens" in overrides
     try:
-        return SamplingDefaults.model_validate({k: v for k, v in generation.items() if v is not None})
+        return SamplingDefaults.model_validate(given)
     except ValidationError as invalid:
         error = invalid.errors()[0]
+        problem = f"is {error['input']!r}: {error['msg']}"
+        if (key := error["loc"][0]) in overrides:
+            raise StartupError(f"{key} in --override-generation-config {problem}") from None
         raise StartupError(
-            f"{error['loc'][0]} in {_GENERATION_CONFIG} is {error['input']!r}: {error['msg']}. "
+            f"{key} in {_GENERATION_CONFIG} {problem}. "
             "--generation-config vllm leaves the file's defaults aside"
         ) from None
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 RETRY_AFTER_S = 1
 # OpenAI's clients send a request again after any 5xx, unless they are told not to.
 _NOT_WORTH_RETRYING = ("request_fails_engines", "too_many_failovers", "deadline_exceeded")
@@ -30,11 +29,12 @@ class RequestError(Exception):
 
     def body(self) -> dict[str, Any]:
         """OpenAI's error object."""
-        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
-def bad_field(param: str, problem: str, code: str | None = None) -> RequestError:
+def bad_field(param: str, problem: str, code: str = "invalid_value") -> RequestError:
     return RequestError(f"{param}: {problem}", param, code=code)
 
 
@@ -43,7 +43,7 @@ def unavailable(reason: str) -> RequestError:
 
 
 def overloaded(reason: str) -> RequestError:
-    return RequestError(f"{reason}; try again later", status=429, code="overloaded")
+    return RequestError(f"{reason}; try again later", status=429, code="rate_limit_exceeded")
 
 
 def shutting_down() -> RequestError:

@@ -28,8 +28,8 @@ from seriatim.cluster.api.service import Service
 from seriatim.cluster.api.view import Json, View
 from seriatim.cluster.background import Background
 from seriatim.cluster.engine_client import EngineClient
-from seriatim.cluster.errors import bad_field
-from seriatim.cluster.log import withhold_error_text
+from seriatim.cluster.errors import RequestError, bad_field
+from seriatim.cluster.log import logger, withhold_error_text
 from seriatim.cluster.metrics.exporter import Exporter
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.receiver import RayActors, Receiver
@@ -48,7 +48,9 @@ class Ingress:
         """Serve awaits it."""
         keep_replica_on_loopback()
         gc.set_threshold(_YOUNG_OBJECTS)
-        logging.getLogger("ray.serve").addFilter(withhold_error_text)  # It logs what a handle's call raises.
+        logger.setLevel(settings.log_level.upper())
+        for each in (self._keeps_line, withhold_error_text):  # Serve logs what a handle's call raises.
+            logging.getLogger("ray.serve").addFilter(each)
         incidents = Incidents()
         receiver = Receiver(RayActors(), settings.health_timeout_s, incidents)
         model = await asyncio.to_thread(ServedModel, settings)
@@ -64,6 +66,13 @@ class Ingress:
         self._responses = ResponsesService(
             self._service, lambda name, *given: getattr(store, name).remote(*given)
         )
+
+    def _keeps_line(self, line: logging.LogRecord) -> bool:
+        """A refusal is no fault of ours, so it gets a line of its own and no traceback."""
+        if line.exc_info and isinstance(error := line.exc_info[1], RequestError):
+            self._service.refusals.note(error, "a handle's call")
+            return False
+        return True
 
     def _drain(self, seconds: float) -> asyncio.Task[None]:
         self._draining.append(self._background.start(self._service.drain(seconds)))

@@ -1,5 +1,6 @@
 """The kinds of value that settings take, and the spellings that each accepts."""
 
+import datetime
 import json
 import re
 from decimal import Decimal
@@ -12,15 +13,19 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     SecretStr,
     TypeAdapter,
+    WithJsonSchema,
     model_validator,
 )
 
+from seriatim.cluster.text.template import RESERVED_NAMES
 from seriatim.workers.speculation import DRAFTERS, Speculation
 
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _LOOKUP_MIN, _LOOKUP_MAX = 3, 8
+NGRAM_MODELS = (None, "ngram", "[ngram]")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -39,7 +44,52 @@ def json_object(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 
 
-Count = Annotated[int, Field(ge=1), BeforeValidator(_count)]
+def _listed(value: Any) -> Any:
+    """vLLM's flag takes one JSON list."""
+    words = [value] if isinstance(value, str) else value
+    is_json = isinstance(words, list | tuple) and len(words) == 1 and str(words[0]).startswith("[")
+    return json.loads(words[0]) if is_json else words
+
+
+def iso_date(value: Any) -> Any:
+    if not isinstance(value, str | datetime.date):
+        raise ValueError("must be a date such as 2026-01-31")
+    return datetime.date.fromisoformat(value) if isinstance(value, str) else value
+
+
+def origins(names: tuple[str, ...]) -> tuple[str, ...]:
+    """As a browser sends them, since they are compared as text."""
+    tidy = tuple(name.lower().removesuffix("/") for name in names)
+    for name in tidy:
+        if not re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/*\s,]+", name):
+            raise ValueError(f"{name!r} is not an origin, such as https://app.example:8443, or *")
+    return tidy
+
+
+def template_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    if reserved := sorted(RESERVED_NAMES & variables.keys()):
+        raise ValueError(f"may not set {', '.join(reserved)}")
+    return variables
+
+
+def spelt_as(*schemas: dict[str, Any]) -> Any:
+    """Adds to a type's JSON Schema the other spellings that its validator takes."""
+
+    class Spellings:
+        def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+            return {"anyOf": [handler(core), *schemas]}
+
+    return Spellings()
+
+
+def _matching(pattern: str) -> dict[str, Any]:
+    return {"type": "string", "pattern": f"^({pattern})$"}
+
+
+_COUNT_TEXT = r"[1-9][\d_]*|\d+(\.\d+)?[kmgtKMGT]"
+AS_JSON_TEXT = spelt_as(_matching(r"\s*\{[\s\S]*"))
+_ONE_TEXT = spelt_as({"type": "string", "minLength": 1})
+Count = Annotated[int, Field(ge=1), BeforeValidator(_count), spelt_as(_matching(_COUNT_TEXT))]
 _COUNT: TypeAdapter[int] = TypeAdapter(Count)
 
 
@@ -48,15 +98,30 @@ def _model_length(value: Any) -> Any:
     return "auto" if str(value).strip().lower() in ("auto", "-1") else _COUNT.validate_python(value)
 
 
-ModelLength = Annotated[int | Literal["auto"], BeforeValidator(_model_length)]
+ModelLength = Annotated[
+    int | Literal["auto"],
+    BeforeValidator(_model_length),
+    WithJsonSchema(
+        {"anyOf": [{"type": "integer", "minimum": 1}, {"const": -1}, _matching(f"auto|-1|{_COUNT_TEXT}")]}
+    ),
+]
 Text = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda v: str(v) if isinstance(v, PurePath) else v)
 ]
-Names = Annotated[tuple[Text, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
+Names = Annotated[tuple[Text, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v), _ONE_TEXT]
+Listed = Annotated[tuple[Text, ...], BeforeValidator(_listed), _ONE_TEXT]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(json_object), AS_JSON_TEXT]
+Date = Annotated[datetime.date, BeforeValidator(iso_date), WithJsonSchema(_matching(r"\d{4}-\d\d-\d\d"))]
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error", "critical"],
+    BeforeValidator(lambda v: str(v).lower()),
+    spelt_as(_matching("DEBUG|INFO|WARNING|ERROR|CRITICAL")),
+]
 Share = Annotated[float, Field(ge=0.001, le=1)]
 Dtype = Annotated[
     Literal["auto", "bfloat16", "float16", "float32"],
     BeforeValidator(lambda v: _DTYPE_ALIASES.get(str(v), v)),
+    spelt_as({"enum": list(_DTYPE_ALIASES)}),
 ]
 
 
@@ -88,6 +153,17 @@ def media_limits(value: Any) -> Any:
     if isinstance(value := json_object(value), dict) and isinstance(image := value.get("image"), dict):
         return {**value, "image": image.get("count")}
     return value
+
+
+Media = Annotated[
+    MediaLimits,
+    BeforeValidator(media_limits),
+    AS_JSON_TEXT,
+    spelt_as(
+        _matching(r"\w+=\d+(,\w+=\d+)*"),
+        {"type": "object", "required": ["image"], "properties": {"image": {"type": "object"}}},
+    ),
+]
 
 
 def hosts(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -123,7 +199,7 @@ class SpeculativeConfig(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> "SpeculativeConfig":
-        if self.method not in DRAFTERS or self.model not in (None, "ngram", "[ngram]"):
+        if self.method not in DRAFTERS or self.model not in NGRAM_MODELS:
             raise ValueError("the only method is ngram, which takes no draft model")
         if self.resolved.lookup_min > self.resolved.lookup_max:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")

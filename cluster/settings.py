@@ -6,10 +6,16 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from seriatim.cluster.setting_types import (
+    AS_JSON_TEXT,
     Autoscaling,
     Count,
+    Date,
     Dtype,
+    JsonObject,
     Keys,
+    Listed,
+    LogLevel,
+    Media,
     MediaLimits,
     ModelLength,
     Names,
@@ -19,7 +25,8 @@ from seriatim.cluster.setting_types import (
     Text,
     hosts,
     json_object,
-    media_limits,
+    origins,
+    template_variables,
 )
 from seriatim.workers.weights.quantization import method_named
 
@@ -46,13 +53,18 @@ class Settings(BaseModel):
     tokenizer: Text | None = Field(
         None, description="A hub name or folder for the tokenizer, if not the model's."
     )
-    hf_overrides: Annotated[dict[str, Any], BeforeValidator(json_object)] = Field(
+    hf_overrides: JsonObject = Field(
         {}, description="A JSON object whose keys replace those of the model's config.json."
     )
     generation_config: Text = Field(
         "auto",
         description="Where sampling defaults come from: `auto` for the model's generation_config.json, "
         "`vllm` for neutral defaults, or a folder that holds such a file.",
+    )
+    override_generation_config: JsonObject = Field(
+        {},
+        description="A JSON object whose keys replace those of that file. Its `max_new_tokens` limits every "
+        "request.",
     )
     dtype: Dtype = Field(
         "auto",
@@ -67,6 +79,14 @@ class Settings(BaseModel):
     chat_template: Text | None = Field(
         None,
         description="A Jinja chat template, as a file's path or the text itself. By default, the model's.",
+    )
+    default_chat_template_kwargs: Annotated[JsonObject, AfterValidator(template_variables)] = Field(
+        {}, description="A JSON object of variables for the chat template. A request's own win over them."
+    )
+    template_date: Date | None = Field(
+        None,
+        description="The date that chat templates are told, as 2030-01-31, unless a request gives its own. "
+        "By default, today in UTC.",
     )
     allow_control_tokens_in_messages: bool = Field(
         False, description="Read a control token's spelling in a message as that token, and not as text."
@@ -88,19 +108,22 @@ class Settings(BaseModel):
     response_store_ttl_s: float = Field(
         3600, gt=0, description="Seconds for which a response stays stored once it has ended."
     )
-    structured_outputs_config: Annotated[StructuredOutputsConfig, BeforeValidator(json_object)] = Field(
+    structured_outputs_config: Annotated[
+        StructuredOutputsConfig, BeforeValidator(json_object), AS_JSON_TEXT
+    ] = Field(
         default_factory=StructuredOutputsConfig,
         description="A JSON object. Its `disable_any_whitespace` puts all constrained JSON on one line.",
     )
     grammar_timeout_s: float = Field(
         5, gt=0, le=3600, description="Seconds of processor time in which a schema or grammar must compile."
     )
-    limit_mm_per_prompt: Annotated[MediaLimits, BeforeValidator(media_limits)] = Field(
+    limit_mm_per_prompt: Media = Field(
         default_factory=MediaLimits,
         description="A JSON object. Its `image` is the most images in a prompt, by default 32. With 0, no "
         "vision tower is loaded.",
     )
-    mm_processor_kwargs: Annotated[dict[str, Any], BeforeValidator(json_object)] = Field(
+    language_model_only: bool = Field(False, description="Load no vision tower, and refuse images.")
+    mm_processor_kwargs: JsonObject = Field(
         {}, description="A JSON object of options for the image processor. A request's own win over them."
     )
     allowed_media_domains: Annotated[Names, AfterValidator(hosts)] = Field(
@@ -129,6 +152,12 @@ class Settings(BaseModel):
         description="Which logprobs a sampled token gets: raw_logprobs, the model's own, or "
         "processed_logprobs, those that it was drawn from.",
     )
+    return_tokens_as_token_ids: bool = Field(
+        False, description="Name tokens `token_id:N` in logprobs, unless a request says otherwise."
+    )
+    enable_force_include_usage: bool = Field(
+        False, description="Put the usage in every chunk of every stream."
+    )
     max_num_seqs: Count = Field(256, description="The most sequences running at once. Others wait.")
     max_num_batched_tokens: Count | None = Field(
         None,
@@ -148,10 +177,12 @@ class Settings(BaseModel):
         description="How long a stream's later tokens may be held, when streams are many, to send them in "
         "fewer messages. By default, 0.5 on a CPU and 0 on a GPU.",
     )
-    speculative_config: Annotated[SpeculativeConfig, BeforeValidator(json_object)] | None = Field(
-        None,
-        description="A JSON object. With it, a pass also checks tokens guessed from earlier text. "
-        "It changes no result.",
+    speculative_config: Annotated[SpeculativeConfig, BeforeValidator(json_object), AS_JSON_TEXT] | None = (
+        Field(
+            None,
+            description="A JSON object. With it, a pass also checks tokens guessed from earlier text. "
+            "It changes no result.",
+        )
     )
     enable_prefix_caching: bool = Field(
         True, description="Reuse the KV blocks of earlier prompts and outputs."
@@ -251,9 +282,21 @@ class Settings(BaseModel):
     )
     api_key: Keys = Field(
         (),
-        description="Keys, one of which every route but /health needs as a bearer token. By default, that of "
-        "`SERIATIM_API_KEY` or `VLLM_API_KEY`, if either is set.",
+        description="Keys, one of which every route but /health and /ping needs as a bearer token. "
+        "By default, that of `SERIATIM_API_KEY` or `VLLM_API_KEY`, if either is set.",
     )
+    allowed_origins: Annotated[Listed, AfterValidator(origins)] = Field(
+        (), description="The origins whose pages a browser lets call the server, or `*`. By default, none."
+    )
+    allowed_methods: Listed = Field(
+        ("*",), description="The methods that those pages may use. By default, any."
+    )
+    allowed_headers: Listed = Field(("*",), description="The headers that they may send. By default, any.")
+    allow_credentials: bool = Field(False, description="Let them send cookies.")
+    log_level: LogLevel = Field(
+        "info", description="The least that is logged: debug, info, warning or error."
+    )
+    disable_log_stats: bool = Field(False, description="Log no line of throughput while requests run.")
     enable_log_requests: bool = Field(
         False, description="Log a line for each request, with its ids, counts and times and none of its text."
     )
@@ -294,7 +337,7 @@ class Settings(BaseModel):
 
     @property
     def max_images(self) -> int:
-        return self.limit_mm_per_prompt.image
+        return 0 if self.language_model_only else self.limit_mm_per_prompt.image
 
     @property
     def stream_delay_s(self) -> float:

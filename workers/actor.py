@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from seriatim.workers.rendezvous import RayStore
     from seriatim.workers.startup import Startup
     from seriatim.workers.vision.prompt_images import Embeddings
+    from seriatim.workers.weights.reader import WeightReader
 
 # Added to a step's time limit while ranks start, and for gloo, whose own limit must not fire before ours.
 _GRACE_S = 300
@@ -53,6 +54,7 @@ class Worker:
 
     _startup: "Startup"
     _store: "RayStore"
+    _weights: "WeightReader | None" = None
 
     def __init__(self, config: WorkerConfig, rank: int, size: int, step_timeout_s: float) -> None:
         self._config, self._rank, self._size, self._timeout_s = config, rank, size, step_timeout_s
@@ -63,20 +65,24 @@ class Worker:
 
     def load(self, group_name: str, places: list[Place], threads: int, neighbours: int) -> Loaded:
         """`group_name` is unique to these ranks, and `neighbours` ranks of all engines share this node."""
+        import torch
+
         import seriatim.workers.grammar.engines  # noqa: F401  (Later, the import would stall every stream.)
         from seriatim.workers.rendezvous import RayStore
         from seriatim.workers.startup import CpuStartup, Group
+        from seriatim.workers.weights.reader import WeightReader
 
         own, timeout_s = places[self._rank], self._timeout_s + _GRACE_S
         self._store = RayStore(group_name, timeout_s)
         group = Group(self._rank, self._size, self._store, ray.util.get_node_ip_address(), timeout_s)
+        self._weights = WeightReader(self._config.source.weight_files(), getattr(torch, self._config.dtype))
         if own.gpu is None:
-            self._startup = CpuStartup(self._config, group, threads, neighbours)
+            self._startup = CpuStartup(self._config, group, threads, neighbours, self._weights)
         else:
             from seriatim.workers.gpu_startup import GpuStartup  # A CPU worker need not have Triton.
 
             crowded = len(set(places)) < len(places)
-            self._startup = GpuStartup(self._config, group, visible_index(own.gpu), crowded)
+            self._startup = GpuStartup(self._config, group, visible_index(own.gpu), crowded, self._weights)
         runner = self._startup.runner
         return Loaded(runner.fingerprint, self._startup.description, runner.config.max_num_batched_tokens)
 
@@ -89,6 +95,16 @@ class Worker:
     def allocate_cache(self, num_blocks: int) -> None:
         with self._startup.runner.communicator.watched(self._timeout_s + _GRACE_S):
             self._startup.allocate_cache(num_blocks)
+
+    def progress(self) -> str:
+        """How far its start has come. It runs on the thread of `pulse`."""
+        if hasattr(self, "_startup"):
+            return f"Preparing kernels: {self._startup.count_cached_kernels()} compiled so far"
+        if self._weights is None:
+            return "Fetching weights and loading torch"
+        if self._weights.share_taken < 1:
+            return f"Loading weights: {self._weights.share_taken:.0%}"
+        return "Hashing the weights for the fingerprint, which is done once"
 
     def pulse(self, wait_s: float) -> int:
         """It waits, so that the engine always has a call open, and learns of this rank's death at once."""

@@ -15,6 +15,7 @@ from seriatim.workers.devices.host import Host
 from seriatim.workers.memory import free_memory, trim_heap
 from seriatim.workers.nccl import Nccl
 from seriatim.workers.runner import Runner
+from seriatim.workers.weights.reader import Weights
 
 
 @dataclass(frozen=True)
@@ -47,23 +48,42 @@ class Startup(ABC):
     def count_blocks(self) -> int:
         """Compile the kernels, and find how many KV blocks this rank has room for."""
 
+    @abstractmethod
+    def count_cached_kernels(self) -> int:
+        """Those on disk, which any process of this node may have compiled. Another thread may ask."""
+
     def allocate_cache(self, num_blocks: int) -> None:
         trim_heap()
-        self.runner.allocate_cache(num_blocks)
+        self.runner.allocate_cache(
+            num_blocks, max_length=self.runner.config.fitted_to(num_blocks).max_model_len
+        )
 
 
 class CpuStartup(Startup):
     """`neighbours` counts the ranks on this node, this one included."""
 
-    def __init__(self, config: WorkerConfig, group: Group, threads: int, neighbours: int) -> None:
+    def __init__(
+        self,
+        config: WorkerConfig,
+        group: Group,
+        threads: int,
+        neighbours: int,
+        weights: Weights | None = None,
+    ) -> None:
         from seriatim.kernels.cpu.backend import CpuKernels  # A GPU worker need not load Numba.
 
         super().__init__()
         communicator = group.over_gloo() if group.size > 1 else SingleRank()
         kernels = CpuKernels(threads)
         torch.set_num_threads(kernels.threads)  # They share a pool, which is rebuilt if its size changes.
-        self.runner, self._neighbours = Runner(config, Host(kernels), communicator), neighbours
+        self.runner = Runner(config, Host(kernels), communicator, weights)
+        self._neighbours = neighbours
         self.description = f"{kernels.threads} CPU thread(s)"
+
+    def count_cached_kernels(self) -> int:
+        from seriatim.kernels.cpu.jit import code_dir
+
+        return len(list(code_dir().rglob("*.nbc")))
 
     def count_blocks(self) -> int:
         from seriatim.kernels.cpu.jit import compile_lock

@@ -9,7 +9,7 @@ from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.view import Json
 from seriatim.cluster.errors import bad_field
 from seriatim.cluster.text.parsers.parser import Part
-from seriatim.cluster.text.pipeline import Delta
+from seriatim.cluster.text.pipeline import Delta, Token
 
 
 class ChatView(DialogueView, ChoicesView):
@@ -21,16 +21,24 @@ class ChatView(DialogueView, ChoicesView):
         check_choice_count(request, 1)
         check_top_count(model, "top_logprobs", request.top_logprobs)
         check_top_count(model, "prompt_logprobs", request.prompt_logprobs)
-        budget = Budget.of(request, request.max_tokens, model.defaults.max_new_tokens)
+        budget = Budget.of(model, request, request.max_tokens)
         logprobs = request.top_logprobs if request.logprobs else None
         super().__init__(model, request, chat_dialogue(request), budget, logprobs)
+        # Harmony's framing is hidden too, since a header that goes wrong can prove to have been reasoning.
+        hidden = ("reasoning", "framing") if model.dialect.is_harmony else ("reasoning",)
+        self._hidden = () if request.include_reasoning else hidden
+        choice = request.tool_choice
+        self._names_a_function = not isinstance(choice, str) and choice.type == "function"
         self._request = request
 
     def _shows(self, delta: Delta) -> bool:
         """Tokens that a parser has taken for framing, or holds, need no chunk unless they are listed."""
-        asked = self._request.logprobs or self._request.return_token_ids
+        asked = (self._request.logprobs or self._request.return_token_ids) and bool(self._listed(delta))
         said = any(part.kind != "reasoning" or self._request.include_reasoning for part in delta.parts or ())
         return delta.parts is None or said or asked or delta.finish_reason is not None
+
+    def _listed(self, delta: Delta) -> tuple[Token, ...]:
+        return tuple(token for token in delta.tokens if token.section not in self._hidden)
 
     def _body(self, deltas: list[Delta], streamed: bool) -> Json:
         return {
@@ -41,6 +49,9 @@ class ChatView(DialogueView, ChoicesView):
         }
 
     def _chat_choice(self, delta: Delta, streamed: bool) -> Json:
+        delta = delta._replace(tokens=self._listed(delta))
+        if self._names_a_function and delta.finish_reason == "tool_calls":  # As OpenAI and vLLM have it.
+            delta = delta._replace(finish_reason="stop")
         has_logprobs = self._request.logprobs and (delta.tokens or not streamed)
         return {
             **self._choice(delta),

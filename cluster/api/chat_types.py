@@ -1,9 +1,8 @@
 """The bodies of /v1/chat/completions."""
 
-import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, Tag
+from pydantic import BaseModel, BeforeValidator, Field, Tag, model_validator
 
 from seriatim.cluster.api.fields import (
     UNSUPPORTED,
@@ -19,7 +18,9 @@ from seriatim.cluster.api.fields import (
     TokenCount,
     text_or_image,
 )
+from seriatim.cluster.api.history import plain_call, plain_message, plain_part
 from seriatim.cluster.api.tools import ChatTools
+from seriatim.cluster.setting_types import Date
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 UNSUPPORTED_IN_PROMPTS: dict[str, tuple[Any, ...]] = {
@@ -30,10 +31,13 @@ UNSUPPORTED_IN_PROMPTS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _known_part(part: Any) -> Any:
-    if isinstance(part, dict) and part.get("type") not in (None, "text", "image_url"):
+def _known_part(given: Any) -> Any:
+    part = plain_part(given)
+    if isinstance(part, dict) and part.get("type") == "input_image":
+        return part | {"type": "image_url"}
+    if isinstance(part, dict) and part.get("type") not in (None, "text", "reasoning", "image_url"):
         raise ValueError(f"content of type {part['type']!r} is not supported, only text and image_url")
-    return {"text": part} if isinstance(part, str) else part
+    return part
 
 
 def _switch(value: Any) -> Any:
@@ -42,21 +46,15 @@ def _switch(value: Any) -> Any:
     return value
 
 
-def _iso_date(value: Any) -> Any:
-    if not isinstance(value, str | datetime.date):
-        raise ValueError("must be a date such as 2026-01-31")
-    return datetime.date.fromisoformat(value) if isinstance(value, str) else value
-
-
 class TextPart(Fields):
-    bookkeeping = frozenset({"cache_control"})
+    bookkeeping = frozenset({"cache_control", "annotations", "logprobs", "citations", "id", "index"})
 
-    type: Literal["text"] = "text"
+    type: Literal["text", "reasoning"] = "text"
     text: str
 
 
 class ImagePart(Fields):
-    bookkeeping = frozenset({"cache_control", "uuid"})  # An image is known by its content alone.
+    bookkeeping = frozenset({"cache_control", "uuid", "detail"})  # An image is known by its content alone.
 
     type: Literal["image_url"] = "image_url"
     image_url: Annotated[ImageLink, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)]
@@ -77,7 +75,7 @@ class CalledFunction(Fields):
 
 
 class PastToolCall(Fields):
-    bookkeeping = frozenset({"index"})
+    bookkeeping = frozenset({"index", "extra_content", "provider_specific_fields"})
 
     id: str | None = None
     type: Literal["function"] = "function"
@@ -85,17 +83,24 @@ class PastToolCall(Fields):
 
 
 class Message(Fields):
-    unsupported = {"audio": (), "function_call": ()}
+    unsupported = {"audio": ()}
     misplaced = {"images": "content, as image_url parts"}
-    bookkeeping = frozenset({"refusal", "annotations", "parsed"})
+    bookkeeping = frozenset({"refusal", "annotations", "parsed", "provider_specific_fields", "cache_control"})
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[Part] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Items[PastToolCall] = []
+    tool_calls: Items[Annotated[PastToolCall, BeforeValidator(plain_call)]] = []
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return plain_message({key: value for key, value in given.items() if value is not None})
 
 
 class PromptOptions(Fields):
@@ -104,7 +109,7 @@ class PromptOptions(Fields):
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: dict[str, Any] = {}
-    template_date: Annotated[datetime.date, BeforeValidator(_iso_date)] | None = None
+    template_date: Date | None = None
 
     @property
     def opens_turn(self) -> bool:

@@ -34,6 +34,8 @@ class ChoicesView(View, ABC):
     async def stream(self, events: Events) -> AsyncGenerator[list[Json], None]:
         """One chunk an event, so a choice's chunks do not depend on how its tokens were grouped."""
         options = self._fields.stream_options or StreamOptions()
+        if self._model.settings.enable_force_include_usage:
+            options = StreamOptions(include_usage=True, continuous_usage_stats=True)
         async with aclosing(events):
             async for deltas in events:
                 if any(delta.prompt for delta in deltas):

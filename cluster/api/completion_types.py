@@ -47,6 +47,7 @@ class CompletionLogprobs(BaseModel):
 
 
 class CompletionChoice(ReplyChoice):
+    seed: int
     text: str
     logprobs: CompletionLogprobs | None = None
     prompt_token_ids: list[int] | None = None

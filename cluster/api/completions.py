@@ -35,7 +35,7 @@ class CompletionView(ChoicesView):
         check_choice_count(request, len(sources))
         check_top_count(model, "logprobs", request.logprobs)
         check_top_count(model, "prompt_logprobs", request.prompt_logprobs)
-        budget = Budget.of(request, request.max_tokens, model.defaults.max_new_tokens)
+        budget = Budget.of(model, request, request.max_tokens)
 
         prompts: list[Tokens] = []
         self._echoes: list[_Echo] = []
@@ -86,6 +86,7 @@ class CompletionView(ChoicesView):
         count = self._request.logprobs
         return {
             **self._choice(delta),
+            "seed": self._choices[delta.choice].params.seed,
             "text": text,
             "logprobs": None if count is None else self._formats.completion(records, offsets, count),
             **self._prompt_fields(delta),

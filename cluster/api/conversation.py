@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import orjson
@@ -65,29 +65,38 @@ def _turn(index: int, message: Message, names: dict[str | None, str]) -> Turn:
     """`names` gathers the function that each call so far was of."""
     if message.content is None and message.role != "assistant":
         raise bad_field(f"messages[{index}].content", f"is required in a {message.role} message")
-    given = message.content or ""
-    content, images = joined(
-        [given]
-        if isinstance(given, str)
-        else [
-            part.text if isinstance(part, TextPart) else Picture(part.image_url.url, image_path(index, place))
-            for place, part in enumerate(given)
-        ]
-    )
+    said: list[str | Picture] = [message.content] if isinstance(message.content, str) else []
+    thought = ""
+    for place, part in enumerate(message.content if isinstance(message.content, list) else ()):
+        if not isinstance(part, TextPart):
+            said.append(Picture(part.image_url.url, image_path(index, place)))
+        elif part.type == "reasoning" and message.role == "assistant":
+            thought += part.text
+        else:
+            said.append(part.text)
+    content, images = joined(said)
     calls = [past_call(call.id, call.function.name, call.function.arguments) for call in message.tool_calls]
     names.update((call.id, call.name) for call in calls)
     return Turn(
         role=message.role,
         content=content,
-        name=names.get(message.tool_call_id, message.name) if message.role == "tool" else message.name,
-        reasoning=message.reasoning or message.reasoning_content or "",
+        name=_tool_name(message, names) if message.role == "tool" else message.name,
+        reasoning=message.reasoning or thought,
         calls=calls,
         call_id=message.tool_call_id,
         images=images,
     )
 
 
+def _tool_name(message: Message, names: dict[str | None, str]) -> str | None:
+    """A result that has neither an id nor a name is that of the last call."""
+    if message.tool_call_id is None:
+        return message.name or next(reversed(names.values()), None)
+    return names.get(message.tool_call_id, message.name)
+
+
 def render(model: ServedModel, dialogue: Dialogue, cache_salt: str | None = None) -> Prompt:
+    dialogue = _with_default_variables(model, dialogue)
     options, tokenizer = dialogue.options, model.tokenizer
     if options.continue_final_message and options.add_generation_prompt:
         raise bad_field("continue_final_message", "cannot be true together with add_generation_prompt")
@@ -98,12 +107,21 @@ def render(model: ServedModel, dialogue: Dialogue, cache_salt: str | None = None
     hidden = (
         given if model.settings.allow_control_tokens_in_messages else tokenizer.control_tokens.hide(given)
     )
-    date = options.template_date or datetime.datetime.now(datetime.UTC).date()
+    date = options.template_date or model.settings.template_date or datetime.datetime.now(datetime.UTC).date()
     is_harmony = model.dialect.is_harmony and not model.settings.chat_template
     rendered = (_in_harmony if is_harmony else _by_template)(model, dialogue, date, *hidden)
     ids = tokenizer.encode_rendered(model.bounded(dialogue.param, rendered), options.add_special_tokens)
     tokens = model.images.expand(ids, images, dialogue.param) if model.images and images else Tokens(ids)
     return Prompt(tokens, date, _opening(model, dialogue, rendered))
+
+
+def _with_default_variables(model: ServedModel, dialogue: Dialogue) -> Dialogue:
+    """The request's own win, and so does its reasoning effort over the variables that it would set."""
+    defaults = dict(model.settings.default_chat_template_kwargs)
+    for name in ("reasoning_effort", "enable_thinking") if dialogue.effort else ():
+        defaults.pop(name, None)
+    variables = defaults | dialogue.options.chat_template_kwargs
+    return replace(dialogue, options=dialogue.options.model_copy(update={"chat_template_kwargs": variables}))
 
 
 def _read_images(model: ServedModel, dialogue: Dialogue, cache_salt: str | None) -> "list[ReadImage]":

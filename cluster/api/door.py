@@ -1,5 +1,6 @@
 """What every HTTP request passes: the key, the stated size and the gate, and a count on its way out."""
 
+import re
 from contextlib import ExitStack
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -9,6 +10,19 @@ from seriatim.cluster.api.keys import ApiKeys
 from seriatim.cluster.api.service import Service, as_request_error
 from seriatim.cluster.api.uploads import Uploads
 from seriatim.cluster.log import logger, set_request_id
+
+_OPEN = ("/health", "/ping")
+
+
+def _plain(scope: Scope) -> Scope:
+    """With HEAD as GET, whose body the server leaves out, and with no doubled or final slash.
+
+    A model's name may have those, since it may be a folder's.
+    """
+    path = scope["path"]
+    if not path.partition("/v1/models/")[2]:
+        path = re.sub("/+", "/", path).removesuffix("/") or "/"
+    return {**scope, "path": path, "method": "GET" if scope["method"] == "HEAD" else scope["method"]}
 
 
 class Door:
@@ -20,7 +34,9 @@ class Door:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        path, headers = scope["path"].removeprefix(scope.get("root_path", "")), dict(scope["headers"])
+        scope = _plain(scope)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        headers = dict(scope["headers"])
         set_request_id(headers.get(b"x-request-id", b"").decode("latin-1"))  # The client's, or Serve's.
         has_begun = False
 
@@ -28,17 +44,17 @@ class Door:
             nonlocal has_begun
             if message["type"] == "http.response.start":
                 has_begun = True
-                if path not in ("/health", "/metrics"):
-                    self._count(message["status"])
+                if path not in (*_OPEN, "/metrics"):
+                    self._count(scope, message["status"])
             await send(message)
 
         try:
             with ExitStack() as stack:
-                if path != "/health":
+                if path not in _OPEN:
                     self._let_in(scope, headers, stack)
-                await self._app(scope, stack.enter_context(self._uploads.metered(receive)), counted)
+                await self._app(scope, stack.enter_context(self._uploads.metered(scope, receive)), counted)
         except Exception as error:  # Serve would log its text.
-            failure = as_request_error(error)
+            failure = scope["failure"] = as_request_error(error)
             if has_begun:
                 raise ConnectionAbortedError("the reply could not be finished") from None
             await json_reply(failure.body(), failure.headers, failure.status)(scope, receive, counted)
@@ -52,9 +68,9 @@ class Door:
         if adds_work or b"stream" in scope["query_string"]:
             stack.enter_context(self._service.gate.entered())
 
-    def _count(self, status: int) -> None:
+    def _count(self, scope: Scope, status: int) -> None:
         self._service.meter.count_responses(status)
         if status >= 500:
             logger.error("Answered with status %d", status)
-        elif status >= 400 and self._service.model.settings.enable_log_requests:
-            logger.info("Answered with status %d", status)
+        elif "failure" in scope:  # The path as it was sent may hold a user's text.
+            self._service.refusals.note(scope["failure"], getattr(scope.get("route"), "path", "a request"))

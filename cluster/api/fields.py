@@ -32,6 +32,11 @@ def _int64(value: int) -> int:
     return value
 
 
+def _given_seed(value: int | None) -> int | None:
+    """To vLLM's and llama.cpp's clients, -1 means "draw one"."""
+    return None if value == -1 else value
+
+
 def _few_biases(value: Any) -> Any:
     if isinstance(value, Mapping) and len(value) > MAX_LOGIT_BIASES:
         raise ValueError(f"may have at most {MAX_LOGIT_BIASES} entries")
@@ -167,13 +172,13 @@ class StructuredOutputs(Fields):
 class SamplingFields(Fields):
     n: Int = Field(1, ge=1, le=MAX_CHOICES)
     best_of: Int | None = None
-    seed: Annotated[Int, AfterValidator(_int64)] | None = None
+    seed: Annotated[Annotated[Int, AfterValidator(_int64)] | None, AfterValidator(_given_seed)] = None
     temperature: Float | None = Field(None, ge=0, le=MAX_SCALE)
     top_p: Float | None = Field(None, gt=0, le=1)
     top_k: Int | None = Field(None, ge=-1)
     min_p: Float | None = Field(None, ge=0, le=1)
-    presence_penalty: Float = Field(0, ge=-2, le=2)
-    frequency_penalty: Float = Field(0, ge=-2, le=2)
+    presence_penalty: Float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: Float | None = Field(None, ge=-2, le=2)
     repetition_penalty: Float | None = Field(None, ge=1 / MAX_SCALE, le=MAX_SCALE)
     logit_bias: Annotated[
         dict[int, Annotated[Float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)
@@ -186,7 +191,7 @@ class SamplingFields(Fields):
     min_tokens: Int = Field(0, ge=0)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool | None = None
     truncate_prompt_tokens: Int | None = Field(None, ge=-1)
     prompt_logprobs: Int | None = Field(None, ge=0)
     response_format: ResponseFormat | None = None
@@ -210,7 +215,7 @@ class DeliveryFields(ModelRequest):
 class GenerationRequest(DeliveryFields, SamplingFields):
     unsupported = UNSUPPORTED
 
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
 
 
 class PromptTokensDetails(BaseModel):

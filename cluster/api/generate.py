@@ -68,7 +68,7 @@ class GenerateView(ChoicesView):
             check_choice_count(flat, 1)
             check_top_count(model, "logprobs", params.logprobs)
             check_top_count(model, "prompt_logprobs", params.prompt_logprobs)
-            budget = Budget.of(params, params.max_tokens, model.defaults.max_new_tokens)
+            budget = Budget.of(model, params, params.max_tokens)
             tokens = read_features(model, request.token_ids, request.features, request.cache_salt)
             tokens = fit_prompt(model, flat, budget, tokens, "token_ids")
             choices = make_choices(model, flat, budget, [tokens], params.logprobs, params.prompt_logprobs)

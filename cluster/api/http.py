@@ -1,5 +1,9 @@
 """Reading bodies, and writing replies, errors and event streams."""
 
+import asyncio
+import email.message
+import re
+import zlib
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -20,6 +24,7 @@ from seriatim.cluster.errors import RequestError, bad_field
 
 IGNORED_FIELDS_HEADER = "X-Seriatim-Ignored-Fields"
 MAX_BODY_BYTES = 32 << 20
+_CODINGS = ("gzip", "x-gzip", "deflate")
 REFERENCE = "#/components/schemas/{model}"
 
 
@@ -35,6 +40,10 @@ def check_size(num_bytes: int) -> None:
 
 
 async def read_json(http: Request) -> Any:
+    coding = http.headers.get("content-encoding", "identity").strip().lower()
+    if coding not in ("", "identity", *_CODINGS):
+        problem = f"the body's Content-Encoding must be {', '.join(_CODINGS)} or none"
+        raise RequestError(problem, status=415, code="unsupported_media_type")
     body = bytearray()
     try:
         async for part in http.stream():
@@ -42,7 +51,32 @@ async def read_json(http: Request) -> Any:
             check_size(len(body))
     except ClientDisconnect:
         raise RequestError("the client left before its body had come") from None
-    return decode_json(bytes(body))
+    data = await asyncio.to_thread(_inflated, body) if coding in _CODINGS else bytes(body)
+    http.scope["count_held_bytes"](len(data) - len(body))
+    return decode_json(data, _charset(http.headers.get("content-type", "")))
+
+
+def _inflated(body: bytearray) -> bytes:
+    inflater = zlib.decompressobj(zlib.MAX_WBITS + 32)  # It tells gzip from deflate by the header.
+    try:
+        data = inflater.decompress(body, MAX_BODY_BYTES + 1)
+    except zlib.error as error:
+        problem = f"the body does not have its Content-Encoding: {error}"
+        raise RequestError(problem, code="invalid_json") from None
+    check_size(len(data))
+    return data
+
+
+def _charset(content_type: str) -> str | None:
+    """None for Unicode, whose form JSON shows by itself. Java's older clients send Latin-1."""
+    header = email.message.Message()
+    header["content-type"] = content_type
+    name = header.get_content_charset("utf-8")
+    if name.startswith(("utf", "us-ascii", "ascii")):
+        return None
+    if not re.fullmatch(r"iso-?8859-?([1-9]|15)|latin-?1|(windows-|cp)125\d", name):
+        raise RequestError("the body's charset must be UTF-8", status=415, code="unsupported_media_type")
+    return name
 
 
 def naming(unknown: list[str]) -> dict[str, str]:
@@ -59,12 +93,22 @@ def json_reply(body: Json, headers: Mapping[str, str] | None = None, status: int
 
 async def error_response(http: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        failure = RequestError(error.detail, status=error.status_code)
+        failure = _no_such_route(http, error)
     elif isinstance(error, RequestValidationError):  # Of a query, since routes read their own bodies.
         failure = bad_field(str(error.errors()[0]["loc"][-1]), error.errors()[0]["msg"].lower())
     else:
         failure = as_request_error(error)
+    http.scope["failure"] = failure  # For the log.
     return json_reply(failure.body(), getattr(error, "headers", None), failure.status)
+
+
+def _no_such_route(http: Request, error: HTTPException) -> RequestError:
+    path = http.scope["path"][:200]
+    if error.status_code == 405:
+        problem = f"{path} does not take {http.method}; it takes {(error.headers or {}).get('Allow')}"
+        return RequestError(problem, status=405, code="method_not_allowed")
+    hint = "" if "/v1/" in path else ". An OpenAI client's base URL ends in /v1"
+    return RequestError(f"there is no route {path}{hint}", status=error.status_code, code="unknown_url")
 
 
 class EventStream(Response):

@@ -16,16 +16,16 @@ _HEAVY = 1 << 16
 _Request = TypeVar("_Request", bound=Fields)
 
 
-def decode_json(body: bytes) -> Any:
+def decode_json(body: bytes, charset: str | None = None) -> Any:
     try:
-        text = body.decode(json.detect_encoding(body), "surrogatepass")
+        text = body.decode(charset or json.detect_encoding(body), "surrogatepass")
         if len(text) > MAX_VALUES and _has_too_many_values(text):
             raise RequestError(f"the body has more than {MAX_VALUES} strings, lists and objects", status=413)
         return json.loads(text)
     except RecursionError:
         raise RequestError(f"the body is nested more than {_MAX_DEPTH} levels deep") from None
-    except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
+    except (ValueError, LookupError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}", code="invalid_json") from None
 
 
 def _has_too_many_values(text: str) -> bool:
@@ -105,12 +105,19 @@ def _explain(invalid: ValidationError, body: Any) -> RequestError:
         if error["type"] == "missing" and steps[-1:] != [error["loc"][-1]]:
             steps.append(error["loc"][-1])
         closeness = (len(steps), not error["type"].endswith("_type"))
-        problems.append((closeness, _path(steps), _wording(error["msg"])))
-    best, path, _ = max(problems, key=lambda problem: problem[0])
+        problems.append((closeness, _path(steps), _wording(error["msg"]), _code(error["type"])))
+    best, path, _, code = max(problems, key=lambda problem: problem[0])
     messages = dict.fromkeys(
-        message for closeness, at, message in problems if (closeness, at) == (best, path)
+        message for closeness, at, message, _ in problems if (closeness, at) == (best, path)
     )
-    return bad_field(path, ", or ".join(message[0].lower() + message[1:] for message in messages))
+    return bad_field(path, ", or ".join(message[0].lower() + message[1:] for message in messages), code)
+
+
+def _code(kind: str) -> str:
+    """OpenAI's code for that kind of pydantic's errors."""
+    if kind == "missing":
+        return "missing_required_parameter"
+    return "invalid_type" if kind.endswith(("_type", "_parsing")) else "invalid_value"
 
 
 def _wording(message: str) -> str:

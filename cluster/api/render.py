@@ -19,10 +19,10 @@ from seriatim.cluster.errors import RequestError, bad_field
 # Each prompt of a list repeats the constraint and the other long fields.
 MAX_RENDERED_BYTES = 4 * MAX_BODY_BYTES
 # A seed that the request left out stays out, so that each call to generate draws its own.
-_AS_GIVEN = {"n", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids"}
+_AS_GIVEN = {"n", "seed", "logit_bias", "allowed_token_ids"}
 _AS_GIVEN |= {"bad_words", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "skip_special_tokens"}
 _AS_RESOLVED = ["max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"]
-_AS_RESOLVED += ["logprobs", "prompt_logprobs"]
+_AS_RESOLVED += ["presence_penalty", "frequency_penalty", "logprobs", "prompt_logprobs"]
 _DELIVERY = {"stream", "stream_options", "return_token_ids", "cache_salt", "priority", "deadline_s"}
 
 

@@ -27,7 +27,8 @@ def reply_form(
     dialect, names = model.dialect, frozenset(tool.name for tool, _ in plan.callable)
     if names and not plan.must_call:
         _check_automatic_choice(model)
-    if not (names or dialect.is_harmony) and opening == "answer":
+    may_reason = dialect.reasoning and answer is None  # Even a model that was told not to.
+    if not (names or dialect.is_harmony or may_reason) and opening == "answer":
         return ReplyForm(constraint=answer)
     if dialect.is_harmony and opening == "answer" and plan.must_call:
         raise bad_field("tool_choice", "cannot ask for a call while the final message is continued")

@@ -12,6 +12,7 @@ from seriatim.cluster.api.responses_types import InputItem, ResponsesRequest
 from seriatim.cluster.api.sampling import Budget, check_top_count
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.tools import plan_tools
+from seriatim.cluster.api.truncation import truncated
 from seriatim.cluster.api.view import Events, Json
 from seriatim.cluster.errors import bad_field
 from seriatim.cluster.responses.log import ResponseLog
@@ -65,9 +66,9 @@ class ResponseView(DialogueView):
         turns[:0] = [Turn("system", request.instructions)] if request.instructions else []
         tools = plan_tools(request.tools, request.tool_choice, request.parallel_tool_calls)
         dialogue = Dialogue(turns, tools, request, request.reasoning.effort, "input", "reasoning.effort")
-        budget = Budget.of(request, None, model.defaults.max_new_tokens)
-        if request.max_output_tokens is not None:
-            budget = Budget(request.max_output_tokens, "max_output_tokens")
+        budget = Budget.of(model, request, request.max_output_tokens, "max_output_tokens")
+        if request.truncation == "auto" and request.truncate_prompt_tokens is None:
+            dialogue, request.truncate_prompt_tokens = truncated(model, dialogue, budget)
         self._wants_logprobs = _LOGPROBS in request.include or request.top_logprobs > 0
         super().__init__(
             model, request, dialogue, budget, request.top_logprobs if self._wants_logprobs else None
@@ -97,7 +98,7 @@ class ResponseView(DialogueView):
             "tool_choice": choice if isinstance(choice, str) else choice.as_in_responses(),
             "reasoning": {"effort": request.reasoning.effort, "summary": None},
             "text": {"format": request.text.format.described()},
-            "truncation": "disabled",
+            "truncation": request.truncation,
         }
 
     async def stream(self, events: Events) -> AsyncGenerator[list[Json], None]:
@@ -129,6 +130,9 @@ class ResponseView(DialogueView):
         for part in (
             ([Part("content", delta.text)] if delta.text else []) if delta.parts is None else delta.parts
         ):
+            if part.kind == "reasoning" and not self.request.include_reasoning:
+                self._unlisted = []
+                continue
             if part.kind != self._kind or part.name is not None:
                 yield from self.log.close_item("completed")
                 yield from self._open(part)

@@ -36,7 +36,7 @@ def kept(item: InputItem) -> dict[str, Any]:
     """All that a later turn needs of an item."""
     fields = item.model_dump(exclude_defaults=True, include=InputItem.model_fields.keys() - {"id"})
     return {
-        name: [{key: part[key] for key in ("text", "image_url") if key in part} for part in value]
+        name: [{key: part[key] for key in ("type", "text", "image_url") if key in part} for part in value]
         if isinstance(value, list)
         else value
         for name, value in fields.items()
@@ -81,7 +81,14 @@ class _Reply:
             self.calls.append(past_call(item.call_id, str(item.name), item.arguments))
         elif item.type == "reasoning":
             self._thoughts.append(_text(item.content or item.summary))
-        elif text := _text(item.content):
+        elif isinstance(item.content, list):
+            self._thoughts += (_text([part]) for part in item.content if part.type == "reasoning")
+            self._add_text(_text([part for part in item.content if part.type != "reasoning"]))
+        else:
+            self._add_text(item.content or "")
+
+    def _add_text(self, text: str) -> None:
+        if text:
             self._texts.append(text)
 
     def joined(self) -> Turn:

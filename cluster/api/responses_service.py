@@ -152,6 +152,7 @@ class ResponsesService:
                 f"{MAX_BACKGROUND_RESPONSES} background responses are running already; try later",
                 "background",
                 429,
+                "rate_limit_exceeded",
             )
         self._num_background += 1
         try:

@@ -16,18 +16,23 @@ from seriatim.cluster.api.fields import (
     TokenCount,
     text_or_image,
 )
+from seriatim.cluster.api.history import plain_part
 from seriatim.cluster.api.tools import MAX_TOOLS, ResponsesTool, ToolChoice, only_functions
 
-_PART_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
 
 
-def _known_part(part: Any) -> Any:
-    if isinstance(part, dict) and part.get("type", "text") not in (*_PART_TYPES, "input_image"):
+def _known_part(given: Any) -> Any:
+    if not isinstance(part := plain_part(given), dict):
+        return part
+    if part.get("type") == "image_url":  # As chat has it.
+        link = part.get("image_url")
+        return {"type": "input_image", "image_url": link.get("url") if isinstance(link, dict) else link}
+    if part.get("type", "text") not in ("text", "reasoning", "input_image"):
         raise ValueError(f"content of type {part['type']!r} is not supported, only text and input_image")
-    if isinstance(part, dict) and part.get("file_id") is not None:
+    if part.get("file_id") is not None:
         raise ValueError("file_id is not supported, since no files are stored; give image_url")
-    return {"text": part.get("refusal")} if isinstance(part, dict) and part.get("type") == "refusal" else part
+    return part
 
 
 def _known_item(item: Any) -> Any:
@@ -39,8 +44,9 @@ def _known_item(item: Any) -> Any:
 
 
 class ContentPart(Fields):
-    bookkeeping = frozenset({"type", "annotations", "logprobs", "parsed"})
+    bookkeeping = frozenset({"annotations", "logprobs", "parsed"})
 
+    type: Literal["text", "reasoning"] = "text"
     text: str
 
 
@@ -115,7 +121,6 @@ class ResponsesRequest(GenerationRequest, PromptOptions):
         **UNSUPPORTED_IN_PROMPTS,
         "conversation": (),
         "prompt": (),
-        "truncation": ("disabled",),
         "context_management": ([],),
         "moderation": (),
         "messages": (),
@@ -133,6 +138,8 @@ class ResponsesRequest(GenerationRequest, PromptOptions):
     text: TextConfig = Field(default_factory=TextConfig)
     max_output_tokens: TokenCount | None = Field(None, ge=1)
     include: Items[str] = []
+    include_reasoning: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
     top_logprobs: Int = Field(0, ge=0)
     previous_response_id: str | None = None
     store: bool = True

@@ -12,6 +12,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from seriatim.cluster.api import tokenization
 from seriatim.cluster.api.chat import ChatView
@@ -23,6 +24,7 @@ from seriatim.cluster.api.door import Door
 from seriatim.cluster.api.generate import GenerateView
 from seriatim.cluster.api.generate_types import GenerateRequest, GenerateResponse
 from seriatim.cluster.api.http import (
+    IGNORED_FIELDS_HEADER,
     REFERENCE,
     EventStream,
     error_response,
@@ -54,13 +56,23 @@ _BODIES = (
 def build_routes(
     service: Service, responses: ResponsesService, scrape: Callable[[], Awaitable[bytes]]
 ) -> FastAPI:
-    documented = not service.model.settings.disable_fastapi_docs
+    settings = service.model.settings
+    documented = not settings.disable_fastapi_docs
     app = FastAPI(
         title="Seriatim", version=version("seriatim"), openapi_url="/openapi.json" if documented else None
     )
     for kind in (RequestError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, error_response)
-    app.add_middleware(Door, ApiKeys(service.model.settings), service)
+    app.add_middleware(Door, ApiKeys(settings), service)
+    app.add_middleware(  # Outermost, since a preflight has no key, and a page must be able to read a refusal.
+        CORSMiddleware,
+        allow_origins=settings.allowed_origins,
+        allow_methods=[method.upper() for method in settings.allowed_methods],
+        allow_headers=settings.allowed_headers,
+        allow_credentials=settings.allow_credentials,
+        allow_private_network=True,
+        expose_headers=["X-Request-ID", "Retry-After", "X-Should-Retry", IGNORED_FIELDS_HEADER],
+    )
 
     async def generate(http: Request, kind: Any, endpoint: Callable[..., ChoicesView]) -> Response:
         view, unknown = await service.accept(kind, endpoint, await read_json(http))
@@ -124,8 +136,18 @@ def build_routes(
         return json_reply(next((card for card in listing["data"] if card["id"] == name), listing))
 
     @app.get("/health")
+    @app.get("/ping")
+    @app.post("/ping")
     async def health() -> Response:
         return json_reply(service.health())
+
+    @app.get("/version")
+    async def own_version() -> Response:
+        return json_reply({"version": app.version})
+
+    @app.get("/load")
+    async def load() -> Response:
+        return json_reply({"server_load": service.gate.num_requests})
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:

@@ -25,21 +25,33 @@ class Budget:
     param: str | None = None
 
     @staticmethod
-    def of(request: SamplingFields, max_tokens: int | None, default: int | None) -> "Budget":
-        if request.max_completion_tokens is not None:
-            return Budget(request.max_completion_tokens, "max_completion_tokens")
-        if max_tokens is not None and "max_tokens" in request.model_fields_set:
-            return Budget(max_tokens, "max_tokens")
-        return Budget(default or max_tokens)
+    def of(
+        model: ServedModel, request: SamplingFields, max_tokens: int | None, param: str = "max_tokens"
+    ) -> "Budget":
+        """`max_tokens` is the value of the request's field `param`, which may be that field's default."""
+        is_given = max_tokens is not None and param in request.model_fields_set
+        if request.max_completion_tokens is not None and not (is_given and param == "max_output_tokens"):
+            budget = Budget(request.max_completion_tokens, "max_completion_tokens")
+        elif is_given:
+            budget = Budget(max_tokens, param)
+        else:
+            return Budget(model.defaults.max_new_tokens or max_tokens)
+        cap = model.defaults.max_new_tokens if model.defaults.caps_tokens else None
+        return replace(budget, tokens=cap) if cap and cap < (budget.tokens or 0) else budget
+
+    @property
+    def required(self) -> int:
+        """The room that the prompt has to leave."""
+        return self.tokens if self.param and self.tokens is not None else 1
 
 
 def text_options(
-    request: GenerationRequest, constrained_by: str | None, syntax: Syntax | None
+    model: ServedModel, request: GenerationRequest, constrained_by: str | None, syntax: Syntax | None
 ) -> TextOptions:
     stop = (request.stop,) if isinstance(request.stop, str) else tuple(request.stop)
-    return TextOptions(
-        stop, request.include_stop_str_in_output, request.skip_special_tokens, constrained_by, syntax
-    )
+    skips = request.skip_special_tokens
+    skips = model.defaults.skip_special_tokens if skips is None else skips
+    return TextOptions(stop, request.include_stop_str_in_output, skips, constrained_by, syntax)
 
 
 def check_choice_count(request: GenerationRequest, num_prompts: int) -> None:
@@ -61,7 +73,7 @@ def fit_prompt(
 ) -> Tokens:
     """The prompt after any truncation, once it is known to fit the context beside its output."""
     limit = model.max_model_len
-    wanted = budget.tokens if budget.param and budget.tokens is not None else 1
+    wanted = budget.required
     if (keep := request.truncate_prompt_tokens) is not None:
         if keep == 0:
             raise bad_field("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
@@ -90,7 +102,10 @@ def make_choices(
     logprobs: int | None,
     prompt_logprobs: int | None,
 ) -> tuple[Choice, ...]:
-    """n for each prompt. A prompt samples as it would alone, unless the list repeats it."""
+    """n for each prompt, which samples as it would alone with its seed.
+
+    A request's own seed is every prompt's. So is a drawn one, but a prompt's repeats get the next ones.
+    """
     shared = replace(_params(model, request), logprobs=logprobs, prompt_logprobs=prompt_logprobs)
     choices: list[Choice] = []
     repeats: Counter[tuple[int, ...]] = Counter()
@@ -102,12 +117,12 @@ def make_choices(
             raise bad_field(
                 "min_tokens", f"is {request.min_tokens}, but at most {max_tokens} can be generated"
             )
-        params = replace(shared, max_tokens=max_tokens)
-        first = Choice(prompt, params, repeats[prompt], images=tuple(span for span, _ in tokens.images))
+        params = replace(shared, max_tokens=max_tokens, seed=shared.seed + repeats[prompt])
+        first = Choice(prompt, params, images=tuple(span for span, _ in tokens.images))
         scored_by = None if prompt_logprobs is None else len(choices)
         other = replace(first, params=replace(params, prompt_logprobs=None), scored_by=scored_by)
-        choices += [first, *(replace(other, noise=first.noise + sample) for sample in range(1, request.n))]
-        repeats[prompt] += request.n
+        choices += [first, *(replace(other, noise=sample) for sample in range(1, request.n))]
+        repeats[prompt] += request.seed is None
     return tuple(choices)
 
 
@@ -123,14 +138,14 @@ def _params(model: ServedModel, request: GenerationRequest) -> SamplingParams:
         max_tokens=0,
         min_tokens=request.min_tokens,
         # A drawn seed stays below 2^53, so that it survives a JSON parser that has only doubles.
-        seed=secrets.randbits(53) if request.seed is None else request.seed,
+        seed=secrets.randbelow(2**53 - MAX_CHOICES) if request.seed is None else request.seed,
         temperature=given("temperature") if given("temperature") >= _GREEDY_BELOW else 0.0,
         top_k=top_k if 0 < top_k < model.vocab_size else 0,
         top_p=given("top_p"),
         min_p=given("min_p"),
         repetition_penalty=given("repetition_penalty"),
-        frequency_penalty=request.frequency_penalty,
-        presence_penalty=request.presence_penalty,
+        frequency_penalty=given("frequency_penalty"),
+        presence_penalty=given("presence_penalty"),
         logit_bias=tuple(request.logit_bias.items()),
         allowed_token_ids=tuple(set(request.allowed_token_ids)) if request.allowed_token_ids else None,
         bad_words=_bad_words(model, request.bad_words),

@@ -63,6 +63,8 @@ class ServedModel:
                 sorted(self.eos_token_ids),
                 self.images and self.images.defaults,
                 settings.allow_control_tokens_in_messages,
+                settings.template_date,
+                settings.default_chat_template_kwargs,
                 settings.structured_outputs_config.disable_any_whitespace,
                 [version(name) for name in ("xgrammar", "llguidance")],
             )

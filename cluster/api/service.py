@@ -20,6 +20,7 @@ from seriatim.cluster.grammar.constraint import Constraint
 from seriatim.cluster.log import frames_of, logger, request_id, set_request_id
 from seriatim.cluster.media.urls import as_data_url, fetch_all, is_data_url
 from seriatim.cluster.metrics.account import Account
+from seriatim.cluster.metrics.console import RefusalLog
 from seriatim.cluster.metrics.meter import Meter
 from seriatim.cluster.text.pipeline import Delta, join
 from seriatim.cluster.text.reply import Reply
@@ -47,6 +48,7 @@ class Service:
         self.model, self.source = model, source
         self.gate = Gate(model.settings.max_open_requests)
         self.meter = Meter(model.names[0], model.max_model_len)
+        self.refusals = RefusalLog()
         self.has_stopped = False  # A drain's time is up.
         self._heavy_lane = ThreadPoolExecutor(1, "heavy requests")
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from starlette.types import Message, Receive
+from starlette.types import Message, Receive, Scope
 
 from seriatim.cluster.errors import RequestError, overloaded
 
@@ -19,12 +19,24 @@ class Uploads:
         self._num_held = 0
 
     @contextmanager
-    def metered(self, receive: Receive) -> Iterator[Receive]:
-        """A body counts as it arrives, not by its stated size, and until its request has ended."""
-        started, size, is_whole = asyncio.get_running_loop().time(), 0, False
+    def metered(self, scope: Scope, receive: Receive) -> Iterator[Receive]:
+        """A body counts as it arrives, not by its stated size, and until its request has ended.
+
+        Whoever inflates it calls the scope's `count_held_bytes` with what that added.
+        """
+        started = asyncio.get_running_loop().time()
+        size = 0
+        is_whole = False
+
+        def count(num_new: int) -> None:
+            nonlocal size
+            size += num_new
+            self._num_held += num_new
+            if size > SMALL_BYTES and self._num_held > MAX_HELD_BYTES and num_new > 0:
+                raise overloaded(f"the bodies of open requests come to {MAX_HELD_BYTES} bytes already")
 
         async def metered_receive() -> Message:
-            nonlocal size, is_whole
+            nonlocal is_whole
             if is_whole:
                 return await receive()
             try:
@@ -32,13 +44,11 @@ class Uploads:
                     message = await receive()
             except TimeoutError:
                 raise RequestError(f"the body came too slowly: {size} bytes so far", status=408) from None
-            size += (num_new := len(message.get("body", b"")))
-            self._num_held += num_new
             is_whole = not message.get("more_body")
-            if size > SMALL_BYTES and self._num_held > MAX_HELD_BYTES:
-                raise overloaded(f"the bodies of open requests come to {MAX_HELD_BYTES} bytes already")
+            count(len(message.get("body", b"")))
             return message
 
+        scope["count_held_bytes"] = count
         try:
             yield metered_receive
         finally:

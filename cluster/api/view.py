@@ -45,7 +45,9 @@ class View:
                 )
             choices = tuple(replace(c, params=replace(c.params, grammar=constraint.key)) for c in choices)
         self._model, self._fields, self._choices = model, request, choices
-        self._formats = LogprobFormats(model.vocabulary, request.return_tokens_as_token_ids)
+        as_ids = request.return_tokens_as_token_ids
+        as_ids = model.settings.return_tokens_as_token_ids if as_ids is None else as_ids
+        self._formats = LogprobFormats(model.vocabulary, as_ids)
         self.streamed, self._created = request.stream, int(time.time())
         self.choices_per_prompt = request.n
         self._num_tokens, self._num_reasoning_tokens = [0] * len(choices), 0
@@ -59,7 +61,7 @@ class View:
         self.deadline_s = min(
             filter(None, (request.deadline_s, model.settings.request_timeout_s)), default=None
         )
-        options = text_options(request, constraint.param if constraint else None, form.syntax)
+        options = text_options(model, request, constraint.param if constraint else None, form.syntax)
         self.reply = Reply(engine_request, model.vocabulary, options)
 
     def _count(self, delta: Delta) -> None:

@@ -17,6 +17,7 @@ from seriatim.workers.cache_size import Room, count_blocks
 from seriatim.workers.errors import StartupError
 from seriatim.workers.memory import free_memory
 from seriatim.workers.sharding import shard
+from seriatim.workers.weights.source import check_safetensors
 
 
 @contextlib.contextmanager
@@ -84,7 +85,7 @@ def _check_listening(address: str) -> None:
 def _fetch(settings: Settings) -> None:
     """Download here, where progress can be seen, and refuse what can be refused before Ray starts."""
     from seriatim.cluster.text.template import read_template
-    from seriatim.cluster.text.tokenizer import fetch_tokenizer
+    from seriatim.cluster.text.tokenizer import check_tokenizer, fetch_tokenizer
 
     logger.info("Fetching %s", settings.model)
     checkpoint, ranks = open_checkpoint(settings), settings.tensor_parallel_size
@@ -93,10 +94,11 @@ def _fetch(settings: Settings) -> None:
         count_blocks(checkpoint.config, most_kv_heads, Room(free_memory() // (ranks * settings.max_engines)))
     if settings.chat_template:
         read_template(settings.chat_template)
-    fetch_tokenizer(checkpoint.tokenizer)
+    check_tokenizer(fetch_tokenizer(checkpoint.tokenizer))
     # Before the weights: once those are cached, a file that is not is taken not to exist.
     if checkpoint.config.spec.vision:
         checkpoint.tokenizer.find("chat_template.json")
         for file in ("processor_config.json", "preprocessor_config.json"):
             checkpoint.config.source.find(file)
-    checkpoint.config.source.weight_files()
+    for path in checkpoint.config.source.weight_files():
+        check_safetensors(path)

@@ -2,79 +2,54 @@
 
 import argparse
 import difflib
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from seriatim.cluster.api.keys import key_variable
+from seriatim.cluster.cli.vllm_flags import (
+    DRAFT_MODEL_METHODS,
+    IDLE_FLAGS,
+    IDLE_VALUES,
+    REMEDIES,
+    SHORT_FLAGS,
+)
+from seriatim.cluster.setting_types import NGRAM_MODELS
 from seriatim.cluster.settings import Settings, flag_of
 from seriatim.workers.errors import StartupError
 
-_SHORT = {"tensor_parallel_size": ["-tp"], "enable_expert_parallel": ["-ep"], "quantization": ["-q"]}
-_SHORT |= {"data_parallel_size": ["-dp"], "api_server_count": ["-asc"]}
-_FIXED_GRAPHS = "steps are captured at fixed sizes, for any length; see --enforce-eager"
-_OWN_ENGINE = "each constraint goes to an engine that enforces all of it"
-_NO_REQUEST_LOG = "requests are logged only with --enable-log-requests"
-# vLLM's flags that cannot change what is served here: whether each takes a value, and why it is idle.
-IDLE_FLAGS = {
-    "--compilation-config": (True, _FIXED_GRAPHS),
-    "--max-seq-len-to-capture": (True, _FIXED_GRAPHS),
-    "--cpu-offload-gb": (True, "weights are never offloaded"),
-    "--guided-decoding-backend": (True, _OWN_ENGINE),
-    "--structured-outputs-config.backend": (True, _OWN_ENGINE),
-    "--enable-reasoning": (False, "reasoning is parsed unless --reasoning-parser is none"),
-    "--exclude-tools-when-tool-choice-none": (False, "they are always left out then"),
-    "--mm-processor-cache-gb": (True, "encoded images are cached, within --image-cache-bytes"),
-    "--disable-mm-preprocessor-cache": (False, "encoded images are cached, within --image-cache-bytes"),
-    "--mm-encoder-tp-mode": (True, "one process runs the whole vision tower"),
-    "--swap-space": (True, "a preempted sequence is computed again, not swapped"),
-    "--enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),
-    "--no-enable-chunked-prefill": (False, "prefill is always chunked, and that changes no result"),
-    "--distributed-executor-backend": (True, "workers are always Ray actors"),
-    "--data-parallel-backend": (True, "engines are always Serve replicas"),
-    "--trust-remote-code": (False, "a model's own code is never run"),
-    "--seed": (True, "each request has its own seed, which its reply names"),
-    "--enable-prompt-tokens-details": (False, "usage always counts cached tokens"),
-    "--disable-log-requests": (False, _NO_REQUEST_LOG),
-    "--max-log-len": (True, "no prompt is ever logged"),
-    "--disable-uvicorn-access-log": (False, _NO_REQUEST_LOG),
-    "--uvicorn-log-level": (True, "Ray Serve runs the HTTP server"),
-    "--disable-log-stats": (False, "statistics are at /metrics, and not in the log"),
-}
-# vLLM's flags that are idle only at these values. Any other asks for something that we do not do.
-IDLE_VALUES = {
-    "--pipeline-parallel-size": ("1",),
-    "--kv-cache-dtype": ("auto",),
-    "--load-format": ("auto", "safetensors"),
-    "--tokenizer-mode": ("auto", "hf"),
-    "--chat-template-content-format": ("auto",),
-    "--task": ("auto", "generate"),
-    "--runner": ("auto", "generate"),
-}
-
-
-def dashed(word: str) -> str:
-    """vLLM takes --max_model_len for --max-model-len."""
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+_LISTS = {"served_model_name", "allowed_media_domains", "api_key"}
+_LISTS |= {"allowed_origins", "allowed_methods", "allowed_headers"}
+_SHORT = {flag: short for short, flag in SHORT_FLAGS.items()}
 
 
 def explain_unknown(words: list[str], arguments: argparse.Namespace) -> str:
+    """What is wrong on one line, and what to do on the next."""
     named = [word.partition("=")[0] for word in words if word.startswith("-")]
     if not named:
-        return f"unexpected argument {words[0]}"
-    known = [*map(flag_of, vars(arguments)), "-tp"]
+        return (
+            f"unexpected argument {words[0]}.\nA flag that is on or off takes no value, and JSON needs quotes"
+        )
+    if "notices" in arguments and (remedies := [REMEDIES[flag] for flag in named if flag in REMEDIES]):
+        return f"not supported: {', '.join(named)}.\n{'. '.join(dict.fromkeys(remedies))}"
+    known = list(map(flag_of, vars(arguments)))
     close = [match for flag in named for match in difflib.get_close_matches(flag, known, n=1, cutoff=0.8)]
-    advice = f"did you mean {', '.join(close)}?" if close else "--help lists what is supported"
-    return f"unknown or unsupported: {', '.join(named)}; {advice}"
+    advice = f"Did you mean {', '.join(close)}?" if close else "Leave it out; --help lists what is supported"
+    return f"unknown or unsupported: {', '.join(named)}.\n{advice}"
 
 
 class _Notice(argparse.Action):
     def __call__(
         self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None
     ) -> None:
+        if option in IDLE_VALUES:
+            idle, remedy = IDLE_VALUES[option]
+            if values not in idle:
+                raise StartupError(f"not supported: {option} {values}.\n{remedy}")
         namespace.notices = [*namespace.notices, f"{option} has no effect: {self.const}"]
 
 
@@ -84,21 +59,34 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         options: dict[str, Any] = {"help": field.description, "default": None}
         if field.annotation is bool:
             options["action"] = argparse.BooleanOptionalAction
-        elif name in ("served_model_name", "allowed_media_domains", "api_key"):
+        elif name in _LISTS:
             options["nargs"] = "+"
         if isinstance(field.default, str | float | int) and field.default:
             options["help"] += f" Default: {field.default}."
-        parser.add_argument(flag_of(name), *_SHORT.get(name, ()), **options)
+        parser.add_argument(*filter(None, (flag_of(name), _SHORT.get(flag_of(name)))), **options)
 
     parser.set_defaults(notices=[])
     idle: dict[str, Any] = {"action": _Notice, "help": argparse.SUPPRESS, "dest": "idle"}
-    for flag, (takes_value, reason) in IDLE_FLAGS.items():
-        parser.add_argument(flag, nargs=None if takes_value else 0, const=reason, **idle)
-    for flag, values in IDLE_VALUES.items():
-        parser.add_argument(flag, choices=values, const="that is the only way here", **idle)
+    for flag, (nargs, reason) in IDLE_FLAGS.items():
+        spellings = [flag, f"--no-{flag[2:]}"] if nargs == 0 else [flag]
+        parser.add_argument(*spellings, nargs=nargs, const=reason, **idle)
+    for flag in IDLE_VALUES:
+        parser.add_argument(flag, const="that is the only way here", **idle)
+
+
+def _without_draft_model(arguments: argparse.Namespace) -> None:
+    """No draft changes a result, so a method that is not here costs only its speed."""
+    with suppress(ValueError, TypeError, AttributeError):  # `Settings` names what is wrong with it.
+        config = json.loads(arguments.speculative_config)
+        method = config.get("method") or ("ngram" if config.get("model") in NGRAM_MODELS else "draft_model")
+        if method in DRAFT_MODEL_METHODS or method.endswith("mtp"):
+            reason = f"the only method is ngram, and {method} would change no result"
+            arguments.notices = [*arguments.notices, f"--speculative-config has no effect: {reason}"]
+            arguments.speculative_config = None
 
 
 def read_settings(arguments: argparse.Namespace) -> Settings:
+    _without_draft_model(arguments)
     given = {name: getattr(arguments, name) for name in Settings.model_fields}
     if given["model"] and arguments.named_model not in (None, given["model"]):
         raise StartupError(f"two models are named: {arguments.named_model} and {given['model']}")
@@ -118,7 +106,7 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
         problem = error["msg"].removeprefix("Value error, ")
         if name := str(next(iter(error["loc"]), "")):
             shown = "" if name == "api_key" else f" {error['input']}"
-            has_keys = name in ("autoscaling_config", "speculative_config")
+            has_keys = name in ("autoscaling_config", "speculative_config", "structured_outputs_config")
             inner = f"{error['loc'][1]}: " if has_keys and error["loc"][1:] else ""
             problem = f"{flag_of(name)}{shown}: {inner}{problem}"
         raise StartupError(problem) from None

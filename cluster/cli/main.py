@@ -4,15 +4,22 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import NoReturn
 
 from seriatim.cluster.cli import bench, flags, serve, verify
+from seriatim.cluster.cli.spellings import dashed
 from seriatim.cluster.gpu_check import command as check_gpu
+from seriatim.workers.errors import StartupError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """With no usage, which for `serve` is a screen long."""
+        raise StartupError(f"{message.removeprefix('argument ')}.\nSee {self.prog} --help")
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="seriatim", description="LLM serving on Ray: same request, same bytes."
-    )
+    parser = _Parser(prog="seriatim", description="LLM serving on Ray: same request, same bytes.")
     parser.add_argument("--version", action="version", version=version("seriatim"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module, summary in (
@@ -29,10 +36,18 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = [flags.dashed(word) for word in (sys.argv[1:] if argv is None else argv)]
-    arguments, unknown = make_parser().parse_known_args(words)
+def parse(given: Sequence[str]) -> argparse.Namespace:
+    words = serve.plain_words(given[1:]) if given[:1] == ["serve"] else list(map(dashed, given[1:]))
+    arguments, unknown = make_parser().parse_known_args([*given[:1], *words])
     if unknown:
-        print(f"seriatim: {flags.explain_unknown(unknown, arguments)}", file=sys.stderr)
+        raise StartupError(flags.explain_unknown(unknown, arguments))
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = parse(list(sys.argv[1:] if argv is None else argv))
+    except StartupError as error:
+        print(f"seriatim: {error}", file=sys.stderr)
         return 2
     return int(arguments.run(arguments))

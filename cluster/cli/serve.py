@@ -3,18 +3,21 @@
 import argparse
 import json
 import logging
+import os
 import re
 import shlex
 import signal
+import ssl
 import sys
 import threading
 import time
 import urllib.request
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from seriatim.cluster.api.keys import key_variable
-from seriatim.cluster.cli import connect, flags
+from seriatim.cluster.cli import connect, flags, spellings, tls
 from seriatim.cluster.errors import brief
 from seriatim.cluster.log import logger
 from seriatim.cluster.settings import Settings
@@ -22,6 +25,7 @@ from seriatim.workers.errors import StartupError
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ROUTE_WAIT_S = 60
+_ROUTE_S = 1
 _GOODBYE_S = 4
 _FLUSH_S = 0.5  # For the proxy to send the last events.
 _ECHO_S = 0.5
@@ -38,7 +42,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--app-name", default="default", help="The Serve application's name. Default: default."
     )
     parser.add_argument("--route-prefix", default="/", help="The path that every route is under. Default: /.")
+    parser.add_argument(
+        "--config", help="A YAML file of flags and their values. The command line wins over it."
+    )
+    parser.add_argument(
+        "--hf-token", nargs="?", help="The hub's token. By default, HF_TOKEN or the stored one."
+    )
+    tls.add_arguments(parser)
     flags.add_settings(parser)
+
+
+def plain_words(words: Sequence[str]) -> list[str]:
+    add_arguments(parser := argparse.ArgumentParser())
+    switches = {flag for action in parser._actions if action.nargs == 0 for flag in action.option_strings}
+    return spellings.plain_words(words, switches)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -46,6 +63,10 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         settings = flags.read_settings(arguments)
         arguments.route_prefix = "/" + arguments.route_prefix.strip("/")
+        logger.setLevel(settings.log_level.upper())
+        if arguments.hf_token and arguments.hf_token.lower() != "true":
+            os.environ["HF_TOKEN"] = arguments.hf_token
+        arguments.tls = tls.http_options(arguments)
         for notice in arguments.notices:
             logger.warning("%s", notice)
         with connect.joined(arguments) if arguments.address else connect.own_ray(settings, arguments):
@@ -85,7 +106,9 @@ def _serve(settings: Settings, arguments: argparse.Namespace) -> None:
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     try:
-        serve.start(http_options={"host": arguments.host, "port": arguments.port}, logging_config=quiet)
+        address = {"host": arguments.host, "port": arguments.port}
+        serve.start(http_options=address | arguments.tls, logging_config=quiet)
+        url = _url(arguments)
         serve.run(
             application(settings, retry_starts=False),
             name=arguments.app_name,
@@ -99,8 +122,10 @@ def _serve(settings: Settings, arguments: argparse.Namespace) -> None:
         causes = re.findall(r"StartupError: (.+)", details)
         raise StartupError(causes[-1] if causes else f"the deployment failed: {details}") from None
 
-    url = _url(arguments)
-    _wait_for_health(url)
+    if arguments.ssl_cert_reqs == ssl.CERT_REQUIRED:  # We have no client's certificate with which to ask.
+        time.sleep(_ROUTE_S)
+    else:
+        _wait_for_health(url)
     body = json.dumps({"model": settings.model_names[0], "messages": [{"role": "user", "content": "Hello!"}]})
     print(f"Seriatim is ready at {url}. Try:")
     headers = "-H 'Content-Type: application/json'"
@@ -123,8 +148,12 @@ def _url(arguments: argparse.Namespace) -> str:
     host, port = client.http_config.host, client.http_config.port
     if (host, port) != (arguments.host, arguments.port):
         logger.warning("Serve was running already, so it keeps its own host and port")
+    is_secure = bool(client.http_config.ssl_certfile)
+    if arguments.tls and not is_secure:
+        raise StartupError("Serve was running already, without TLS.\nGive its own config the certificate")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host) or "127.0.0.1"
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}{arguments.route_prefix.rstrip('/')}"
+    host = f"[{host}]" if ":" in host else host
+    return f"{'https' if is_secure else 'http'}://{host}:{port}{arguments.route_prefix.rstrip('/')}"
 
 
 def _drain(name: str, seconds: float) -> None:
@@ -160,7 +189,11 @@ def _tell_ingresses(name: str, seconds: float) -> None:
 
 
 def _wait_for_health(url: str) -> None:
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # It asks this server, and sends nothing.
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+    opener = urllib.request.build_opener(*handlers)
     deadline = time.monotonic() + _ROUTE_WAIT_S
     while True:
         try:

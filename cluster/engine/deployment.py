@@ -18,6 +18,7 @@ class Engine(EngineService):
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Serve awaits it.
         keep_replica_on_loopback()
         without_access_log()
+        logger.setLevel(settings.log_level.upper())
         settings = with_device(settings, ray.cluster_resources(), machine_has_gpu())
         for name in idle_settings(settings):
             logger.warning("%s has no effect: the device is %s", flag_of(name), settings.device)

@@ -1,12 +1,15 @@
 """An engine's workers, which live and die together."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Coroutine, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -25,6 +28,7 @@ from seriatim.workers.vision.images import BadImage, ImageFile
 _WAIT_NOTICE_S = 20
 _GRAMMAR_POLL_S = 0.01
 _OWN_NODE_WAIT_S = 3
+PROGRESS_S = 8
 
 
 class WorkerGroup:
@@ -71,6 +75,21 @@ class WorkerGroup:
             for rank in range(size)
         ]
         logger.info("Loading weights and kernels. The first start on a machine also compiles the kernels")
+        reporting = asyncio.create_task(self._report_progress())
+        try:
+            await self._bring_up()
+        finally:
+            reporting.cancel()
+
+    async def _report_progress(self) -> None:
+        started = time.monotonic()
+        with suppress(RayError):  # The start itself says why a worker is gone.
+            while True:
+                await asyncio.sleep(PROGRESS_S)
+                stage = await self._workers[0].progress.options(concurrency_group=PULSE_GROUP).remote()
+                logger.info("%s (%.0f s)", stage, time.monotonic() - started)
+
+    async def _bring_up(self) -> None:
         places: list[Place] = await asyncio.gather(*(worker.place.remote() for worker in self._workers))
         if self.config.spec.vision and self._settings.max_images:
             beside_rank_0 = PlacementGroupSchedulingStrategy(self._placement, 0)
@@ -88,6 +107,8 @@ class WorkerGroup:
         )
         for warning in dict.fromkeys(warning for rank in prepared for warning in rank.warnings):
             logger.warning("%s", warning)
+        if len({rank.fingerprint for rank in prepared}) > 1:
+            raise StartupError("the workers' kernels took different fallbacks, so their bits may differ")
         self.fingerprint = engine_fingerprint(prepared[0].fingerprint, tower)
         self.num_blocks = min(rank.num_blocks for rank in prepared)
         self._settle_limits(loaded[0].max_num_batched_tokens)

@@ -45,6 +45,7 @@ class Account:
                     series["inter_token_latency_seconds"].observe((now - timing.last) / later)
                 timing.last, timing.num_tokens = now, timing.num_tokens + count
         series["generation_tokens"].inc(sum(counts.values()))
+        self._meter.totals["output"] += sum(counts.values())
         for delta in deltas:
             if delta.finish_reason is not None:
                 self._finish(delta.choice, "length" if delta.finish_reason == "length" else "stop", now)
@@ -58,6 +59,7 @@ class Account:
             series["prompt_tokens"].inc(length)
             series["prefix_cache_queries"].inc(length)
             series["prefix_cache_hits"].inc(cached)
+            self._meter.totals.update(prompt=length, cached=cached)
             self._num_prompt_tokens += length
             self._num_cached_tokens += cached
         timing = self._timings[choice] = _Timing(now, now)

@@ -11,7 +11,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from seriatim.cluster.api.service import Service
 from seriatim.cluster.background import Background
+from seriatim.cluster.engine.outcome import EngineStatus
 from seriatim.cluster.errors import RequestError, brief
+from seriatim.cluster.metrics.console import log_throughput
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.metrics.ledger import REPORT_S, Series, Tally
 from seriatim.cluster.patience import answer_to
@@ -30,10 +32,16 @@ class Exporter:
         self._version, self._background = version("seriatim"), Background()
         self._turn = asyncio.Lock()  # Or a report could overtake an older one, and a sum would fall.
         self._background.start(self._run())
+        if not service.model.settings.disable_log_stats:
+            self._background.start(log_throughput(self._meter, self._statuses))
+
+    def _statuses(self) -> list[EngineStatus]:
+        return [each.status for each in self._fleet.members.values() if each.status and each.is_ready]
 
     async def _run(self) -> None:
         while True:
             self._follow_engines()
+            self._service.refusals.flush()
             await self.report()
             await asyncio.sleep(REPORT_S)
 

@@ -1,5 +1,6 @@
 """One ingress replica's counts of its requests. Where vLLM has the same count, its name and buckets stand."""
 
+import collections
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -57,6 +58,7 @@ class Meter:
         self._integrity = self._counter(
             "seriatim_integrity_failures", "Requests ended since their output could not be trusted.", "check"
         )
+        self.totals = collections.Counter[str]()  # Tokens, over all engines: prompt, cached and output.
         self._series: dict[str, dict[str, Any]] = {}
         self._gone_since: dict[str, float] = {}
         for reason in _FINISH_REASONS:

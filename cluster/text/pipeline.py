@@ -160,6 +160,7 @@ class TextPipeline:
                 delta, tail = Delta(self._choice, finish_reason="stop", is_cut=True), ""
                 break
         if delta.finish_reason is not None:
+            parser.is_cut_short = delta.is_cut or delta.finish_reason == "length"
             parts += parser.feed([*tail, FINISH])
             if parser.num_whole_calls < parser.num_calls:
                 delta = delta._replace(finish_reason="length")

@@ -31,6 +31,20 @@ def fetch_tokenizer(source: ModelSource) -> Path:
     raise StartupError(f"{source.name!r} has no tokenizer.json; name another tokenizer with --tokenizer")
 
 
+def check_tokenizer(folder: Path) -> None:
+    """Names a broken file at once. Loading it through transformers takes seconds, and names none."""
+    import tokenizers
+
+    for path in (folder / file for file in ("tokenizer.json", "vocab.json", *_SETTINGS_FILES)):
+        if path.suffix == ".json" and path.is_file():
+            read_json(path)
+    if (path := folder / "tokenizer.json").is_file():
+        try:
+            tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:
+            raise StartupError(f"cannot read {path} as a tokenizer: {error}") from None
+
+
 class Tokenizer:
     def __init__(
         self, source: ModelSource, chat_template: str | None = None, has_processor: bool = False
@@ -42,6 +56,7 @@ class Tokenizer:
             loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._backend = loaded.backend_tokenizer
         except Exception as error:
+            check_tokenizer(folder)
             raise StartupError(f"cannot load the tokenizer of {source.name!r}: {error}") from None
         self._backend.no_truncation()
         self._backend.no_padding()

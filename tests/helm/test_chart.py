@@ -1,6 +1,5 @@
 """What the chart renders."""
 
-import json
 import re
 
 import pytest
@@ -8,6 +7,7 @@ import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from seriatim.cluster import Settings, private_ray
+from seriatim.cluster.settings_schema import with_settings
 from tests.support.kubernetes import (
     CHART,
     VALUES,
@@ -159,10 +159,8 @@ def test_names_fit_kuberay_and_stay_apart():
 
 
 def test_the_schema_versions_and_image_follow_the_code():
-    own = {"model", "device", "tensor_parallel_size", "data_parallel_size", "autoscaling_config", "api_key"}
-    own |= {"max_replicas_per_node", "shutdown_timeout", "gpus_per_worker"}
-    schema = json.loads((CHART / "values.schema.json").read_text())["properties"]
-    assert set(schema["settings"]["propertyNames"]["enum"]) == set(Settings.model_fields) - own
+    schema = (CHART / "values.schema.json").read_text()
+    assert schema == with_settings(schema), "run make schema"
     pins = dict(re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
     values, chart = (yaml.safe_load((CHART / name).read_text()) for name in ("values.yaml", "Chart.yaml"))
     assert values["image"]["rayVersion"] == pins["ray"]

@@ -14,12 +14,24 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 def weights_digest(files: Iterable[Path]) -> str:
-    return hashlib.sha256("".join(_file_digest(path.resolve()) for path in files).encode()).hexdigest()
+    digests = (_hub_digest(path) or _file_digest(path.resolve()) for path in files)
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def _hub_digest(path: Path) -> str | None:
+    """The hub's cache names a large file by its SHA-256.
+
+    With Xet that name is only a link, to a file that is named by another kind of hash.
+    """
+    path.stat()  # It raises for a loop of links.
+    while not (path.parent.name == "blobs" and _SHA256.fullmatch(path.name)):
+        if not path.is_symlink():
+            return None
+        path = path.parent / path.readlink()
+    return path.name
 
 
 def _file_digest(path: Path) -> str:
-    if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):
-        return path.name  # The hub's cache names a large file by its SHA-256.
     status = path.stat()
     key = repr((str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     memo = cache_dir() / "digests-v1" / hashlib.sha256(key.encode()).hexdigest()

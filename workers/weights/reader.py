@@ -9,11 +9,11 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from seriatim.workers.errors import StartupError
 from seriatim.workers.weights.digest import weights_digest
+from seriatim.workers.weights.source import check_safetensors
 
 Index = int | slice | tuple[int | slice, ...]
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -63,12 +63,10 @@ class _InFile:
 
 def _list_tensors(path: Path, dtype: torch.dtype) -> Iterator[tuple[str, _InFile]]:
     """safetensors checks the file, but tells no offsets, and parses the header again for each mapping."""
-    try:
-        with safe_open(path, framework="numpy"), path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
-    except (SafetensorError, OSError) as error:
-        raise StartupError(f"cannot read {path} as safetensors: {error}") from None
+    check_safetensors(path)
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
     header.pop("__metadata__", None)
     for name, entry in header.items():
         served = dtype if entry["dtype"] in _FLOATS else _TYPES.get(entry["dtype"], dtype)
@@ -82,7 +80,13 @@ class WeightReader:
     def __init__(self, files: Iterable[Path], dtype: torch.dtype) -> None:
         self._files, self._dtype = list(files), dtype
         self._unread = {name: tensor for path in self._files for name, tensor in _list_tensors(path, dtype)}
+        self._num_tensors = len(self._unread)
         self.num_bytes = sum(math.prod(each.shape) * each.dtype.itemsize for each in self._unread.values())
+
+    @property
+    def share_taken(self) -> float:
+        """Of the tensors. Another thread may ask."""
+        return 1 - len(self._unread) / max(1, self._num_tensors)
 
     def digest(self) -> str:
         return weights_digest(self._files)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from seriatim.workers.errors import StartupError
 
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
@@ -18,6 +20,16 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object")
     return content
+
+
+def check_safetensors(path: Path) -> None:
+    """It reads only the header, and compares that with the file's size."""
+    try:
+        with safe_open(path, framework="numpy"):
+            pass
+    except (SafetensorError, OSError) as error:
+        hint = ". If its download was cut short, delete it and fetch it again"
+        raise StartupError(f"cannot read {path} as safetensors: {error}{hint}") from None
 
 
 @dataclass(frozen=True)

@@ -76,14 +76,15 @@ class Syntax:
     one_call: bool = False  # The reply ends with its first call.
 
 
-def _detect_tools(template: str) -> str | None:
-    if "<|tool_call|>" in template:
-        return "granite"
-    if "<tool_call>" in template and not (
-        "<function=" in template or "<arg_key>" in template
-    ):  # Those are XML.
-        return "hermes"
-    return "llama3_json" if "<|start_header_id|>" in template and "ipython" in template else None
+def _detect_tools(template: str, added_tokens: Mapping[str, int]) -> str | None:
+    """A template that shows its format decides. One that was reworded still has its family's tokens."""
+    if "<function=" in template or "<arg_key>" in template:  # Those calls are XML.
+        return None
+    marks = {"<|tool_call|>": "granite", "<tool_call>": "hermes", "<|python_tag|>": "llama3_json"}
+    shown = [name for mark, name in marks.items() if mark in template]
+    if "<|start_header_id|>" in template and "ipython" in template:
+        shown.append("llama3_json")
+    return next(iter(shown or [name for mark, name in marks.items() if mark in added_tokens]), None)
 
 
 def read_dialect(
@@ -103,10 +104,10 @@ def read_dialect(
             "openai_gptoss", "openai", {marker: added_tokens[marker] for marker in HARMONY_MARKERS}
         )
 
-    detected = "qwen3" if THINK in template or END_THINK in template else None
+    detected = "qwen3" if THINK in template or END_THINK in template or END_THINK in added_tokens else None
     named = Dialect(
         {"auto": detected, "none": None}.get(reasoning, reasoning),
-        {"auto": _detect_tools(template), "none": None}.get(tools, tools),
+        {"auto": _detect_tools(template, added_tokens), "none": None}.get(tools, tools),
     )
     used = [*named.calls.openers, named.calls.closer, *((THINK, END_THINK) if named.reasoning else ())]
     return Dialect(

@@ -25,6 +25,7 @@ _PLAIN_HEADERS = [
 class HarmonyParser(Parser):
     def _read(self) -> Reading[None]:
         self._seen: set[Section] = set()
+        self._is_in_reasoning = False  # The last message was reasoning, and had no end.
         if self._syntax.opening == "answer":
             yield from self._body("content")
         while not self.is_done:
@@ -46,20 +47,33 @@ class HarmonyParser(Parser):
             self._take(length)  # Cut short, and it has said nothing yet.
             return
 
-        found = _HEADER.fullmatch(header) if symbol == MESSAGE else None
+        found = _HEADER.fullmatch(header)
         recipients = set(re.findall(_RECIPIENT, header))
-        name = recipients.pop().removeprefix(RECIPIENT_PREFIX) if recipients else None
-        if not found or recipients or not (name is None or name in self._syntax.tool_names):
-            yield from self._body("content", self._take(length))
+        if symbol == FINISH and found and recipients:
+            self._take(length)
+            return
+        kind = self._kind_of(header, bool(recipients))
+        if symbol != MESSAGE or not found:
+            yield from self._body(kind, self._take(length))
             return
         self._take(length + 1)
-        if name is None:
-            yield from self._body("reasoning" if found[2] == "analysis" else "content")
+        name = recipients.pop().removeprefix(RECIPIENT_PREFIX) if len(recipients) == 1 else None
+        if name is None or name not in self._syntax.tool_names:
+            yield from self._body(kind)
             return
         self._open_call(name)
         is_empty = (yield from self._peek()) in _ENDS
         if (yield from self._body("call", "{}" if is_empty else "")) in _ENDS:
             self.num_whole_calls += 1
+
+    def _kind_of(self, header: str, has_recipient: bool) -> Section:
+        """Of a message that is no call. Only what is plainly meant for the user is content."""
+        channels = re.findall("\ud800 *([a-z]+)", header.lower())
+        if channels and channels[-1].startswith("final"):
+            return "content"
+        if has_recipient or (self._is_in_reasoning and not channels):
+            return "reasoning"
+        return "content" if all(each.startswith("commentary") for each in channels) else "reasoning"
 
     def _begins_a_call(self, header: str) -> bool:
         return any(
@@ -80,6 +94,7 @@ class HarmonyParser(Parser):
                 self._seen |= {kind} - {"call"}
                 gap = ""
             if (symbol := (yield from self._peek())) in (START, CHANNEL, FINISH, *_ENDS):
+                self._is_in_reasoning = kind == "reasoning" and symbol not in _ENDS
                 return symbol
             text = self._take()
 

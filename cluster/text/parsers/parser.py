@@ -46,6 +46,7 @@ class Parser(ABC):
         self._parts: list[Part] = []
         self.section: Section = "framing"
         self.num_calls = self.num_whole_calls = 0
+        self.is_cut_short = False  # Set it before the FINISH of a reply that the model did not end itself.
         self._reading = self._read()
         next(self._reading)
 

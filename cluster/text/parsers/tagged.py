@@ -35,28 +35,48 @@ class _Brackets:
 
 class TaggedParser(Parser):
     def _read(self) -> Reading[None]:
-        yield from self._reasoning()
+        if self._syntax.opening == "reasoning":
+            self.section = "reasoning"
+            yield from self._opens_reasoning()
+            yield from self._reasoning()
+        elif self._syntax.opening == "undecided" and (yield from self._opens_reasoning()):
+            yield from self._reasoning()
         yield from self._answer()
 
-    def _reasoning(self) -> Reading[None]:
-        if (opening := self._syntax.opening) == "answer":
-            return
-        self.section = "reasoning" if opening == "reasoning" else "framing"
+    def _opens_reasoning(self) -> Reading[bool]:
+        """Take an opening tag, if one comes next."""
         start = yield from self._spaces()
         if length := (yield from self._length_of(THINK, start)):
             self._take(start + length)
             self.section = "reasoning"
             yield from self._skip_newlines(1)
-        elif opening == "undecided":
-            return
-        while (symbol := (yield from self._peek())) != FINISH:
+        return bool(length)
+
+    def _reasoning(self) -> Reading[None]:
+        """A call inside it is only a draft, unless the model ends its reply without closing the tag."""
+        while not self.is_done and (symbol := (yield from self._peek())) != FINISH:
             start = int(symbol == "\n")
             if length := (yield from self._length_of(END_THINK, start)):
                 self._take(start + length)
                 self.section = "framing"
                 yield from self._skip_newlines(2)
                 return
+            if (yield from self._is_last_word(start)) and (yield from self._block(start, False)):
+                if (yield from self._peek(end := (yield from self._spaces()))) == FINISH:
+                    self._take(end)
+                continue
             self._emit("reasoning", self._take())
+
+    def _is_last_word(self, start: int) -> Reading[bool]:
+        """Whether a block of JSON opens at `start`, and the model then ends with the reasoning still open."""
+        length = (yield from self._opener(start)) if self._syntax.tool_names else 0
+        if not length or (yield from self._peek((yield from self._spaces(start + length)))) not in ("{", "["):
+            return False
+        while (yield from self._peek(start)) != FINISH:
+            if (yield from self._length_of(END_THINK, start)):
+                return False
+            start += 1
+        return not self.is_cut_short
 
     def _skip_newlines(self, most: int) -> Reading[None]:
         for _ in range(most):
@@ -67,7 +87,11 @@ class TaggedParser(Parser):
         """Whitespace round a block is its framing, unless it is all that parts two pieces of text."""
         syntax, has_text, after_call = self._syntax, False, False
         may_be_bare = syntax.dialect.calls.bare and not syntax.has_set_answer
+        may_reason = syntax.dialect.reasoning and not syntax.has_set_answer
         while not self.is_done:
+            if may_reason and (after_call or not has_text) and (yield from self._opens_reasoning()):
+                yield from self._reasoning()
+                continue
             if not syntax.tool_names or (has_text and syntax.has_set_answer):
                 while (yield from self._peek()) != FINISH:
                     self._emit("content", self._take())
@@ -85,11 +109,17 @@ class TaggedParser(Parser):
             self._emit("content", self._take())
             has_text, after_call, may_be_bare = True, False, False
 
+    def _opener(self, start: int) -> Reading[int]:
+        """The length of the marker that opens a block at `start`, or 0."""
+        for opener in self._syntax.dialect.calls.openers:
+            if length := (yield from self._length_of(opener, start)):
+                return length
+        return 0
+
     def _block(self, start: int, may_be_bare: bool) -> Reading[bool]:
         """Read the calls from `start`, if there are any."""
-        form, length = self._syntax.dialect.calls, 0
-        for opener in form.openers:
-            length = length or (yield from self._length_of(opener, start))
+        form = self._syntax.dialect.calls
+        length = yield from self._opener(start)
         if not (length or may_be_bare):
             return False
         start = yield from self._past(form.before.strip(), start + length)

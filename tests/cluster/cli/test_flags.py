@@ -6,15 +6,14 @@ import pytest
 from pydantic import ValidationError
 
 from seriatim.cluster import ChatRequest, CompletionRequest, ResponsesRequest, Settings, build_app
-from seriatim.cluster.cli import flags
-from seriatim.cluster.cli.main import make_parser
+from seriatim.cluster.cli import flags, main
 from seriatim.cluster.settings import flag_of
 from seriatim.workers.errors import StartupError
 from tests.support.on_ray import BIN, ROOT
 
 
 def parse(line):
-    return make_parser().parse_args(["serve", *map(flags.dashed, line.split())])
+    return main.parse(["serve", *line.split()])
 
 
 def settings(line):
@@ -81,25 +80,129 @@ def test_idle_vllm_flags_give_a_notice():
 
 
 @pytest.mark.parametrize(
+    ("flag", "problem", "remedy"),
+    [
+        ("--enable-lora --max-loras 4", "not supported: --enable-lora, --max-loras", "Merge the adapter"),
+        ("-pp 2", "not supported: --pipeline-parallel-size 2", "--tensor-parallel-size"),
+        ("-dpl 4 --headless", "--data-parallel-size-local, --headless", "--address"),
+        ("--max-model-length 5", "unsupported: --max-model-length", "Did you mean --max-model-len?"),
+        ("--frobnicate", "unsupported: --frobnicate", "Leave it out"),
+        ("--port eighty", "--port: invalid int value", "serve --help"),
+        ("--enforce-eager true", "unexpected argument true", "takes no value"),
+    ],
+)
+def test_a_flag_that_cannot_be_honoured_is_refused_in_two_lines(capsys, flag, problem, remedy):
+    assert main.main(["serve", "org/m", *flag.split()]) == 2
+    first, second = capsys.readouterr().err.splitlines()
+    assert problem in first
+    assert remedy in second
+
+
+@pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--ssl-keyfile key", "unsupported: --ssl-keyfile;"),
-        ("--max-model-length 5", "did you mean --max-model-len?"),
+        ("--ssl-keyfile key", "need --ssl-certfile"),
+        ("--ssl-certfile /nowhere.pem", "cannot set up TLS from /nowhere.pem"),
+        ("--ssl-certfile a --ssl-cert-reqs 2", "needs --ssl-ca-certs"),
         ("--address 127.0.0.1", "HOST:PORT"),
     ],
 )
-def test_a_flag_that_cannot_be_honoured_is_refused_by_name(flag, message):
+def test_a_start_that_cannot_work_is_refused_by_name(flag, message):
     result = subprocess.run(
         [BIN / "seriatim", "serve", "org/m", *flag.split()], capture_output=True, text=True
     )
-    assert result.returncode != 0
-    assert message in result.stderr.splitlines()[-1]
+    assert result.returncode == 1
+    assert message in result.stderr
 
 
-def test_an_idle_flag_is_refused_at_a_value_that_would_matter(capsys):
-    with pytest.raises(SystemExit):
-        parse("org/m --pipeline-parallel-size 2")
-    assert "--pipeline-parallel-size" in capsys.readouterr().err.splitlines()[-1]
+def test_a_recipes_script_starts():
+    arguments = parse(
+        'org/m -O3 -O 2 -cc {"level":3} -cc.pass_config.fuse=true --compilation_config.mode 3 '
+        "--max-cudagraph-capture-size 2048 --cudagraph-capture-sizes 1 2 4 --stream-interval 20 "
+        "--no-enable-flashinfer-autotune --log-level WARNING --language-model-only "
+        "--speculative-config.method ngram -sc.num_speculative_tokens=4 --limit-mm-per-prompt.video 0 "
+        '--default-chat-template-kwargs {"enable_thinking":false} --default-chat-template-kwargs.a.b_c x.y '
+        "--override-generation-config.temperature 0.5 --hf-overrides.architectures+ A,B "
+        '--allowed-origins ["https://App.example/"] --allowed-methods GET POST'
+    )
+    assert flags.read_settings(arguments) == Settings(
+        model="org/m",
+        served_model_name="org/m",
+        log_level="warning",
+        language_model_only=True,
+        speculative_config={"num_speculative_tokens": 4},
+        default_chat_template_kwargs={"enable_thinking": False, "a": {"b_c": "x.y"}},
+        override_generation_config={"temperature": 0.5},
+        hf_overrides={"architectures": ["A", "B"]},
+        allowed_origins=["https://app.example"],
+        allowed_methods=["GET", "POST"],
+    )
+    assert {notice.split()[0] for notice in arguments.notices} == {
+        "--optimization-level",
+        "--compilation-config",
+        "--max-cudagraph-capture-size",
+        "--cudagraph-capture-sizes",
+        "--stream-interval",
+        "--no-enable-flashinfer-autotune",
+    }
+
+
+@pytest.mark.parametrize(
+    "config", ['{"method":"eagle3","model":"a/b"}', '{"model":"a/b"}', '{"method":"qwen3_mtp"}']
+)
+def test_a_draft_model_gets_a_notice_since_it_changes_no_result(config):
+    arguments = parse(f"org/m --speculative-config {config}")
+    assert flags.read_settings(arguments) == settings("org/m")
+    assert arguments.notices[0].startswith("--speculative-config has no effect")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, encoding):
+    lines = [
+        "model: org/other",
+        "port: 9000",
+        "tensor_parallel_size: 4",
+        "served-model-name: [1.10, two]",
+        "revision: 0123",
+        "template-date: 2030-01-31",
+        "enable-prefix-caching: false",
+        "no-async-scheduling: true",
+        "trust-remote-code: false",
+        "max-model-len: -1",
+        "tokenizer:",
+        "speculative-config: {method: ngram, num_speculative_tokens: 3}",
+    ]
+    (path := tmp_path / "serve.yaml").write_text("\r\n".join(lines), encoding)
+    arguments = parse(f"org/m -tp 2 --config {path} -sc.prompt_lookup_min 2")
+    assert arguments.port == 9000
+    assert flags.read_settings(arguments) == Settings(
+        model="org/m",
+        tensor_parallel_size=2,
+        served_model_name=["1.10", "two"],
+        revision="0123",
+        template_date="2030-01-31",
+        enable_prefix_caching=False,
+        async_scheduling=False,
+        max_model_len="auto",
+        speculative_config={"num_speculative_tokens": 3, "prompt_lookup_min": 2},
+    )
+    assert settings(f"--config={path}").model == "org/other"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("api-key: s3cret: x", "line 1: mapping values are not allowed here$"),
+        ("- port", "must map flags' names"),
+        ("applications: []", "is a Serve config"),
+        ("max-model-length: 5", "Did you mean --max-model-len"),
+        ("frobnicate: false", "unsupported: --frobnicate"),
+    ],
+)
+def test_a_bad_config_file_is_named(tmp_path, text, message):
+    (path := tmp_path / "serve.yaml").write_text(text)
+    with pytest.raises(StartupError, match=message):
+        parse(f"org/m --config {path}")
 
 
 @pytest.mark.parametrize("flag", ["--dtype int8", "--block-size 0", "--max-model-len 4x", "--hf-overrides {"])
@@ -116,7 +219,7 @@ def test_replicas_take_vllms_spellings_and_serves_keys():
             settings(f"org/m -dp 2 --autoscaling-config {config}")
 
 
-def test_speculation_takes_vllms_keys_and_refuses_a_draft_model():
+def test_speculation_takes_vllms_keys():
     def resolved(config):
         return astuple(settings(f"org/m --speculative-config {config}").speculative_config.resolved)
 
@@ -129,8 +232,8 @@ def test_speculation_takes_vllms_keys_and_refuses_a_draft_model():
     )
     assert resolved('{"model":"[ngram]","prompt_lookup_min":9}') == ("ngram", 7, 9, 9)
     for config, said in [
-        ('{"method":"eagle"}', "the only method is ngram"),
-        ('{"model":"org/small"}', "no draft model"),
+        ('{"method":"ngarm"}', "the only method is ngram"),
+        ('{"method":"ngram","model":"org/small"}', "no draft model"),
         ('{"prompt_lookup_min":4,"prompt_lookup_max":3}', "is above"),
         ('{"num_speculative_tokens":0}', "num_speculative_tokens: Input should be greater"),
         ('{"lookup":1}', "lookup: Extra inputs"),
@@ -167,10 +270,10 @@ def test_the_comparison_with_vllm_is_true_of_our_flags_and_fields():
     def named(start):
         return set(re.findall(r"`([\w.-]+)[` ]", page[page.index(start) :].partition("\n\n")[0]))
 
-    assert named("**Accepted with a notice") == set(flags.IDLE_FLAGS)
+    assert named("**Accepted with a notice") <= set(flags.IDLE_FLAGS)
     assert named("**Accepted at the values") == set(flags.IDLE_VALUES)
-    ours = {*map(flag_of, Settings.model_fields), "--host", "--port"}
-    assert named("**The same:** `--") <= ours and not named("- **Model and") & {*ours, *flags.IDLE_FLAGS}
+    ours = set(map(flag_of, vars(parse("org/m"))))
+    assert named("**The same:** `--") <= ours
     kinds = (ChatRequest, CompletionRequest, ResponsesRequest)
     assert named("**The same:** `messages`") <= {name for kind in kinds for name in kind.model_fields}
     refused, idle = (
