@@ -3,6 +3,7 @@
 from typing import Any
 
 RETRY_AFTER_S = 1
+CLIENT_LEFT = "client_left"  # The code of an error that nobody is there to read.
 # OpenAI's clients send a request again after any 5xx, unless they are told not to.
 _NOT_WORTH_RETRYING = ("request_fails_engines", "too_many_failovers", "deadline_exceeded")
 

@@ -9,6 +9,7 @@ from seriatim.cluster.api.http import check_size, json_reply
 from seriatim.cluster.api.keys import ApiKeys
 from seriatim.cluster.api.service import Service, as_request_error
 from seriatim.cluster.api.uploads import Uploads
+from seriatim.cluster.errors import CLIENT_LEFT
 from seriatim.cluster.log import logger, set_request_id
 
 _OPEN = ("/health", "/ping")
@@ -72,5 +73,6 @@ class Door:
         self._service.meter.count_responses(status)
         if status >= 500:
             logger.error("Answered with status %d", status)
-        elif "failure" in scope:  # The path as it was sent may hold a user's text.
+        elif "failure" in scope and scope["failure"].code != CLIENT_LEFT:
+            # The path as it was sent may hold a user's text.
             self._service.refusals.note(scope["failure"], getattr(scope.get("route"), "path", "a request"))

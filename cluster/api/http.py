@@ -20,7 +20,7 @@ from seriatim.cluster.api.fields import Fields
 from seriatim.cluster.api.parsing import decode_json
 from seriatim.cluster.api.service import as_request_error
 from seriatim.cluster.api.view import Json
-from seriatim.cluster.errors import RequestError, bad_field
+from seriatim.cluster.errors import CLIENT_LEFT, RequestError, bad_field
 
 IGNORED_FIELDS_HEADER = "X-Seriatim-Ignored-Fields"
 MAX_BODY_BYTES = 32 << 20
@@ -50,7 +50,7 @@ async def read_json(http: Request) -> Any:
             body += part
             check_size(len(body))
     except ClientDisconnect:
-        raise RequestError("the client left before its body had come") from None
+        raise RequestError("the client left before its body had come", code=CLIENT_LEFT) from None
     data = await asyncio.to_thread(_inflated, body) if coding in _CODINGS else bytes(body)
     http.scope["count_held_bytes"](len(data) - len(body))
     return decode_json(data, _charset(http.headers.get("content-type", "")))

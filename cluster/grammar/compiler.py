@@ -135,4 +135,4 @@ class GrammarCompiler:
 
 
 def _size_of(outcome: Outcome) -> int:
-    return _ENTRY_BYTES + (0 if isinstance(outcome, str) else len(outcome.packed))
+    return _ENTRY_BYTES + (0 if isinstance(outcome, str) else len(outcome.packed) + len(outcome.sets))

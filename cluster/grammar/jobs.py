@@ -4,6 +4,7 @@ They run only in the sandbox, where a hang or a crash harms nothing else.
 """
 
 import json
+import pickle
 import random
 import re
 import time
@@ -22,18 +23,17 @@ from seriatim.cluster.grammar.constraint import Constraint, Refusal
 from seriatim.cluster.grammar.reply_grammar import ReplyGrammar
 from seriatim.cluster.grammar.reply_rules import ReplyRules
 from seriatim.cluster.grammar.schema import Schema
+from seriatim.cluster.grammar.sets import Sets
 from seriatim.cluster.grammar.simplify import Simplified
 from seriatim.cluster.grammar.structural_tag import StructuralTag
 from seriatim.workers.grammar.compiled import CompiledGrammar
-from seriatim.workers.grammar.engines import Tables
+from seriatim.workers.grammar.engines import FIRST_BYTE_SLOT, Tables
 from seriatim.workers.grammar.matcher import ALLOWANCE_S, TOKEN_ALLOWANCE_S, Grammar, GrammarFailure
 from seriatim.workers.masks import mask_words
 
 MAX_COMPILED_BYTES = 128 << 20
 _LLGUIDANCE_BYTES = 2 << 20  # What a matcher is taken to hold, beside a multiple of its text.
 _TRIAL_TOKENS = 64
-# Otherwise it allows only one spelling of text that is certain, which bad_words could then rule out.
-_NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 
 Built = tuple[Literal["xgrammar", "llguidance"], str]
 
@@ -41,13 +41,21 @@ Built = tuple[Literal["xgrammar", "llguidance"], str]
 def compile_constraint(tables: Tables, constraint: Constraint) -> CompiledGrammar:
     named: set[int] = set()
     markers: tuple[int, ...] = ()
+    sets, probe = Sets(), ""
     source, fixed = constraint.source, constraint.fixed_whitespace
     if constraint.kind == "json":
-        engine, built = _json(tables, Simplified(Schema(json.loads(source))), fixed)
+        simple = Simplified(Schema(json.loads(source)))
+        engine, built = _json(tables, simple, fixed)
+        if simple.sets:
+            sets.mark(simple)
+            _, probe = _json(tables, simple, fixed)
     elif constraint.kind == "reply":  # llguidance compiles each request's own tools at once.
         rules = ReplyRules.from_json(source)
         markers = tuple(rules.dialect.markers.values())
-        engine, built = _llguidance(ReplyGrammar(rules, fixed, tables.first_slot).as_lark())
+        reply = ReplyGrammar(rules, fixed, tables.first_slot)
+        engine, built = _llguidance(reply.as_lark())
+        if reply.has_sets:
+            _, probe = _llguidance(ReplyGrammar(rules, fixed, FIRST_BYTE_SLOT, sets).as_lark())
     elif constraint.kind == "regex":  # xgrammar misreads `.`, anchors and escapes, and is slow on counts.
         engine, built = _llguidance(f"start: {notation.in_lark(source)}")
     elif constraint.kind == "choice":
@@ -63,17 +71,20 @@ def compile_constraint(tables: Tables, constraint: Constraint) -> CompiledGramma
         raise Refusal(f"compiles to {len(built)} bytes, and the limit is {MAX_COMPILED_BYTES}")
     free_form = constraint.kind in ("grammar", "structural_tag")
     spelling = source.encode() if free_form else b""
+    texts = [built, probe, *(rule.item for rule in sets.rules)]
+    in_llguidance = sum(_LLGUIDANCE_BYTES + 100 * len(text) for text in texts if text)
     compiled = CompiledGrammar(
         constraint.key,
         engine,
         packed=zlib.compress(built.encode(), 1),
-        loaded_bytes=len(built) if engine == "xgrammar" else _LLGUIDANCE_BYTES + 100 * len(built),
+        loaded_bytes=len(built) if engine == "xgrammar" else in_llguidance,
         control_ids=tuple(
             t for t in tables.control_ids if t in named or (tables.pieces[t] or b"\xff") in spelling
         ),
         can_stall=engine == "xgrammar" and free_form,
         alphabet=tables.alphabet,
         marker_ids=markers,
+        sets=zlib.compress(pickle.dumps((probe, list(sets.rules))), 1) if probe else b"",
     )
     _try_out(tables, tables.load(compiled))
     return compiled
@@ -115,9 +126,9 @@ def _xgrammar(tables: Tables, source: str, is_tag: bool = False) -> Built:
 
 
 def _llguidance(lark: str, is_users: bool = False) -> Built:
-    if problem := json_grammar.llguidance_problem(lark + _NO_FORCING):
+    if problem := json_grammar.llguidance_problem(lark + json_grammar.NO_FORCING):
         raise Refusal(problem if is_users else re.sub(r"^at \d+\(\d+\): ", "", problem))
-    return "llguidance", lark + _NO_FORCING
+    return "llguidance", lark + json_grammar.NO_FORCING
 
 
 def _try_out(tables: Tables, grammar: Grammar) -> None:

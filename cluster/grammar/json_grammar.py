@@ -22,6 +22,8 @@ _GAPS = [
 ]
 _MOST_SMALL_NODES = 100
 MOST_SMALL_VALUES = 200
+# Otherwise llguidance allows only one spelling of text that is certain, which bad_words could then rule out.
+NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 _SEPARATORS = (", ", ": ")
 _INTEGER_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _PLAIN_KEYWORDS = {"type", "enum", "anyOf", "items", "minItems", "maxItems"}
@@ -37,7 +39,7 @@ _ESCAPE = (
 
 def is_plain(*schemas: Simplified) -> bool:
     """Only what xgrammar is known to enforce, since it compiles the rest too and enforces that in part."""
-    return all(_is_plain(node) for simple in schemas for node in simple.nodes)
+    return all(not simple.sets and all(map(_is_plain, simple.nodes)) for simple in schemas)
 
 
 def is_small(*schemas: Simplified) -> bool:
@@ -106,9 +108,18 @@ def as_lark(simple: Simplified, fixed_whitespace: bool) -> str:
 def _lark(simple: Simplified, fixed_whitespace: bool) -> str:
     fixed = {"whitespace_flexible": False, "item_separator": _SEPARATORS[0], "key_separator": _SEPARATORS[1]}
     options = fixed if fixed_whitespace else {"whitespace_pattern": "|".join(filter(None, _GAPS))}
+    return _json_rule(simple, simple.document, options)
+
+
+def item_in_lark(simple: Simplified, item: Simple) -> str:
+    """A part of the schema on its own, in the same spellings as it has within the whole."""
+    return _json_rule(simple, item, {"whitespace_flexible": False})
+
+
+def _json_rule(simple: Simplified, body: Simple, options: dict[str, Any]) -> str:
     # With \u, a key could be written a second time in another spelling, and take a value of any type.
     escapes = {} if "\\u00" in json.dumps(simple.document, ensure_ascii=False) else _SHORT_ESCAPES
-    return "%json " + json.dumps(simple.document | {"x-guidance": options | escapes}, ensure_ascii=False)
+    return "%json " + json.dumps(body | {"x-guidance": options | escapes}, ensure_ascii=False)
 
 
 def _problem(rule: str) -> str:

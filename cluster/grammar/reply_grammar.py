@@ -10,6 +10,7 @@ from seriatim.cluster.grammar.json_grammar import as_lark
 from seriatim.cluster.grammar.notation import literal
 from seriatim.cluster.grammar.reply_rules import ReplyRules
 from seriatim.cluster.grammar.schema import Schema
+from seriatim.cluster.grammar.sets import Sets
 from seriatim.cluster.grammar.simplify import Simplified
 from seriatim.cluster.grammar.structural_tag import StructuralTag
 from seriatim.cluster.text.parsers import dialect
@@ -24,9 +25,15 @@ def _either(options: Sequence[str]) -> str:
 
 
 class ReplyGrammar:
-    """The dialect's i-th marker is written as the special token `first_slot` + i, which no text can match."""
+    """The dialect's i-th marker is written as the special token `first_slot` + i, which no text can match.
 
-    def __init__(self, rules: ReplyRules, fixed_whitespace: bool, first_slot: int) -> None:
+    Given `sets`, it is the probe that they are marked in.
+    """
+
+    def __init__(
+        self, rules: ReplyRules, fixed_whitespace: bool, first_slot: int, sets: Sets | None = None
+    ) -> None:
+        self._sets, self.has_sets = sets, False
         self._rules, self._fixed_whitespace = rules, fixed_whitespace
         self._slots = {marker: f"<[{slot}]>" for slot, marker in enumerate(rules.dialect.markers, first_slot)}
         self._lines = ["TEXT: /(?s:.+)/"]
@@ -45,7 +52,11 @@ class ReplyGrammar:
         return name
 
     def _json(self, schema: str, path: str) -> str:
-        return as_lark(Simplified(Schema(json.loads(schema), path)), self._fixed_whitespace)
+        simple = Simplified(Schema(json.loads(schema), path))
+        self.has_sets |= bool(simple.sets)
+        if self._sets:
+            self._sets.mark(simple)
+        return as_lark(simple, self._fixed_whitespace)
 
     def _constrained(self, answer: Constraint) -> str:
         if answer.kind == "json":

@@ -1,7 +1,8 @@
 """From a schema of any draft to one in the few keywords that a grammar can enforce.
 
-Whatever matches the result is valid by the original. The result may be narrower: an object that lists its
-properties gets no others, and a schema with no type gets the one that its keywords are about.
+Whatever matches the result, and repeats no item in its `sets`, is valid by the original. The result may be
+narrower: an object that lists its properties gets no others, and a schema with no type gets the one that its
+keywords are about.
 """
 
 import re
@@ -38,7 +39,6 @@ _UNENFORCED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("dependencies", "dependentRequired", "dependentSchemas"), ({},)),
     **dict.fromkeys(("unevaluatedProperties", "unevaluatedItems", "propertyNames"), (True, {})),
     **dict.fromkeys(("contains", "if", "$dynamicRef", "$recursiveRef"), ()),
-    "uniqueItems": (False,),
     "not": (False,),
 }
 _TYPED = {keyword for keywords in _BY_TYPE.values() for keyword in keywords}
@@ -74,6 +74,7 @@ class Simplified:
         self._schema = schema
         self.sites: list[Site] = []
         self.nodes: list[Simple] = []
+        self.sets: list[tuple[Simple, str]] = []  # Arrays with `uniqueItems`, and their paths.
         self.definitions: dict[str, Simple] = {}
         self._references: dict[tuple[int, bool], str] = {}
         self._pending: list[tuple[Simple, Part, bool]] = []
@@ -225,8 +226,9 @@ class Simplified:
             node["prefixItems"] = [self._inner(part, body, joined) for body in leading]
         if rest is not True:
             node["items"] = False if rest is False else self._inner(part, rest, joined)
-        if given.get("maxItems", 2) <= 1:
-            given.pop("uniqueItems", None)
+        most = min(given.get("maxItems", 2), len(leading) if rest is False else 2)
+        if given.get("uniqueItems") and most > 1:
+            self.sets.append((node, self._schema.path(part)))
 
     def _scalars(self, node: Simple, part: Part, given: dict[str, Any]) -> None:
         for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):

@@ -34,7 +34,9 @@ class StructuralTag:
                 if part.get(keyword, usual) != usual:
                     raise refuse(keyword, path, "is not supported")
             path = step(path, "json_schema") if "format" in given else f"#/structures/{index}/schema"
-            self._schemas[id(part)] = Simplified(Schema(part["json_schema"], path))
+            self._schemas[id(part)] = simple = Simplified(Schema(part["json_schema"], path))
+            if simple.sets:  # A tag's other parts may read the same text, and hide that it is a set.
+                raise refuse("uniqueItems", simple.sets[0][1], "cannot be enforced in a structural tag")
 
     def _walk(self, value: Any, path: str) -> Iterator[Format]:
         if isinstance(value, dict):

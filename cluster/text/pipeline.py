@@ -152,16 +152,18 @@ class TextPipeline:
             is_marker = marker and text.endswith(spelling := token.piece.decode())  # Unless a stop cut it.
             parts += (own := parser.feed([*text.removesuffix(spelling), str(marker)] if is_marker else text))
             section = parser.section if parser.is_holding or not text else "framing"
-            section = "content" if any(part.kind == "content" for part in own) else section
-            tokens.append(
-                token._replace(section="reasoning" if "reasoning" in (before, parser.section) else section)
-            )
+            kinds = {part.kind for part in own}
+            section = "content" if "content" in kinds else section
+            is_reasoning = "reasoning" in (before, parser.section, *kinds)
+            tokens.append(token._replace(section="reasoning" if is_reasoning else section))
             if parser.is_done and token.record.finish is None:
                 delta, tail = Delta(self._choice, finish_reason="stop", is_cut=True), ""
                 break
         if delta.finish_reason is not None:
             parser.is_cut_short = delta.is_cut or delta.finish_reason == "length"
-            parts += parser.feed([*tail, FINISH])
+            parts += (last := parser.feed([*tail, FINISH]))
+            if tokens and any(part.kind == "reasoning" for part in last):
+                tokens[-1] = tokens[-1]._replace(section="reasoning")
             if parser.num_whole_calls < parser.num_calls:
                 delta = delta._replace(finish_reason="length")
             elif parser.is_done or (parser.num_calls and delta.finish_reason == "stop"):

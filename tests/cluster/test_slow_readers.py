@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from seriatim.cluster.slow_readers import MAX_BACKLOG_BYTES, MAX_LAG_S, SlowReaders
+from seriatim.cluster.proxy.slow_readers import MAX_BACKLOG_BYTES, MAX_LAG_S, SlowReaders
 from tests.simulator.machine import Loop
 
 MESSAGE = b"x" * (1 << 16)

@@ -71,7 +71,7 @@ def test_the_quick_set_passes_and_meets_every_fault():
         "suspects",
         "preemptions",
         "drafts",
-        "overloaded",
+        "rate_limit_exceeded",
         "request_fails_engines",
         "too_many_failovers",
     }

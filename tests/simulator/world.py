@@ -152,7 +152,7 @@ class World:
                 "request_fails_engines": (self._poison and name == "request 0") or name in self.unlucky,
                 "too_many_failovers": is_past_bound,
                 "engine_unavailable": is_past_bound and not settings.max_failovers,
-                "overloaded": settings.max_queued_seqs == 1,
+                "rate_limit_exceeded": settings.max_queued_seqs == 1,
             }
             require(is_due.get(client.error.code), f"{name} failed for no good reason: {client.error}")
 

@@ -47,8 +47,8 @@ DIALECTS = {
         {"reasoning_parser": "qwen3", "tool_call_parser": "hermes"},
     ),
     "r1": (tagged_tokenizer, {"reasoning_parser": "deepseek_r1", "tool_call_parser": "hermes"}),
-    "llama": (tagged_tokenizer, {"tool_call_parser": "llama3_json"}),
-    "granite": (tagged_tokenizer, {"tool_call_parser": "granite"}),
+    "llama": (tagged_tokenizer, {"reasoning_parser": "none", "tool_call_parser": "llama3_json"}),
+    "granite": (tagged_tokenizer, {"reasoning_parser": "none", "tool_call_parser": "granite"}),
 }
 
 
@@ -115,6 +115,8 @@ _QWEN = [
         calls=[("set_dial", '{"note": "5" nail"}}'), dial(1)],
         finish="length",
     ),
+    Transcript(f"<think>I will turn it.\n{hermes(dial(7))}", "", "I will turn it.", [dial(7)]),
+    Transcript("<think>One.</think><think>Two.</think>Yes.", "Yes.", "One.Two."),
     as_text(" \n<thin <tool <tool_call> is a tag. </tool_call> "),
     as_text(hermes(("launch", "{}"))),
     as_text('<tool_call>\n{"name": "set_dial", "args": {"level": 1}}\n</tool_call>'),
@@ -150,8 +152,16 @@ TRANSCRIPTS = {
         Transcript(f"{ANALYSIS}Hm.<|end|>Yes.<|return|>", "Yes.", "Hm."),
         Transcript("<|channel|>final Yes, it is.<|return|>", "final Yes, it is."),
         Transcript("<|channel|><|channel|>final<|message|>Yes.<|return|>", "finalYes."),
-        Transcript("<|channel|>musing<|message|>Yes.<|message|> No.<|return|>", "musingYes. No."),
-        Transcript("<|channel|>analysis to=python<|message|>1 + 1<|call|>", "analysis to=python1 + 1"),
+        Transcript("<|channel|>musing<|message|>Yes.<|message|> No.<|return|>", "", "musingYes. No."),
+        Transcript("<|channel|>analysis to=python<|message|>1 + 1<|call|>", "", "1 + 1"),
+        Transcript(
+            f"{ANALYSIS}Hm.{NEXT}<|channel|>commentary to=functions.launch<|message|>{{}}<|call|>",
+            "",
+            "Hm.\n{}",
+        ),
+        Transcript(
+            f"<|channel|>analysis to=browser.search code<|message|>cats{NEXT}{FINAL}No.", "No.", "cats"
+        ),
         Transcript(f"{FINAL}Hi.<|end|><|start|>user<|message|>Bye.<|return|>", "Hi.\nuserBye."),
         Transcript(
             f'{TO_DIAL}{{"le{FINAL}No.<|return|>', "No.", calls=[("set_dial", '{"le')], finish="length"

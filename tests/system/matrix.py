@@ -19,6 +19,7 @@ _CHAT = {"messages": user(_STORY), "logprobs": True, "top_logprobs": 3, "templat
 _TEXT = {"prompt": _STORY, "logprobs": 3}
 _NUMBERS = closed(a={"type": "array", "items": {"enum": [1, 22, None]}, "minItems": 9, "maxItems": 9})
 _WORD = closed(w={"type": "string", "minLength": 5, "maxLength": 12})
+_SET = {"items": {"enum": ["a", "ab", "b", 1, 12, None]}, "uniqueItems": True, "minItems": 5}
 _CALL = {
     "type": "tag",
     "begin": "<|im_start|>",
@@ -71,6 +72,7 @@ REQUESTS = {
         "json object": {**_CHAT, "response_format": {"type": "json_object"}, "n": 2, "max_tokens": 40},
         "schema": {**_CHAT, "guided_json": _NUMBERS, "n": 2, "max_tokens": 90},
         "schema for llguidance": {**_TEXT, "guided_json": _WORD, "max_tokens": 60, "bad_words": ["e"]},
+        "set": {**_TEXT, "guided_json": _SET, "n": 2, "max_tokens": 70},
         "regex": {**_TEXT, "structured_outputs": {"regex": "[a-f]{3,9}(, [0-9]+)?"}, "min_tokens": 6},
         "choice": {**_CHAT, "guided_choice": ["maple", "map", "山"], "n": 4},
         "grammar": {**_TEXT, "guided_grammar": 'root ::= "(" root* ")" | "la"', "ignore_eos": True},
@@ -89,6 +91,12 @@ REQUESTS = {
         },
         "required call": {**_GO, "tools": tools(PING), "tool_choice": "required", "max_tokens": 45},
         "response": {"input": _STORY, "top_logprobs": 2, "template_date": "2030-01-02"},
+        "truncated response": {
+            "input": [*user(_STORY), {"role": "assistant", "content": _STORY}] * 3 + user("Go."),
+            "truncation": "auto",
+            "template_date": "2030-01-02",
+        },
+        "repeated prompt": {**_TEXT, "prompt": ["Once upon", "Once upon"], "max_tokens": 6},
         "salted": {**_TEXT, "cache_salt": "pepper"},
         "scored choices": {"prompt": [_LONG[:70], [7]], "echo": True, "logprobs": 1, "n": 2, "max_tokens": 5},
         "score only, twice": {"prompt": _LONG[:20], "echo": True, "logprobs": 0, "n": 2, "max_tokens": 0},
@@ -126,6 +134,7 @@ PARSED_REQUESTS = [
             {"tools": tools(DIAL), "tool_choice": "required"},
             {"tools": tools(DIAL, strict=True), "parallel_tool_calls": False},
             {"guided_json": _WORD},
+            {"include_reasoning": False, "max_tokens": 30},
         ]
     ),
     {

@@ -156,6 +156,16 @@ def test_a_refusal_ends_the_command_with_one_line(own_tiny, tmp_path, change, en
     assert message in server.output.splitlines()[-1]
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_a_file_that_was_cut_short_is_named_before_ray_starts(own_tiny, tmp_path, name):
+    path = own_tiny / name
+    path.write_bytes(path.read_bytes()[:-100])
+    with Server(tmp_path, own_tiny, "--port", 0, env=users_environment()) as server:
+        assert server.process.wait(200) == 1
+    assert str(path) in server.output.splitlines()[-1]
+    assert "Starting Ray" not in server.output
+
+
 def test_a_port_in_use_is_refused(cluster, tiny, tmp_path):
     with Server(tmp_path, tiny, "--port", cluster.port) as server:
         assert server.process.wait(60) == 1

@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from seriatim.workers.weights.digest import weights_digest
+
 FETCH = """
 import sys
 from seriatim.workers.weights.source import ModelSource
@@ -78,3 +80,15 @@ def test_ranks_on_one_node_download_the_indexed_shards_once(hub, tmp_path):
 def test_offline_with_an_empty_cache_says_so_and_asks_nobody(hub, tmp_path):
     assert "HF_HUB_OFFLINE is set" in fetch(hub, tmp_path, offline="1").communicate()[1]
     assert hub.calls == []
+
+
+def test_a_file_that_came_through_xet_is_known_by_its_links_name_and_never_read(tmp_path):
+    sha256 = hashlib.sha256(b"weights").hexdigest()
+    plain = tmp_path / "plain.safetensors"
+    plain.write_bytes(b"weights")
+    for folder in ("blobs", "snapshot", "xet"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "xet" / ("f" * 64)).write_bytes(b"it would hash to something else")
+    (tmp_path / "blobs" / sha256).symlink_to("../xet/" + "f" * 64)
+    (tmp_path / "snapshot" / "model.safetensors").symlink_to(f"../blobs/{sha256}")
+    assert weights_digest([tmp_path / "snapshot" / "model.safetensors"]) == weights_digest([plain])

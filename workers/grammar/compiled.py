@@ -6,6 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+# With a number after it, the key that names a set in a probe. llguidance lets no free key or string hold it.
+SET_NAME = "\x7f"
+
 
 @dataclass(frozen=True)
 class Alphabet:
@@ -24,6 +27,16 @@ class Alphabet:
 
 
 @dataclass(frozen=True)
+class SetRule:
+    """An array with `uniqueItems`."""
+
+    item: str  # The grammar of one, in Lark.
+    max_items: float
+    has_doubles: bool  # Some of its numbers need not be integers.
+    has_free_strings: bool  # Any of its strings can go on for ever, so only a closing quote can repeat one.
+
+
+@dataclass(frozen=True)
 class CompiledGrammar:
     key: str
     engine: Literal["xgrammar", "llguidance"]
@@ -33,3 +46,4 @@ class CompiledGrammar:
     can_stall: bool  # Nothing bounds the time of one mask.
     alphabet: Alphabet
     marker_ids: tuple[int, ...] = ()  # Tokens that it names by slot, and never takes as text.
+    sets: bytes = b""  # If it has any, compressed: the probe's Lark text, and a rule for each number.

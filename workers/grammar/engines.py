@@ -5,8 +5,10 @@ end an answer, and which control tokens may be in it, is thus decided in one pla
 llguidance has a few slots: special tokens that stand for whichever tokens a grammar uses as markers.
 """
 
+import pickle
 import zlib
-from functools import cached_property, lru_cache
+from collections.abc import Callable
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import llguidance
@@ -15,6 +17,7 @@ import xgrammar
 
 from seriatim.workers.grammar.compiled import Alphabet, CompiledGrammar
 from seriatim.workers.grammar.matcher import Grammar, GrammarFailure, Matcher
+from seriatim.workers.grammar.unique import Pieces, UniqueMatcher
 from seriatim.workers.masks import Mask, clear_bits, has_bit, mask_of, mask_words, set_bits
 
 # They bound the work of each mask. xgrammar has no such limits.
@@ -22,6 +25,7 @@ LLGUIDANCE_LIMITS = llguidance.LLParserLimits(
     initial_lexer_fuel=5_000_000, step_lexer_fuel=1_000_000, max_items_in_row=10_000, verbose_errors=False
 )
 _NUM_SLOTS = 8
+FIRST_BYTE_SLOT = 257  # Where the tokens are single bytes.
 
 
 class Tables:
@@ -44,6 +48,10 @@ class Tables:
     def for_llguidance(self) -> llguidance.LLTokenizer:
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_NoTokenizer(self.pieces)))
 
+    @cached_property
+    def for_sets(self) -> Pieces:
+        return Pieces(self.pieces)
+
     def build_all(self) -> None:
         _ = self.for_xgrammar, self.for_llguidance
 
@@ -58,12 +66,32 @@ class Tables:
         slots = {token: slot for slot, token in enumerate(compiled.marker_ids, self.first_slot)}
         clear_bits(usable, slots)
         shared = (usable, self.first_slot + _NUM_SLOTS, (*named, *slots))
-        return Grammar(lambda: _Llguidance(fresh.deep_copy(), *shared, slots), compiled.can_stall)
+
+        def start() -> Matcher:
+            return _Llguidance(fresh.deep_copy(), *shared, slots)
+
+        return Grammar(self._with_sets(start, compiled) if compiled.sets else start, compiled.can_stall)
+
+    def _with_sets(self, start: Callable[[], Matcher], compiled: CompiledGrammar) -> Callable[[], Matcher]:
+        source, rules = pickle.loads(zlib.decompress(compiled.sets))
+        pieces, probe = self.for_sets, byte_matcher(source)
+        items = [(rule, byte_matcher(rule.item)) for rule in rules]
+        slots = {token: slot for slot, token in enumerate(compiled.marker_ids, FIRST_BYTE_SLOT)}
+        return lambda: UniqueMatcher(start(), pieces, slots, probe, items)
 
 
 @lru_cache(maxsize=1)
 def tables_of(alphabet: Alphabet) -> Tables:
     return Tables(alphabet)
+
+
+def byte_matcher(lark: str) -> llguidance.LLMatcher:
+    return llguidance.LLMatcher(_byte_tokenizer(), lark, log_level=0, limits=LLGUIDANCE_LIMITS)
+
+
+@cache
+def _byte_tokenizer() -> llguidance.LLTokenizer:
+    return Tables(Alphabet.of([bytes([byte]) for byte in range(256)], ())).for_llguidance
 
 
 class _NoTokenizer:

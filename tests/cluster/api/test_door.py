@@ -65,10 +65,12 @@ def test_every_route_but_health_needs_one_of_the_keys(tiny):
         for path, methods in api._app.openapi()["paths"].items()
         for method in methods
     }
-    routes |= {("GET", path) for path in ("/docs", "/openapi.json", "/none", "/v1/models/health", "/health/")}
+    routes |= {
+        ("GET", path) for path in ("/docs", "/openapi.json", "/none", "/v1/models/health", "/health/x")
+    }
     assert len(routes) > 15
     open_to_all = {route for route in routes if api.request(*route).status_code != 401}
-    assert open_to_all == {("GET", "/health")}
+    assert open_to_all == {("GET", "/health"), ("GET", "/ping"), ("POST", "/ping")}
 
     def status(value):
         return api.request("GET", "/v1/models", headers={"Authorization": value}).status_code

@@ -68,7 +68,17 @@ def test_a_list_of_prompts_answers_each_as_if_alone(api):
 
     assert texts(["the sea", "a day"]) == texts("the sea") + texts(api.encode("a day"))
     assert texts([api.encode("the sea"), api.encode("a day")]) == texts(["the sea", "a day"])
-    assert texts(["the sea"] * 2, n=1) == texts("the sea")
+    assert texts(["the sea"] * 2) == texts("the sea") * 2
+
+
+def test_with_no_seed_repeated_prompts_differ_and_each_choice_names_its_replay(api):
+    body = {"max_tokens": 20, "ignore_eos": True}
+    choices = api.ask(body | {"prompt": ["the sea", "a day", "the sea"]})["choices"]
+    assert choices[0]["text"] != choices[2]["text"]
+    for prompt, choice in zip(["the sea", "a day", "the sea"], choices, strict=True):
+        assert (
+            api.ask(body | {"prompt": prompt, "seed": choice["seed"]})["choices"][0]["text"] == choice["text"]
+        )
 
 
 @both_modes

@@ -212,7 +212,7 @@ def test_a_model_that_says_nothing_still_gives_a_message(scripted):
             "'not'",
         ),
         ({"background": True, "store": False}, "background", "store"),
-        ({"truncation": "auto"}, "truncation", "not supported"),
+        ({"truncation": "some"}, "truncation", "'auto'"),
         ({"conversation": "conv_1"}, "conversation", "not supported"),
         ({"n": 2}, "n", "not supported"),
     ],
@@ -226,3 +226,35 @@ def test_a_bad_request_is_refused_by_name_before_any_event(speaking, fields, par
 def test_a_bad_query_is_refused_by_name(scripted):
     error = scripted.get(f"{RESPONSES}/resp_1?stream=true&starting_after=soon")
     assert (error.status_code, error.json()["error"]["param"]) == (400, "starting_after")
+
+
+def prompt_of(api, body):
+    api.source.tokens = [70]
+    response = respond(api, body)
+    assert response["truncation"] == body.get("truncation", "disabled")
+    return b"".join(map(api.model.vocabulary.piece, api.source.requests[-1].choices[0].prompt)).decode()
+
+
+def test_truncation_leaves_an_input_that_fits_as_it_is(scripted):
+    assert prompt_of(scripted, {"input": "Hi.", "truncation": "auto"}) == prompt_of(
+        scripted, {"input": "Hi."}
+    )
+
+
+def test_truncation_drops_the_oldest_exchanges_whole_and_keeps_the_instructions(scripted):
+    turns = [
+        {"role": role, "content": f"{role} {number}. " + "Q" * 30}
+        for number in range(20)
+        for role in ("user", "assistant")
+    ]
+    body = {"input": turns[:-1], "instructions": "Be brief."}
+    assert scripted.refusal(body)["code"] == "context_length_exceeded"
+    prompt = prompt_of(scripted, body | {"truncation": "auto"})
+    first = next(index for index, turn in enumerate(turns) if turn["content"] in prompt)
+    assert turns[first]["role"] == "user"
+    assert 0 < first < len(turns) - 2
+    assert prompt == prompt_of(scripted, body | {"input": turns[first:-1]})
+
+
+def test_truncation_keeps_the_end_of_one_message_that_is_too_long(scripted):
+    assert "Q the end." in prompt_of(scripted, {"input": "Q" * 900 + " the end.", "truncation": "auto"})

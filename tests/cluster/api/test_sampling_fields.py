@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.checkpoints import EOS, TOKENIZER_SIZE, VOCAB_SIZE
 from tests.support.client import text_of, user
-from tests.support.in_process import InProcess
+from tests.support.in_process import InProcess, ScriptedSource
 
 
 def choice(api, **fields):
@@ -19,14 +19,15 @@ def ids(api, **fields):
 
 
 def test_a_seed_repeats_and_seeds_differ(api):
-    seeds = [*range(1, 9), 2**32 + 1, 2**63 - 1, -1]
+    seeds = [*range(1, 9), 2**32 + 1, 2**63 - 1, -2]
     first, second = ([tuple(ids(api, seed=seed)) for seed in seeds] for _ in range(2))
     assert first == second
     assert len(set(first)) == len(seeds)
 
 
-def test_a_reply_names_the_seed_that_replays_it(api):
-    body = {"prompt": "a", "max_tokens": 20, "n": 2}
+@pytest.mark.parametrize("seed", [None, -1])
+def test_a_reply_names_the_drawn_seed_that_replays_it(api, seed):
+    body = {"prompt": "a", "max_tokens": 20, "n": 2, "seed": seed}
     reply = api.ask(body)
     assert api.ask(body)["seed"] != reply["seed"]
     assert api.ask({**body, "seed": reply["seed"]})["choices"] == reply["choices"]
@@ -114,6 +115,7 @@ def test_all_n_choices_come_back_and_usage_counts_the_prompt_once(api, stream):
 def test_a_stop_inside_the_budget_is_reported_as_a_stop(api):
     (token,) = api.encode(" la")
     body = {"prompt": "la la la", "allowed_token_ids": [token], "stop": [" la la la"], "logprobs": 1}
+    body["seed"] = 1
     for limit in range(1, 9):
         whole, streamed = (api.ask({**body, "max_tokens": limit}, stream) for stream in (False, True))
         (only,), count = whole["choices"], limit if limit < 3 else 0
@@ -154,3 +156,28 @@ def test_the_checkpoints_generation_config_gives_the_defaults(api, own_tiny, tin
         api, ignore_eos=True
     )
     assert ids(neutral, allowed_token_ids=[70]) == [70]
+
+
+def params_under(model, body, **settings):
+    api = InProcess(model, ScriptedSource(), max_model_len=512, **settings)
+    api.source.tokens = [70]
+    api.ask({"messages": user("Hi.")} | body)
+    return api.source.requests[0].choices[0].params
+
+
+def test_generation_configs_penalties_are_defaults_too(own_tiny):
+    (own_tiny / "generation_config.json").write_text('{"presence_penalty": 1.5, "frequency_penalty": 0.25}')
+    default = params_under(own_tiny, {})
+    assert (default.presence_penalty, default.frequency_penalty) == (1.5, 0.25)
+    assert params_under(own_tiny, {"presence_penalty": 0}).presence_penalty == 0
+    overridden = params_under(own_tiny, {}, override_generation_config={"presence_penalty": 1})
+    assert (overridden.presence_penalty, overridden.frequency_penalty) == (1, 0.25)
+
+
+def test_the_operators_max_new_tokens_caps_a_request_and_the_publishers_is_a_default(own_tiny):
+    (own_tiny / "generation_config.json").write_text('{"max_new_tokens": 30}')
+    asked = {"max_tokens": 90}
+    assert params_under(own_tiny, {}).max_tokens == 30
+    assert params_under(own_tiny, asked).max_tokens == 90
+    assert params_under(own_tiny, asked, generation_config=str(own_tiny)).max_tokens == 30
+    assert params_under(own_tiny, asked, override_generation_config={"max_new_tokens": 40}).max_tokens == 40

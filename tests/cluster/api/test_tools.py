@@ -6,6 +6,7 @@ import re
 import jsonschema
 import pytest
 
+from seriatim.cluster.text.parsers.dialect import read_dialect
 from tests.support.client import user
 from tests.support.dialects import (
     ANALYSIS,
@@ -48,9 +49,9 @@ def ask(api, **fields):
     return [said for index in range(12) if (said := said_in(reply, index))[-1] != "length"]
 
 
-def check_calls(samples):
+def check_calls(samples, is_named=False):
     for _, _, calls, finish in samples:
-        assert finish == ("tool_calls" if calls else "stop")
+        assert finish == ("tool_calls" if calls and not is_named else "stop")
         for name, arguments in calls:
             jsonschema.validate(json.loads(arguments), SCHEMAS[name])
 
@@ -82,7 +83,7 @@ def test_a_required_call_is_made(model):
     ids=["named", "allowed"],
 )
 def test_a_named_call_is_made_once(model, choice):
-    check_calls(samples := ask(model, tools=tools(), **choice))
+    check_calls(samples := ask(model, tools=tools(), **choice), choice["tool_choice"]["type"] == "function")
     assert {tuple(name for name, _ in calls) for _, _, calls, _ in samples} == {("set_dial",)}
 
 
@@ -264,6 +265,51 @@ def test_reasoning_is_counted_and_can_be_left_out(speaking):
             == stopped["usage"]["completion_tokens"]
             == 2
         )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("dialect", "said"),
+    [("qwen3", "<think>ЖЖ</think>cd"), ("harmony", f"{ANALYSIS}ЖЖ{NEXT}{FINAL}cd<|return|>")],
+)
+def test_reasoning_that_is_left_out_is_in_no_field_of_either_endpoint(speaking, dialect, said, stream):
+    script(api := speaking(dialect), said)
+    secret = set(api.encode("Ж"))
+    body = {"messages": user("Go."), "logprobs": True, "return_token_ids": True}
+    assert secret <= set(api.ask(body, stream)["choices"][0]["token_ids"])
+
+    (choice,) = api.ask(body | {"include_reasoning": False}, stream)["choices"]
+    assert set(api.encode("cd")) <= set(choice["token_ids"])
+    assert not secret & set(choice["token_ids"])
+    assert bytes(byte for each in choice["logprobs"]["content"] for byte in each["bytes"]) == b"cd"
+
+    response = respond(api, {"input": "Go.", "include_reasoning": False, "top_logprobs": 1}, stream)
+    assert [item["type"] for item in response["output"]] == ["message"]
+    assert "Ж" not in repr(response)
+    assert response["usage"]["output_tokens_details"]["reasoning_tokens"] >= 4
+
+
+def test_a_call_in_reasoning_that_was_cut_short_is_only_a_draft(speaking):
+    tokens = script(api := speaking("qwen3"), f"<think>Perhaps {hermes(dial(1))} or")
+    reply = api.ask({"messages": user("Go."), "tools": tools(), "max_tokens": len(tokens) - 1})
+    assert said_in(reply) == ("", f"Perhaps {hermes(dial(1))} or", [], "length")
+
+
+@pytest.mark.parametrize(
+    ("template", "tokens", "reasoning", "calls"),
+    [
+        ("It names no marker.", ["<tool_call>", "</tool_call>"], None, "hermes"),
+        ("Reworded.", ["<think>", "</think>", "<tool_call>", "</tool_call>"], "qwen3", "hermes"),
+        ("Reworded.", ["<|python_tag|>"], None, "llama3_json"),
+        ("<|tool_call|>", ["<tool_call>", "<|tool_call|>"], None, "granite"),
+        ("<tool_call><function=", ["<tool_call>"], None, None),
+        ("Plain.", [], None, None),
+    ],
+    ids=["Qwen2.5-VL", "a Qwen3 fine-tune", "a Llama fine-tune", "Granite", "XML calls", "none"],
+)
+def test_parsers_are_told_from_the_template_or_else_the_tokens(template, tokens, reasoning, calls):
+    dialect = read_dialect(template, {token: index for index, token in enumerate(tokens)})
+    assert (dialect.reasoning, dialect.tools) == (reasoning, calls)
 
 
 def test_a_marker_spelt_in_ordinary_tokens_is_text(speaking):

@@ -1,6 +1,7 @@
 """Transcripts of every format, replayed through both endpoints."""
 
 import asyncio
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -113,4 +114,9 @@ def test_damaged_transcripts_agree_too_and_lose_no_word(speaking, dialect, data)
     api.source.group = data.draw(st.lists(st.integers(1, 12), min_size=1))
     assert asyncio.run(replay(api, **fields))[1] == expected
     if "stop" not in fields:
-        assert repr(said_in(whole)).count(word) == pieces.count(api.encode(word))
+        said = b"".join(map(api.model.vocabulary.piece, tokens)).decode(errors="replace")
+        in_recipients = "".join(
+            re.findall(r"to=\S+?(?= |<\|(?:channel|constrain|message|end|start)|$)", said)
+        )
+        spare = in_recipients.count(word) if dialect == "harmony" else 0  # A header is not text.
+        assert 0 <= pieces.count(api.encode(word)) - repr(said_in(whole)).count(word) <= spare

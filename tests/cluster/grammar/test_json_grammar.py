@@ -143,7 +143,7 @@ def test_what_the_grammar_writes_is_valid(name):
 @pytest.mark.parametrize(
     ("schema", "named"),
     [
-        (closed(a={"items": INTEGER, "uniqueItems": True}), "'uniqueItems' at #/properties/a "),
+        (closed(a={"items": closed(), "uniqueItems": True}), "'uniqueItems' at #/properties/a "),
         ({"oneOf": [INTEGER, {"type": "number"}]}, "'oneOf' at # "),
         ({"items": {"oneOf": [closed(a=INTEGER), {"required": ["a"]}]}}, "'oneOf' at #/items "),
         ({"$ref": "#/$defs/a~1b", "$defs": {"a/b": {"not": TEXT}}}, "'not' at #/$defs/a~1b "),
@@ -272,6 +272,7 @@ def _schemas(inner):
         "items": inner,
         "prefixItems": branches,
         **dict.fromkeys(("minItems", "maxItems", "minProperties"), st.integers(0, 2)),
+        "uniqueItems": st.just(True),
         "$ref": st.just("#/$defs/leaf"),
         **dict.fromkeys(("allOf", "anyOf", "oneOf"), branches),
     }

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from seriatim.cluster.errors import inconsistent
-from seriatim.cluster.log import logger, withhold_error_text
+from seriatim.cluster.log import withhold_error_text
 from seriatim.cluster.metrics.ledger import Ledger, Series
 from seriatim.cluster.metrics.meter import GONE_ENGINE_S, Meter
 from seriatim.cluster.output.chunk import Chunk
@@ -20,15 +20,6 @@ from tests.support.in_process import InProcess, ScriptedSource
 from tests.support.metrics import Scrape
 
 SECRET = "my diary says"
-
-
-@pytest.fixture
-def lines(monkeypatch):
-    seen, handler = [], logging.Handler()
-    handler.emit = lambda record: seen.append(formatter.format(record))
-    formatter = logger.handlers[0].formatter
-    monkeypatch.setattr(logger, "handlers", [handler])
-    return seen
 
 
 @pytest.fixture
