@@ -56,6 +56,7 @@ def test_and_so_it_does_with_images(seeing, family, name):
 def test_and_with_reasoning_and_tools(speaking, dialect):
     api = speaking(dialect, scripted=False)
     for body in matrix.PARSED_REQUESTS[:-1]:
+        body = body | {"include_reasoning": True}  # Generate lists every token.
         check_rendered(api, body | {"logit_bias": dict.fromkeys(api.model.dialect.markers.values(), 3)})
 
 

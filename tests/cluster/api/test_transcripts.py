@@ -115,8 +115,6 @@ def test_damaged_transcripts_agree_too_and_lose_no_word(speaking, dialect, data)
     assert asyncio.run(replay(api, **fields))[1] == expected
     if "stop" not in fields:
         said = b"".join(map(api.model.vocabulary.piece, tokens)).decode(errors="replace")
-        in_recipients = "".join(
-            re.findall(r"to=\S+?(?= |<\|(?:channel|constrain|message|end|start)|$)", said)
-        )
-        spare = in_recipients.count(word) if dialect == "harmony" else 0  # A header is not text.
+        framing = r"to=\S+" if dialect == "harmony" else r'"(?:type|id)": "[^"]*"'  # Neither is text.
+        spare = "".join(re.findall(framing, said.replace("<|message|>", " "))).count(word)
         assert 0 <= pieces.count(api.encode(word)) - repr(said_in(whole)).count(word) <= spare
