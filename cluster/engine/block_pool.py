@@ -9,8 +9,8 @@ from seriatim.workers.plan import NULL_BLOCK
 from seriatim.workers.vision.images import ImageSpan
 
 
-def root_key(fingerprint: str, cache_salt: str | None) -> bytes:
-    return hashlib.sha256(ascii((fingerprint, cache_salt)).encode()).digest()
+def root_key(fingerprint: str, tenant: str, cache_salt: str | None) -> bytes:
+    return hashlib.sha256(ascii((fingerprint, tenant, cache_salt)).encode()).digest()
 
 
 def block_key(parent: bytes, tokens: Sequence[int], images: Sequence[ImageSpan] = ()) -> bytes:
@@ -39,6 +39,9 @@ class BlockPool:
     def count_unheld(self, blocks: Iterable[int]) -> int:
         """How many free blocks `hold` would use up."""
         return sum(block not in self._holders for block in blocks)
+
+    def count_holders(self, block: int) -> int:
+        return self._holders[block]
 
     def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:

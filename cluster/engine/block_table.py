@@ -67,5 +67,9 @@ class BlockTable:
             self._pool.release(self._blocks[self._first_held : first])
             self._first_held = first
 
+    @property
+    def held(self) -> list[int]:
+        return self._blocks[self._first_held :]
+
     def release(self) -> None:
-        self._pool.release(self._blocks[self._first_held :])
+        self._pool.release(self.held)

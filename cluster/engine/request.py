@@ -43,7 +43,8 @@ class EngineRequest:
     attempt: int = 0
     grammar: CompiledGrammar | None = None  # It may be left out, for an engine that holds it already.
     images: tuple[ImageFile, ...] = ()  # Those that the choices' spans name.
-    priority: int = 0  # The lower, the sooner.
+    priority: int = 0  # The lower, the sooner, among its tenant's requests.
+    tenant: str = ""  # Stands for its API key. Tenants share the engine equally, and share no cached block.
     is_resumed: bool = False  # It has had its turn in a queue already.
     is_suspect: bool = False  # Engines have failed under it, so it starts alone.
 

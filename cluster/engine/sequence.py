@@ -1,5 +1,6 @@
-"""The scheduler's record of one choice."""
+"""The scheduler's records of a request, and of each of its choices."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 from seriatim.cluster.engine.block_pool import block_key
@@ -8,15 +9,41 @@ from seriatim.cluster.engine.request import EngineRequest
 from seriatim.workers.plan import Admission
 
 
-class Sequence:
+class RequestState:
+    """A request in the scheduler: its sequences, and which of them have not ended."""
+
     def __init__(
-        self, number: int, request: EngineRequest, index: int, root_key: bytes, block_size: int
+        self, request: EngineRequest, numbers: Iterator[int], root_key: bytes, block_size: int
     ) -> None:
-        self.number, self.request, self.index = number, request, index
+        self.request = request
+        self.sequences = [
+            Sequence(next(numbers), self, index, root_key, block_size)
+            for index in range(len(request.choices))
+        ]
+        self.live = {each.index: each for each in self.sequences if not each.ended}
+        self.num_running = 0
+        self.traffic_class: object = None  # The requests of one class are admitted strictly in order.
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self.live) - self.num_running
+
+
+class Sequence:
+    """One choice in the scheduler: its tokens, its blocks and how far it has been computed."""
+
+    def __init__(
+        self, number: int, state: RequestState, index: int, root_key: bytes, block_size: int
+    ) -> None:
+        self.number = number
+        self.state = state
+        self.request = request = state.request
+        self.index = index
         self.choice = choice = request.choices[index]
         self.max_inputs = len(choice.prompt) + choice.params.max_tokens - 1  # Its very last token is none.
         self.num_records = choice.num_records
-        self.priority: float = request.priority
+        self.weight = 0  # Its share of the engine, in `FairShare`'s units.
+        self.num_uncached: int | None = None  # While it waits: an estimate of the tokens to compute.
         self.ended = not choice.needs_model
         self.num_cached_tokens = 0
         self._keys, self._block_size = [root_key], block_size
@@ -45,6 +72,11 @@ class Sequence:
         return max(0, self.max_inputs - self.num_computed - self.num_in_flight)
 
     @property
+    def num_wanted(self) -> int:
+        """Its known tokens that no plan covers, or else the one that the worker will have sampled."""
+        return min(max(len(self.tokens) - self.num_planned, 1), self.num_unplanned)
+
+    @property
     def next_record(self) -> int:
         return self.choice.params.first_record(len(self.choice.prompt)) + self.num_records
 
@@ -57,6 +89,7 @@ class Sequence:
 
     def admit(self, seat: int, tables: list[BlockTable], num_cached: int) -> Admission:
         self.epoch += 1
+        self.num_uncached = None
         self.seat, self.tables = seat, tables
         self.num_admitted_tokens = len(self.tokens)
         self.num_computed, self.num_in_flight, self.num_spare = num_cached, 0, 0

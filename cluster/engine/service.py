@@ -36,7 +36,8 @@ class EngineService:
         """`replica` is whom the caller means. Serve brings the call elsewhere if that one has just gone."""
         if replica != self._name:
             return Setback("the engine has left", "declined")
-        if not request.is_resumed and self._loop.count_waiting(request.priority) >= self._max_queued:
+        is_crowded = not request.is_resumed and self._loop.count_waiting() >= self._max_queued
+        if is_crowded and self._loop.count_ahead_of(request) >= self._max_queued:
             return QueueFull()
         self._prefixes.append(marks)
         self._num_prompts += 1

@@ -1,8 +1,7 @@
 """Keeping the workers fed, and sending what they produce to the output actors."""
 
 import asyncio
-import math
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Coroutine, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -47,7 +46,7 @@ class StepLoop:
         self._scheduler, self._workers, self._settings = scheduler, workers, settings
         self._depth, self._max_passes = settings.plans_in_flight, settings.max_decode_steps
         self._calls: dict[str, _Call] = {}
-        self._unready: Counter[int] = Counter()  # Sequences that wait for a grammar or an image, by priority.
+        self._num_unready = 0  # Sequences that wait for a grammar or an image.
         self._results: deque[Coroutine[Any, Any, PlanResult | None]] = deque()
         self._launched = asyncio.Event()
         self._passes = 1
@@ -85,19 +84,27 @@ class StepLoop:
             del self._calls[request.request_id]
             call.freed.set()
 
-    def count_waiting(self, priority: float = math.inf) -> int:
-        """The sequences with no seat, of that priority or a more urgent one."""
-        unready = sum(count for each, count in self._unready.items() if each <= priority)
-        return unready + self._scheduler.count_waiting(priority)
+    def count_waiting(self) -> int:
+        """The sequences with no seat."""
+        return self._num_unready + self._scheduler.num_waiting
+
+    def count_ahead_of(self, request: EngineRequest) -> int:
+        """Those of them that would be seated before all of a new request's own."""
+        total = 0
+        for other in (call.request for call in self._calls.values()):
+            if other.tenant == request.tenant and other.priority <= request.priority:
+                waiting = self._scheduler.count_waiting(other.request_id)
+                total += min(len(other.choices) if waiting is None else waiting, len(request.choices))
+        return total
 
     @contextmanager
     def _counted(self, request: EngineRequest) -> Iterator[None]:
-        own = Counter({request.priority: sum(choice.needs_model for choice in request.choices)})
-        self._unready += own
+        own = sum(choice.needs_model for choice in request.choices)
+        self._num_unready += own
         try:
             yield
         finally:
-            self._unready -= own
+            self._num_unready -= own
 
     async def _until_ended(self, call: _Call, work: Coroutine[Any, Any, None]) -> None:
         """Do the work, unless the call is ended first, as it is when the engine stops."""

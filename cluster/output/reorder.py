@@ -1,6 +1,8 @@
 """Merging chunks, in whatever order and grouping they come, into one gapless log per choice."""
 
-from collections.abc import Mapping
+import marshal
+from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from seriatim.cluster.output.chunk import AttemptId, Chunk
@@ -11,17 +13,25 @@ class IntegrityError(Exception):
     """Two chunks disagree, so the stream cannot be trusted."""
 
 
-def check_repeat(position: int, known: TokenRecord, record: TokenRecord) -> None:
-    # repr tells apart what == does not: the two zeros.
-    if known is not record and repr(known) != repr(record):
+def _digest(record: TokenRecord) -> int:
+    """Its bytes tell apart what == does not: the two zeros."""
+    return hash(marshal.dumps(record[:], 2))
+
+
+def check_repeat(position: int, known: TokenRecord | int, record: TokenRecord) -> None:
+    """`known` is the record that came first, or its digest."""
+    if (known if isinstance(known, int) else _digest(known)) != _digest(record):
         raise IntegrityError(f"record {position} came twice with different contents")
 
 
 @dataclass
 class _Log:
+    """One choice's records. Of those that are released it keeps only digests, to check a repeat against."""
+
     first: int  # The position at which this attempt starts.
-    released: list[TokenRecord] = field(default_factory=list)
+    released: "array[int]" = field(default_factory=lambda: array("q"))
     early: dict[int, TokenRecord] = field(default_factory=dict)  # Past a gap.
+    is_finished: bool = False
 
     @property
     def end(self) -> int:
@@ -29,26 +39,30 @@ class _Log:
 
     def is_continued_by(self, chunk: Chunk) -> bool:
         """The usual case, in which there is nothing to merge and nothing to refuse."""
-        if self.early or chunk.start != self.end or not chunk.records:
+        if self.early or self.is_finished or chunk.start != self.end or not chunk.records:
             return False
-        return not any(record.is_last for record in (*self.released[-1:], *chunk.records[:-1]))
+        return not any(record.is_last for record in chunk.records[:-1])
+
+    def extend(self, records: Sequence[TokenRecord]) -> None:
+        self.released.extend(map(_digest, records))
+        self.is_finished = records[-1].is_last
 
     def add(self, position: int, record: TokenRecord) -> None:
         if position < self.first:
             raise IntegrityError(f"record {position} came, and the attempt starts at {self.first}")
-        is_released = position < self.end
-        known = (
-            self.released[position - self.first] if is_released else self.early.setdefault(position, record)
-        )
-        check_repeat(position, known, record)
+        if position < self.end:
+            check_repeat(position, self.released[position - self.first], record)
+        else:
+            check_repeat(position, self.early.setdefault(position, record), record)
 
     def release(self) -> tuple[TokenRecord, ...]:
-        count = len(self.released)
+        ready = []
         while self.end in self.early:
-            if self.released and self.released[-1].is_last:
+            if self.is_finished:
                 raise IntegrityError(f"record {self.end} came after the finish")
-            self.released.append(self.early.pop(self.end))
-        return tuple(self.released[count:])
+            ready.append(self.early.pop(self.end))
+            self.extend(ready[-1:])
+        return tuple(ready)
 
 
 class ReorderBuffer:
@@ -78,7 +92,7 @@ class ReorderBuffer:
             return None
         log = self._logs[chunk.attempt_id][chunk.choice]
         if log.is_continued_by(chunk):
-            log.released += chunk.records
+            log.extend(chunk.records)
             return chunk
         num_known = len(log.early)
         for position, record in enumerate(chunk.records, chunk.start):

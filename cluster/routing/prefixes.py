@@ -15,9 +15,9 @@ _MAX_MARKS = 1 << 16
 
 
 def marks_of(request: EngineRequest) -> Marks:
-    """Of its first prompt. They cover what the engine's block keys do: the salt, tokens and images."""
+    """Of its first prompt. Like block keys, they cover the tenant, salt, tokens and images."""
     choice, marks = request.choices[0], []
-    digest = hashlib.blake2b(ascii(request.cache_salt).encode(), digest_size=8)
+    digest = hashlib.blake2b(ascii((request.tenant, request.cache_salt)).encode(), digest_size=8)
     for start, stop in pairwise(_ENDS):
         if stop > len(choice.prompt):
             break

@@ -60,7 +60,13 @@ def random_request(draw, number):
     choices = (first, *(replace(other, noise=noise) for noise in range(1, draw.choice([1, 1, 2, 3]))))
     salt, priority = draw.choice([None, None, "salt"]), draw.choice([0, 0, 0, -1, 1])
     return EngineRequest(
-        f"request {number}", choices, salt, grammar=grammar, images=images, priority=priority
+        f"request {number}",
+        choices,
+        salt,
+        grammar=grammar,
+        images=images,
+        priority=priority,
+        tenant="aab"[number % 3],
     )
 
 

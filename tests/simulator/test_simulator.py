@@ -33,7 +33,7 @@ PLANTED = {
     "cached tokens count the replay": (Failover.accept, "=log.num_cached_tokens", "=chunk.num_cached_tokens"),
     "a stream moves to other weights": (Fleet._able, "fingerprint in (None, member.fingerprint)", "True"),
     "a killer never runs alone": (Failover.resubmission, ">= STRIKES_TO_RUN_ALONE", "> 99"),
-    "others run during a trial": (Scheduler._outline, "return outline\n        for", "pass\n        for"),
+    "others run during a trial": (Scheduler._outline, "first if self._trials.current else ", ""),
     "a frozen engine is waited for": (Fleet._count_beat, "member.give_up(reason)", "pass"),
     "a busy engine is given up": (health.watch, "pulse.result() != last_count or ", ""),
     "a frozen output actor is waited for": (Receiver._watch, "+= 1", "+= 0"),
@@ -51,7 +51,7 @@ PLANTED = {
         "del self._by_key[self._key_of.pop(block)]",
         "pass",
     ),
-    "blocks leak": (BlockTable.release, "[self._first_held :]", "[self._first_held : 6]"),
+    "blocks leak": (BlockTable.release, "self.held", "self.held[:6]"),
     "an image is left out of a block's key": (
         Sequence.block_key,
         "if start <= span.start < stop",

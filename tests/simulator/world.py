@@ -161,7 +161,7 @@ class World:
             scheduler, loop = engine.scheduler, engine.service._loop
             if engine.workers.was_harmed or engine.process.is_stopped or engine.is_leaving:
                 return f"{engine.name} was never replaced"
-            if loop._calls or scheduler._requests or scheduler.running or scheduler.waiting:
+            if loop._calls or scheduler._requests or scheduler.running or scheduler.num_waiting:
                 return f"{engine.name} still has requests"
             if (
                 scheduler.pool.num_free != self.num_blocks

@@ -46,7 +46,11 @@ def random_request(draw, name):
     plain = replace(params, prompt_logprobs=None) if draw.random() < 0.7 else params
     choices = (Choice(prompt, plain if noise else params, noise) for noise in range(draw.randint(1, 4)))
     return EngineRequest(
-        name, tuple(choices), priority=draw.choice([0, 0, 0, -1, 1]), is_suspect=draw.random() < 0.1
+        name,
+        tuple(choices),
+        priority=draw.choice([0, 0, 0, -1, 1]),
+        tenant=draw.choice("aab"),
+        is_suspect=draw.random() < 0.1,
     )
 
 
@@ -86,7 +90,7 @@ def simulate(seed):
         elif not arriving:
             break
 
-    assert (scheduler.pool.num_free, len(scheduler.running), len(scheduler.waiting)) == (num_blocks, 0, 0)
+    assert (scheduler.pool.num_free, len(scheduler.running), scheduler.num_waiting) == (num_blocks, 0, 0)
     for (name, index), records in logs.items():
         expected = solo(requests[name].choices[index], windows)
         assert records == expected[: len(records)]
@@ -140,7 +144,7 @@ def test_no_request_is_admitted_past_a_prompt_that_waits_for_blocks():
     scheduler, worker = make(20, windows=(None, 2), max_num_batched_tokens=16)
     for name, length, output in [("old", 16, 20), ("long", 32, 1), ("short", 1, 2)]:
         scheduler.add(request(name, [len(name)] * length, output))
-    while scheduler.running or scheduler.waiting:
+    while scheduler.running or scheduler.num_waiting:
         while len(scheduler.in_flight) < 2 and scheduler.plan():
             pass
         scheduler.commit(worker.execute(scheduler.in_flight[0]))
@@ -170,7 +174,6 @@ def test_the_queue_goes_by_priority_then_resumed_requests_then_arrival():
     scheduler, worker = make(max_num_seqs=1)
     for name, priority in [("late", 5), ("first", 0), ("second", 0), ("resumed", 0), ("urgent", -1)]:
         scheduler.add(replace(request(name, [1]), priority=priority, is_resumed=name == "resumed"))
-    assert [scheduler.waiting.count_ahead_of(priority) for priority in (-2, 0, 5)] == [0, 4, 5]
     assert order_of_ends(scheduler, worker) == ["urgent", "resumed", "first", "second", "late"]
 
 
