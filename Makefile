@@ -8,7 +8,7 @@ FETCHED := $(VENV)/oracles/fetched
 # Tests read a few files from these wheels. None is installed, so any machine can take these builds.
 ORACLES := auto-gptq==0.7.1 litellm==1.114.2 scikit-image==0.26.0 trl==1.20.0 \
 	--python-version 3.11 --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64
-# The chart's tests look here, and then on the PATH.
+# The tests look here, and then on the PATH.
 TOOLS := $(VENV)/tools
 
 # The oldest Triton that we support, and the one that our CUDA build of torch pins.
@@ -36,8 +36,9 @@ test-triton-%: $(INSTALLED)
 
 tools: | $(INSTALLED)
 	@command -v micromamba >/dev/null || { echo "make tools needs micromamba" >&2; exit 1; }
-	test -x $(TOOLS)/bin/prometheus || micromamba create --yes --quiet --prefix "$(CURDIR)/$(TOOLS)" \
-		--override-channels --channel conda-forge kubernetes-helm kubernetes-client kubernetes-server etcd prometheus
+	test -x $(TOOLS)/bin/redis-server || micromamba create --yes --quiet --prefix "$(CURDIR)/$(TOOLS)" \
+		--override-channels --channel conda-forge kubernetes-helm kubernetes-client kubernetes-server etcd prometheus \
+		redis-server
 
 schema: $(INSTALLED)
 	$(BIN)/python -m seriatim.cluster.settings_schema helm/values.schema.json

@@ -40,7 +40,7 @@ def _stream(
         for data in response.raise_for_status().iter_bytes():
             *events, rest = (rest + data).split(b"\n\n")
             for event in (event for event in events if event != b"data: [DONE]"):
-                chunks.append(json.loads(event.removeprefix(b"data: "))["choices"])
+                chunks.append(json.loads(event.partition(b"data: ")[2])["choices"])
                 times.append(time.perf_counter())
                 if len(chunks) == _KILL_AT:
                     harm()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from seriatim.cluster.api.responses_types import ResponsesRequest as ResponsesRequest
     from seriatim.cluster.app import build_app as build_app
     from seriatim.cluster.errors import RequestError as RequestError
+    from seriatim.cluster.handle import Handle as Handle
     from seriatim.cluster.private_ray import local_ray as local_ray
     from seriatim.cluster.settings import Settings as Settings
 
@@ -27,6 +28,7 @@ _HOMES = {
     "CompletionRequest": "api.completion_types",
     "GenerateRequest": "api.generate_types",
     "GenerateResponse": "api.generate_types",
+    "Handle": "handle",
     "RequestError": "errors",
     "Response": "api.responses_types",
     "ResponseEvent": "api.responses_types",

@@ -28,6 +28,9 @@ _ANYWHERE: dict[str, Any] = {"num_cpus": 0, "memory": 1 << 20}
 # Nothing outlives the head node, so there the loss of an engine's node cannot take it.
 _ON_THE_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {HEAD: 0.001}}
 
+# A fault-tolerant head can be lost while the rest goes on. It has no CPUs, so this keeps off it.
+_OFF_THE_HEAD: dict[str, Any] = {"num_cpus": 0.01}
+
 
 def build_app(settings: Settings | Mapping[str, Any]) -> serve.Application:
     """The builder for `serve deploy`, `serve run` and `serve.run`. It reads no file and loads nothing."""
@@ -39,15 +42,16 @@ def application(settings: Settings, retry_starts: bool = True) -> serve.Applicat
     """Without retries a refused model is told sooner, but one failure would halt a redeploy for good."""
     if not settings.api_key and (name := key_variable()):  # An ingress's node has its own environment.
         settings = settings.model_copy(update={"api_key": (SecretStr(os.environ[name].strip()),)})
-    engine_actor = _ANYWHERE
+    engine_actor = _ANYWHERE if settings.ingress_on_head else _OFF_THE_HEAD
     if ray.is_initialized():  # Decided once, or an engine that lost its GPU would come back on the CPU.
         settings = with_device(settings, ray.cluster_resources(), machine_has_gpu())
-        engine_actor = _ANYWHERE | engine_placement(settings, ray.nodes())
+        engine_actor = engine_actor | engine_placement(settings, ray.nodes())
     shared: dict[str, Any] = {"graceful_shutdown_wait_loop_s": 0.1}
     shared |= {} if retry_starts else {"max_constructor_retry_count": 1}
-    on_the_head = {"max_ongoing_requests": _UNLIMITED, "ray_actor_options": _ON_THE_HEAD, **shared}
-    store: Any = serve.deployment(ResponseStore, name="ResponseStore", **on_the_head)
-    ledger: Any = serve.deployment(MetricsLedger, name="MetricsLedger", **on_the_head)
+    place = _ON_THE_HEAD if settings.ingress_on_head else _OFF_THE_HEAD
+    single = {"max_ongoing_requests": _UNLIMITED, "ray_actor_options": place, **shared}
+    store: Any = serve.deployment(ResponseStore, name="ResponseStore", **single)
+    ledger: Any = serve.deployment(MetricsLedger, name="MetricsLedger", **single)
     engine = _engine(settings, ray_actor_options=engine_actor, **shared)
     app: serve.Application = _ingress(settings, **shared).bind(
         settings,
@@ -82,6 +86,7 @@ def _engine(settings: Settings, **options: Any) -> Any:
 
 
 def _ingress(settings: Settings, **options: Any) -> Any:
+    place = _ON_THE_HEAD if settings.api_server_count == 1 else _ANYWHERE
     return serve.deployment(
         serve.ingress()(Ingress),
         name="Ingress",
@@ -91,6 +96,6 @@ def _ingress(settings: Settings, **options: Any) -> Any:
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=RETRY_AFTER_S),
         graceful_shutdown_timeout_s=settings.shutdown_timeout + 2 * GOODBYE_S,
         max_surge_percent=100,  # In a redeploy the old replicas serve until the new ones can.
-        ray_actor_options=_ON_THE_HEAD if settings.api_server_count == 1 else _ANYWHERE,
+        ray_actor_options=place if settings.ingress_on_head else _OFF_THE_HEAD,
         **options,
     )

@@ -31,10 +31,12 @@ class EngineClient:
             raise self._refusal
         events = reply.start()
         if not reply.open_choices:
-            reply.fingerprint = self._fleet.fingerprint
+            reply.fingerprint = reply.fingerprint or self._fleet.fingerprint
             yield events
             return
-        journey = Journey(reply.request, self._fleet, self._receiver, self._incidents, self._settings)
+        journey = Journey(
+            reply.request, reply.fingerprint, self._fleet, self._receiver, self._incidents, self._settings
+        )
         self._journeys[journey] = self._background.start(journey.run())
         now, outbox = asyncio.get_running_loop().time, Outbox()
         try:
@@ -66,6 +68,11 @@ class EngineClient:
         for journey, task in self._journeys.items():
             journey.fail(error)
             task.cancel()
+
+    def fingerprints(self) -> set[str]:
+        return {self._fleet.fingerprint, *(member.fingerprint for member in self._fleet.members.values())} - {
+            ""
+        }
 
     def health(self) -> Json:
         if failure := self._fleet.failure:

@@ -5,7 +5,7 @@ import gc
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import ray
 from fastapi import FastAPI
@@ -17,6 +17,8 @@ from seriatim.cluster.api.chat_types import ChatCompletion, ChatCompletionChunk,
 from seriatim.cluster.api.choices_view import ChoicesView
 from seriatim.cluster.api.completion_types import Completion, CompletionRequest
 from seriatim.cluster.api.completions import CompletionView
+from seriatim.cluster.api.context import RequestContext
+from seriatim.cluster.api.event_ids import Event, context_for
 from seriatim.cluster.api.generate import GenerateView
 from seriatim.cluster.api.generate_types import GenerateRequest, GenerateResponse
 from seriatim.cluster.api.render import render_chat, render_completions
@@ -29,16 +31,24 @@ from seriatim.cluster.api.view import Json, View
 from seriatim.cluster.background import Background
 from seriatim.cluster.engine_client import EngineClient
 from seriatim.cluster.errors import RequestError, bad_field
+from seriatim.cluster.json_text import dumps
 from seriatim.cluster.log import logger, withhold_error_text
 from seriatim.cluster.metrics.exporter import Exporter
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.receiver import RayActors, Receiver
+from seriatim.cluster.proxy.installer import GuardInstaller
 from seriatim.cluster.routing.fleet import Fleet
 from seriatim.cluster.routing.replicas import ServeReplicas
 from seriatim.cluster.serve_internals import keep_replica_on_loopback, when_draining
 from seriatim.cluster.settings import Settings
 
 _View = TypeVar("_View", bound=View)
+_Model = TypeVar("_Model", bound=BaseModel)
+_STREAMS: dict[str, tuple[Any, Callable[..., ChoicesView], type[BaseModel]]] = {
+    "chat_stream": (ChatRequest, ChatView, ChatCompletionChunk),
+    "completions_stream": (CompletionRequest, CompletionView, Completion),
+    "generate_stream": (GenerateRequest, GenerateView, GenerateResponse),
+}
 # Each token makes a few tuples that live until it is sent. At Python's 700, the collector walks them often.
 _YOUNG_OBJECTS = 50_000
 
@@ -62,6 +72,9 @@ class Ingress:
         name = serve.get_replica_context().replica_tag
         self._exporter = Exporter(name, self._service, fleet, incidents, ledger)
         self._background, self._draining = Background(), list[asyncio.Task[None]]()
+        installer = GuardInstaller(serve.get_replica_context().app_name)
+        await installer.start()
+        self._background.start(installer.follow())
         when_draining(lambda: self._drain(settings.shutdown_timeout))
         self._responses = ResponsesService(
             self._service, lambda name, *given: getattr(store, name).remote(*given)
@@ -93,95 +106,133 @@ class Ingress:
         return build_routes(self._service, self._responses, self._exporter.scrape)
 
     async def chat(self, request: ChatRequest | Mapping[str, Any]) -> ChatCompletion:
-        return ChatCompletion.model_validate(await self._whole(ChatRequest, ChatView, request))
+        return _as_model(ChatCompletion, await self._whole(ChatRequest, ChatView, request))
 
     async def chat_stream(
         self, request: ChatRequest | Mapping[str, Any]
     ) -> AsyncIterator[ChatCompletionChunk]:
-        async with aclosing(self._stream(ChatRequest, ChatView, request)) as chunks:
-            async for chunk in chunks:
-                yield ChatCompletionChunk.model_validate(chunk)
+        async with aclosing(self.with_event_ids("chat_stream", None, request)) as events:
+            async for _, chunk in events:
+                yield chunk
 
     async def completions(self, request: CompletionRequest | Mapping[str, Any]) -> Completion:
-        return Completion.model_validate(await self._whole(CompletionRequest, CompletionView, request))
+        return _as_model(Completion, await self._whole(CompletionRequest, CompletionView, request))
 
     async def completions_stream(
         self, request: CompletionRequest | Mapping[str, Any]
     ) -> AsyncIterator[Completion]:
-        async with aclosing(self._stream(CompletionRequest, CompletionView, request)) as chunks:
-            async for chunk in chunks:
-                yield Completion.model_validate(chunk)
+        async with aclosing(self.with_event_ids("completions_stream", None, request)) as events:
+            async for _, chunk in events:
+                yield chunk
 
     async def generate(self, request: GenerateRequest | Mapping[str, Any]) -> GenerateResponse:
-        return GenerateResponse.model_validate(await self._whole(GenerateRequest, GenerateView, request))
+        return _as_model(GenerateResponse, await self._whole(GenerateRequest, GenerateView, request))
 
     async def generate_stream(
         self, request: GenerateRequest | Mapping[str, Any]
     ) -> AsyncIterator[GenerateResponse]:
-        async with aclosing(self._stream(GenerateRequest, GenerateView, request)) as chunks:
-            async for chunk in chunks:
-                yield GenerateResponse.model_validate(chunk)
+        async with aclosing(self.with_event_ids("generate_stream", None, request)) as events:
+            async for _, chunk in events:
+                yield chunk
 
     async def render_chat(self, request: ChatRequest | Mapping[str, Any]) -> GenerateRequest:
         with self._service.gate.entered():
-            body, _ = await self._service.accept(ChatRequest, render_chat, request)
+            body, _ = await self._service.accept(ChatRequest, render_chat, request, RequestContext())
         return GenerateRequest.model_validate(body)
 
     async def render_completions(
         self, request: CompletionRequest | Mapping[str, Any]
     ) -> list[GenerateRequest]:
         with self._service.gate.entered():
-            bodies, _ = await self._service.accept(CompletionRequest, render_completions, request)
+            bodies, _ = await self._service.accept(
+                CompletionRequest, render_completions, request, RequestContext()
+            )
         return list(map(GenerateRequest.model_validate, bodies))
 
     async def responses(self, request: ResponsesRequest | Mapping[str, Any]) -> Response:
         with self._service.gate.entered():
-            view, _ = await self._responses.accept(request)
-            return Response.model_validate(await self._responses.whole(_unstreamed(view)))
+            view, _ = await self._responses.accept(request, RequestContext())
+            return _as_model(Response, await self._responses.whole(_unstreamed(view)))
 
     async def responses_stream(
         self, request: ResponsesRequest | Mapping[str, Any]
     ) -> AsyncIterator[ResponseEvent]:
-        with self._service.gate.entered():
-            view, _ = await self._responses.accept(_streamed(request))
-            async with aclosing(_one_by_one(self._responses.stream(view))) as events:
-                async for event in events:
-                    yield ResponseEvent.model_validate(event)
+        async with aclosing(self.with_event_ids("responses_stream", None, request)) as events:
+            async for _, event in events:
+                yield event
 
     async def retrieve_response(self, response_id: str) -> Response:
-        return Response.model_validate(await self._responses.retrieve(str(response_id)))
+        return _as_model(Response, await self._responses.retrieve("", str(response_id)))
 
     async def resume_response(
         self, response_id: str, starting_after: int = -1
     ) -> AsyncIterator[ResponseEvent]:
-        if not isinstance(starting_after, int) or starting_after < -1:
-            raise bad_field("starting_after", "must be a whole number from -1")
-        with self._service.gate.entered():
-            async with aclosing(
-                _one_by_one(self._responses.resume(str(response_id), starting_after))
-            ) as events:
-                async for event in events:
-                    yield ResponseEvent.model_validate(event)
+        async with aclosing(
+            self.with_event_ids("resume_response", None, response_id, starting_after)
+        ) as events:
+            async for _, event in events:
+                yield event
 
     async def cancel_response(self, response_id: str) -> Response:
-        return Response.model_validate(await self._responses.cancel(str(response_id)))
+        return _as_model(Response, await self._responses.cancel("", str(response_id)))
 
     async def delete_response(self, response_id: str) -> None:
-        await self._responses.delete(str(response_id))
+        await self._responses.delete("", str(response_id))
+
+    async def with_event_ids(
+        self, method: str, last_event_id: str | None, *arguments: Any, **named: Any
+    ) -> AsyncGenerator[tuple[str | None, Any], None]:
+        """What a streaming method gives after an event, each with its id. `Handle` calls this."""
+        with self._service.gate.entered():
+            if method == "resume_response":
+                kind, batches = ResponseEvent, self._stored_events(last_event_id, *arguments, **named)
+            else:
+                kind, batches = await self._open_stream(method, last_event_id, *arguments, **named)
+            async with aclosing(batches):
+                async for batch in batches:
+                    for event_id, data in batch:
+                        yield event_id, _as_model(kind, data)
+
+    def _stored_events(
+        self, last_event_id: str | None, response_id: str, starting_after: int = -1
+    ) -> AsyncGenerator[list[Event], None]:
+        if not isinstance(starting_after, int) or starting_after < -1:
+            raise bad_field("starting_after", "must be a whole number from -1")
+        return self._responses.resume("", str(response_id), int(last_event_id or starting_after))
+
+    async def _open_stream(
+        self, method: str, last_event_id: str | None, request: Any
+    ) -> tuple[Any, AsyncGenerator[list[Event], None]]:
+        context = context_for("", last_event_id)
+        if method == "responses_stream":
+            response, _ = await self._responses.accept(_streamed(request), context)
+            return ResponseEvent, self._responses.stream(response)
+        kind, endpoint, chunk_kind = _STREAMS[method]
+        view, _ = await self._service.accept(kind, endpoint, _streamed(request), context)
+        return chunk_kind, view.stream(self._service.events(view))
 
     async def _whole(self, kind: Any, endpoint: Callable[..., ChoicesView], request: Any) -> Json:
         with self._service.gate.entered():
-            view, _ = await self._service.accept(kind, endpoint, request)
+            view, _ = await self._service.accept(kind, endpoint, request, RequestContext())
             return await view.whole(self._service.events(_unstreamed(view)))
 
-    async def _stream(
-        self, kind: Any, endpoint: Callable[..., ChoicesView], request: Any
-    ) -> AsyncGenerator[Json, None]:
-        with self._service.gate.entered():
-            view, _ = await self._service.accept(kind, endpoint, _streamed(request))
-            async with aclosing(_one_by_one(view.stream(self._service.events(view)))) as chunks:
-                async for chunk in chunks:
-                    yield chunk
+
+class _Unparsed:
+    """JSON that unpickles as a pydantic model.
+
+    So the caller builds the model, which is ten times as large.
+    """
+
+    def __init__(self, kind: type[BaseModel], text: bytes) -> None:
+        self._kind = kind
+        self._text = text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._kind.model_validate_json, (self._text,)
+
+
+def _as_model(kind: type[_Model], body: Json) -> _Model:
+    return cast(_Model, _Unparsed(kind, dumps(body)))
 
 
 def _count_cores() -> int:
@@ -200,10 +251,3 @@ def _streamed(request: Any) -> Any:
     if isinstance(request, BaseModel):
         return request.model_copy(update={"stream": True})
     return {**request, "stream": True} if isinstance(request, Mapping) else request
-
-
-async def _one_by_one(batches: AsyncGenerator[list[Json], None]) -> AsyncGenerator[Json, None]:
-    async with aclosing(batches):
-        async for batch in batches:
-            for each in batch:
-                yield each

@@ -24,11 +24,15 @@ _SHORTFALL = 3
 
 
 class Journey:
-    """`run` goes on whether or not anyone takes the chunks, which max_tokens bounds."""
+    """`run` goes on whether or not anyone takes the chunks, which max_tokens bounds.
+
+    Given a `fingerprint`, it uses only engines that have it.
+    """
 
     def __init__(
         self,
         request: EngineRequest,
+        fingerprint: str | None,
         fleet: Fleet,
         receiver: Receiver,
         incidents: Incidents,
@@ -40,6 +44,7 @@ class Journey:
         self._incidents, self._log_id = incidents, request_id()
         self.engine: str | None = None  # That of the latest attempt.
         self._failover = Failover(request, settings.max_failovers)
+        self._failover.fingerprint = fingerprint
         self._chunks: list[Chunk] = []
         self._error: Exception | None = None
         self._news = asyncio.Event()

@@ -1,18 +1,47 @@
-"""What a replica needs and Serve has no public way to do. Call each from the replica's constructor."""
+"""What we need of Serve and it has no public way to do.
+
+Each fails if the private name that it uses has moved.
+"""
 
 import asyncio
 import logging
+import socket
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import Any
 
 import ray
 from ray.serve._private import replica
+from ray.serve.context import _get_global_client
+
+from seriatim.workers.errors import StartupError
+
+
+def moved(consequence: str) -> StartupError:
+    return StartupError(
+        f"Ray {version('ray')} differs from the releases that Seriatim knows, so {consequence}. "
+        "Install the Ray that Seriatim requires"
+    )
+
+
+def _private(owner: Any, name: str, consequence: str) -> Any:
+    if not hasattr(owner, name):
+        raise moved(consequence)
+    return getattr(owner, name)
+
+
+def serve_controller() -> Any:
+    return _private(_get_global_client(), "_controller", "its proxies cannot be found")
 
 
 def keep_replica_on_loopback() -> None:
-    """Serve is about to open a gRPC port on every interface. On a loopback Ray, the address is swapped."""
-    host, add_port = ray.util.get_node_ip_address(), getattr(replica, "add_port_to_grpc_server", None)
-    if add_port is not None and host.startswith("127."):
+    """Serve is about to open a gRPC port on every interface. On a loopback Ray, the address is swapped.
+
+    Call it from the replica's constructor.
+    """
+    host = ray.util.get_node_ip_address()
+    if host.startswith("127."):
+        add_port = _private(replica, "add_port_to_grpc_server", "a replica cannot be kept on loopback")
         vars(replica)["add_port_to_grpc_server"] = lambda server, address: add_port(
             server, address.replace("[::]", host)
         )
@@ -25,13 +54,30 @@ def without_access_log() -> None:
 
 def when_draining(callback: Callable[[], object]) -> None:
     """Serve tells a replica that it is stopping only once its requests have ended, or never."""
-    kind: Any = getattr(replica, "Replica", None)
-    loop, drain = asyncio.get_running_loop(), getattr(kind, "perform_graceful_shutdown", None)
-    if drain is None:
-        return
+    consequence = "a stopping replica cannot end its requests with an error"
+    kind = _private(replica, "Replica", consequence)
+    drain = _private(kind, "perform_graceful_shutdown", consequence)
+    loop = asyncio.get_running_loop()
 
     async def announced(self: Any) -> None:
         loop.call_soon_threadsafe(callback)
         await drain(self)
 
     kind.perform_graceful_shutdown = announced
+
+
+def reuse_proxy_address() -> None:
+    """Let a proxy that is about to start bind a port whose last connections are in TIME-WAIT.
+
+    Serve knows only SO_REUSEPORT, which would also let two servers share the port. Where that is turned
+    off, SO_REUSEADDR takes its place.
+    """
+    from ray.serve._private import http_util, proxy
+
+    consequence = "its proxy cannot take a port that was just in use"
+    _private(http_util, "set_socket_reuse_port", consequence)
+    if not _private(proxy, "SOCKET_REUSE_PORT_ENABLED", consequence):
+        vars(proxy)["SOCKET_REUSE_PORT_ENABLED"] = True
+        vars(http_util)["set_socket_reuse_port"] = lambda listener: listener.setsockopt(
+            socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
+        )

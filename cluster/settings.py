@@ -241,6 +241,11 @@ class Settings(BaseModel):
         None, description="The most engines on one node. By default they are spread, but not strictly."
     )
     api_server_count: Count = Field(1, description="How many ingress replicas.")
+    ingress_on_head: bool = Field(
+        True,
+        description="Let the ingress and the response store run on Ray's head. Without it, each reserves a "
+        "little CPU, and so keeps off a head that has none.",
+    )
     routing_policy: Literal["prefix", "round_robin"] = Field(
         "prefix",
         description="Which engine gets a request: by `prefix`, one that holds its prompt unless that one is "
@@ -253,7 +258,16 @@ class Settings(BaseModel):
         2048, description="The most requests that an ingress replica works on. Others get a 429."
     )
     max_queued_seqs: Count = Field(
-        4096, description="A request gets a 429 if this many sequences wait ahead of it at every engine."
+        4096,
+        description="A request gets a 429 if so many of its key's sequences are ahead at every engine.",
+    )
+    max_reply_bytes: Count = Field(
+        1 << 30,
+        description="The largest reply, as reckoned from its request. An ingress replica makes twice as much "
+        "at once, and further large replies wait.",
+    )
+    enable_event_ids: bool = Field(
+        True, description="Give each event of a stream an `id`, from which a client can resume."
     )
     request_timeout_s: float | None = Field(
         None, gt=0, description="The most seconds that any request may take. By default, no limit."

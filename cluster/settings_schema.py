@@ -10,7 +10,7 @@ from seriatim.cluster.settings import Settings
 # The chart has values of its own for these.
 CHARTS_OWN = frozenset(
     {"model", "device", "tensor_parallel_size", "data_parallel_size", "autoscaling_config", "api_key"}
-    | {"max_replicas_per_node", "shutdown_timeout", "gpus_per_worker"}
+    | {"max_replicas_per_node", "shutdown_timeout", "gpus_per_worker", "ingress_on_head"}
 )
 _DECIMAL = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 

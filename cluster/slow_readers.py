@@ -3,12 +3,13 @@
 from starlette.middleware import Middleware
 
 from seriatim.cluster.proxy import tls, upgrades
-from seriatim.cluster.proxy.headers import TextHeaders
-from seriatim.cluster.proxy.slow_readers import SlowReaders
+from seriatim.cluster.proxy.guard import Guard
+from seriatim.cluster.serve_internals import reuse_proxy_address
 
 
 def middleware() -> list[Middleware]:
     """Serve calls it just before it starts its HTTP server."""
+    reuse_proxy_address()
     upgrades.install()
     tls.install()
-    return [Middleware(SlowReaders), Middleware(TextHeaders)]
+    return [Middleware(Guard, everywhere=True)]

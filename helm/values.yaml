@@ -33,10 +33,13 @@ image:
   # That of the image's Ray, which KubeRay has to be told.
   rayVersion: 2.61.0
 
-# Secrets that exist already. With no secretName, there is no key, or no token.
 apiKey:
+  # A Secret that exists already.
   secretName: ""
   key: api-key
+  # With no secretName, the chart makes a Secret with a random key. Without this too, no key is needed.
+  generate: true
+# A Secret that exists already. With no secretName, there is no token.
 hubToken:
   secretName: ""
   key: token
@@ -63,6 +66,16 @@ head:
   tolerations: []
   affinity: {}
 
+# With a Redis, Ray keeps its state there, and open streams go on while the head is replaced.
+# The proxies, the ingress and the response store then run on the workers.
+faultTolerance:
+  # HOST:PORT of a Redis that exists already.
+  redisAddress: ""
+  redisUsername: ""
+  redisPassword:
+    secretName: ""
+    key: password
+
 workers:
   # It must divide tensorParallelSize. With 0, one pod holds a whole engine.
   ranksPerPod: 0
@@ -71,7 +84,7 @@ workers:
   gpuResourceName: nvidia.com/gpu
   # Merged over what the four values above work out to.
   resources: {}
-  # For NCCL and Ray's object store. What is used of it counts as the pod's memory.
+  # For NCCL and Ray's object store, and raised if the image cache needs more. What is used counts as the pod's memory.
   sharedMemory: 8Gi
   runtimeClassName: ""
   nodeSelector: {}
@@ -130,8 +143,9 @@ ingress:
 exposeWithoutApiKey: false
 
 networkPolicy:
-  enabled: false
-  # Who may reach the API, as a NetworkPolicy's peers: add your ingress controller.
+  enabled: true
+  # Who may reach the API, as a NetworkPolicy's peers. By default, the pods of this namespace.
+  # With an Ingress, a LoadBalancer or a NodePort and no peer added here, the API's port is open to all.
   clients:
     - podSelector: {}
   # Who may reach /metrics, which shares the API's port, and Ray's own metrics.

@@ -1,5 +1,7 @@
 """A long run on two Ray nodes, with random kills, freezes and disconnects under mixed load.
 
+One client is greedy, and another notes how long a small request waits for its first token beside it.
+
 python -m tests.soak [--minutes 20] [--seed 0]
 
 It fails if a stream that was read to its end is not its undisturbed run, or if memory grows.
@@ -17,12 +19,14 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import psutil
 from ray import serve
 
 from seriatim.cluster import local_ray
 from seriatim.cluster.ports import free_port
 from tests.support import checkpoints
+from tests.support.client import COMPLETIONS
 from tests.support.load import LIMITS, Load, undisturbed
 from tests.support.on_ray import App, descendants, is_gone, num_ready, second_node, wait_until
 
@@ -51,11 +55,45 @@ class Leavers(Load):
             return "left"
 
 
+class Greedy(Load):
+    """It asks for a thousand urgent choices, again and again, and hangs up after a while."""
+
+    async def _stream(self, session, name):
+        body = {"prompt": [5], "n": 1024, "max_tokens": 600, "ignore_eos": True, "priority": -1}
+        with contextlib.suppress(TimeoutError, httpx.TransportError):
+            await asyncio.wait_for(session.post(COMPLETIONS, json=body), 5)
+        await asyncio.sleep(5)
+        return "left"
+
+
+class Probe(Load):
+    """`waits` has when each small request was sent, and how long it took."""
+
+    def __init__(self, client):
+        super().__init__(client, {}, ["probe"])
+        self.waits = []
+
+    async def _stream(self, session, name):
+        sent = time.monotonic()
+        response = await session.post(COMPLETIONS, json={"prompt": [6], "max_tokens": 1})
+        self.waits.append((sent, time.monotonic() - sent))
+        await asyncio.sleep(0.2)
+        return "whole" if response.status_code == 200 else f"probe: {response.text}"
+
+    def worst(self, outages=()):
+        """Of those that met none of these spans of time."""
+        return max(
+            wait
+            for sent, wait in self.waits
+            if not any(sent < end and start < sent + wait for start, end in outages)
+        )
+
+
 def harm_and_watch(app, node, minutes, draw):
     """The head's engine is spared after the first tenth, so that it is warm when its memory is followed."""
     started, harms, memory = time.monotonic(), Counter(), defaultdict(lambda: defaultdict(list))
+    outages = []
     while (quarter := int((time.monotonic() - started) / (15 * minutes))) < 4:
-        wait_until(lambda: num_ready(app) == 2, "both engines are ready", 180)
         time.sleep(draw.uniform(2, 10))
         on_node = set(descendants("", node.pid))
         for title in WATCHED:
@@ -67,11 +105,14 @@ def harm_and_watch(app, node, minutes, draw):
         resident = [memory[each][quarter][-1] for each in WATCHED]
         print(f"{time.monotonic() - started:5.0f} s, {resident} MiB: {how} {title}", flush=True)
         harms[f"{how} {title.rpartition(':')[2]}"] += 1
+        harmed = time.monotonic()
         with contextlib.suppress(psutil.NoSuchProcess):
             getattr(victim, how)()
         wait_until(lambda: is_gone(victim), "it has been ended", 180)  # noqa: B023
         time.sleep(2)
-    return harms, memory
+        wait_until(lambda: num_ready(app) == 2, "both engines are ready", 180)
+        outages.append((harmed, time.monotonic()))
+    return harms, memory, outages
 
 
 def main():
@@ -89,13 +130,24 @@ def main():
         quiet = {"log_level": "ERROR", "enable_access_log": False}
         serve.start(proxy_location="HeadOnly", http_options={"port": port}, logging_config=quiet)
         with App(SimpleNamespace(url=f"http://127.0.0.1:{port}"), "soak", model, **SETTINGS, **LIMITS) as app:
-            with Load(app, expected) as readers, Leavers(app, expected) as leavers:
-                harms, memory = harm_and_watch(app, node, arguments.minutes, random.Random(arguments.seed))
+            wait_until(lambda: num_ready(app) == 2, "both engines are ready", 180)
+            with (
+                Load(app, expected) as readers,
+                Leavers(app, expected) as leavers,
+                Greedy(app, {}, ["greedy"], warm=False),
+                Probe(app) as probe,
+            ):
+                harms, memory, outages = harm_and_watch(
+                    app, node, arguments.minutes, random.Random(arguments.seed)
+                )
             wait_until(
                 lambda: not any(each.num_used_blocks for each in app.statuses().values()), "all is freed"
             )
 
-    outcomes = readers.outcomes + leavers.outcomes
+    outcomes = readers.outcomes + leavers.outcomes + probe.outcomes
+    print(
+        f"Worst wait of a small request: {probe.worst(outages):.2f} s, or {probe.worst():.2f} s with failures"
+    )
     print(f"Harms: {dict(harms)}\nStreams: {dict(outcomes)}\nMiB resident, in quarters 2, 3 and 4:")
     is_flat = True
     for title, quarters in memory.items():

@@ -1,7 +1,8 @@
 """/v1/chat/completions."""
 
 from seriatim.cluster.api.chat_types import ChatRequest
-from seriatim.cluster.api.choices_view import ChoicesView
+from seriatim.cluster.api.choices_view import Arrays, ChoicesView, Written
+from seriatim.cluster.api.context import RequestContext
 from seriatim.cluster.api.conversation import chat_dialogue
 from seriatim.cluster.api.dialogue_view import DialogueView
 from seriatim.cluster.api.sampling import Budget, check_choice_count, check_top_count
@@ -15,7 +16,7 @@ from seriatim.cluster.text.pipeline import Delta, Token
 class ChatView(DialogueView, ChoicesView):
     id_prefix = "chatcmpl-"
 
-    def __init__(self, model: ServedModel, request: ChatRequest) -> None:
+    def __init__(self, model: ServedModel, request: ChatRequest, context: RequestContext) -> None:
         if request.top_logprobs and not request.logprobs:
             raise bad_field("top_logprobs", "needs logprobs to be true")
         check_choice_count(request, 1)
@@ -23,7 +24,7 @@ class ChatView(DialogueView, ChoicesView):
         check_top_count(model, "prompt_logprobs", request.prompt_logprobs)
         budget = Budget.of(model, request, request.max_tokens)
         logprobs = request.top_logprobs if request.logprobs else None
-        super().__init__(model, request, chat_dialogue(request), budget, logprobs)
+        super().__init__(model, request, context, chat_dialogue(request), budget, logprobs)
         # Harmony's framing is hidden too, since a header that goes wrong can prove to have been reasoning.
         hidden = ("reasoning", "framing") if model.dialect.is_harmony else ("reasoning",)
         self._hidden = () if request.include_reasoning else hidden
@@ -40,23 +41,29 @@ class ChatView(DialogueView, ChoicesView):
     def _listed(self, delta: Delta) -> tuple[Token, ...]:
         return tuple(token for token in delta.tokens if token.section not in self._hidden)
 
-    def _body(self, deltas: list[Delta], streamed: bool) -> Json:
+    def _token_arrays(self, delta: Delta) -> Arrays:
+        if self._hidden:
+            delta = delta._replace(tokens=self._listed(delta))
+        logprobs = {"content": self._formats.chat(delta.tokens)} if self._request.logprobs else {}
+        return super()._token_arrays(delta) | logprobs
+
+    def _body(self, choices: list[Written], streamed: bool) -> Json:
         return {
             "object": "chat.completion.chunk" if streamed else "chat.completion",
             "template_date": self._date,
-            "choices": [self._chat_choice(delta, streamed) for delta in deltas],
-            **self._only_prompt_fields(deltas),
+            "choices": [self._chat_choice(written, streamed) for written in choices],
+            **self._prompt_fields(choices),
         }
 
-    def _chat_choice(self, delta: Delta, streamed: bool) -> Json:
-        delta = delta._replace(tokens=self._listed(delta))
-        if self._names_a_function and delta.finish_reason == "tool_calls":  # As OpenAI and vLLM have it.
-            delta = delta._replace(finish_reason="stop")
-        has_logprobs = self._request.logprobs and (delta.tokens or not streamed)
+    def _chat_choice(self, written: Written, streamed: bool) -> Json:
+        choice = self._choice(written)
+        if self._names_a_function and choice["finish_reason"] == "tool_calls":  # As OpenAI and vLLM have it.
+            choice["finish_reason"] = "stop"
+        has_logprobs = self._request.logprobs and (written.arrays["content"] or not streamed)
         return {
-            **self._choice(delta),
-            "delta" if streamed else "message": self._message(delta, streamed),
-            "logprobs": self._formats.chat(delta.tokens) if has_logprobs else None,
+            **choice,
+            "delta" if streamed else "message": self._message(written.delta, streamed),
+            "logprobs": {"content": written.arrays["content"]} if has_logprobs else None,
         }
 
     def _message(self, delta: Delta, streamed: bool) -> Json:

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple, cast
 
-from seriatim.cluster.api.choices_view import ChoicesView
+from seriatim.cluster.api.choices_view import Arrays, ChoicesView, Written, picked
 from seriatim.cluster.api.completion_types import CompletionRequest
 from seriatim.cluster.api.constraints import read_constraint
+from seriatim.cluster.api.context import RequestContext
 from seriatim.cluster.api.reply_form import ReplyForm
+from seriatim.cluster.api.reply_memory import TOKEN_BYTES
 from seriatim.cluster.api.sampling import (
     Budget,
     check_choice_count,
@@ -14,10 +16,12 @@ from seriatim.cluster.api.sampling import (
     make_choices,
 )
 from seriatim.cluster.api.served_model import ServedModel
-from seriatim.cluster.api.view import Json
+from seriatim.cluster.api.view import Json, logprob_bytes
 from seriatim.cluster.media.prompt import Tokens
 from seriatim.cluster.text.pipeline import Delta
 from seriatim.workers.plan import TokenRecord
+
+_LOGPROB_FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 class _Echo(NamedTuple):
@@ -27,8 +31,9 @@ class _Echo(NamedTuple):
 
 class CompletionView(ChoicesView):
     id_prefix = "cmpl-"
+    repeats_prompt = True
 
-    def __init__(self, model: ServedModel, request: CompletionRequest) -> None:
+    def __init__(self, model: ServedModel, request: CompletionRequest, context: RequestContext) -> None:
         given = request.prompt
         is_list = isinstance(given, list) and bool(given) and not isinstance(given[0], int)
         sources = cast(list[str | list[int]], given if is_list else [given])
@@ -56,8 +61,9 @@ class CompletionView(ChoicesView):
 
         counts = (request.prompt_logprobs, request.logprobs if request.echo else None)
         scored = max((count for count in counts if count is not None), default=None)
-        choices = make_choices(model, request, budget, prompts, request.logprobs, scored)
-        super().__init__(model, request, choices, ReplyForm(constraint=read_constraint(model, request)))
+        choices = make_choices(model, request, context, budget, prompts, request.logprobs, scored)
+        form = ReplyForm(constraint=read_constraint(model, request))
+        super().__init__(model, request, context, budget, choices, form)
         self._request = request
 
     def _shows(self, delta: Delta) -> bool:
@@ -69,25 +75,39 @@ class CompletionView(ChoicesView):
             or request.prompt_logprobs is not None
         )
 
-    def _body(self, deltas: list[Delta], streamed: bool) -> Json:
-        return {"object": "text_completion", "choices": [self._completion_choice(delta) for delta in deltas]}
+    def _echo_of(self, delta: Delta) -> _Echo:
+        return self._echoes[delta.choice // self._request.n]
 
-    def _completion_choice(self, delta: Delta) -> Json:
-        echo = self._echoes[delta.choice // self._request.n]
-        text, records = delta.text, [token.record for token in delta.tokens]
-        offsets = [len(echo.text) + token.offset for token in delta.tokens]
-        if self._request.echo and delta.prompt is not None:
-            first = TokenRecord(self._choices[delta.choice].prompt[0])
-            text, records, offsets = (
-                echo.text + text,
-                [first, *delta.prompt, *records],
-                echo.offsets + offsets,
-            )
-        count = self._request.logprobs
+    def _token_arrays(self, delta: Delta) -> Arrays:
+        arrays = super()._token_arrays(delta)
+        if self._request.logprobs is None:
+            return arrays
+        records = [token.record for token in delta.tokens]
+        offsets = [len(self._echo_of(delta).text) + token.offset for token in delta.tokens]
+        return arrays | self._formats.completion(records, offsets, self._request.logprobs)
+
+    def _prompt_arrays(self, opening: Delta) -> Arrays:
+        arrays = super()._prompt_arrays(opening)
+        if self._request.logprobs is None or not self._request.echo:
+            return arrays
+        records = [TokenRecord(self._choices[opening.choice].prompt[0]), *(opening.prompt or ())]
+        return arrays | self._formats.completion(
+            records, self._echo_of(opening).offsets, self._request.logprobs
+        )
+
+    def _bytes_per_prompt_token(self) -> int:
+        echoed = TOKEN_BYTES + logprob_bytes(self._request.logprobs) if self._request.echo else 0
+        return super()._bytes_per_prompt_token() + echoed
+
+    def _body(self, choices: list[Written], streamed: bool) -> Json:
+        return {"object": "text_completion", "choices": list(map(self._completion_choice, choices))}
+
+    def _completion_choice(self, written: Written) -> Json:
+        delta = written.delta
         return {
-            **self._choice(delta),
+            **self._choice(written),
             "seed": self._choices[delta.choice].params.seed,
-            "text": text,
-            "logprobs": None if count is None else self._formats.completion(records, offsets, count),
-            **self._prompt_fields(delta),
+            "text": delta.text if delta.prompt is None else self._echo_of(delta).text + delta.text,
+            "logprobs": picked(written.arrays, *_LOGPROB_FIELDS) or None,
+            **self._prompt_fields([written]),
         }

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import orjson
 
 from seriatim.cluster.api.chat_types import Conversation, Message, PromptOptions, TextPart, image_path
+from seriatim.cluster.api.context import RequestContext
 from seriatim.cluster.api.parsing import check_json
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.tools import ToolPlan, plan_tools
@@ -95,19 +96,21 @@ def _tool_name(message: Message, names: dict[str | None, str]) -> str | None:
     return names.get(message.tool_call_id, message.name)
 
 
-def render(model: ServedModel, dialogue: Dialogue, cache_salt: str | None = None) -> Prompt:
+def render(
+    model: ServedModel, dialogue: Dialogue, context: RequestContext, cache_salt: str | None = None
+) -> Prompt:
     dialogue = _with_default_variables(model, dialogue)
     options, tokenizer = dialogue.options, model.tokenizer
     if options.continue_final_message and options.add_generation_prompt:
         raise bad_field("continue_final_message", "cannot be true together with add_generation_prompt")
     if reserved := sorted(RESERVED_NAMES & options.chat_template_kwargs.keys()):
         raise bad_field("chat_template_kwargs", f"may not set {', '.join(reserved)}")
-    images = _read_images(model, dialogue, cache_salt)
+    images = _read_images(model, dialogue, context.image_salt(cache_salt))
     given = (dialogue.turns, dialogue.tools.shown, options.chat_template_kwargs)
     hidden = (
         given if model.settings.allow_control_tokens_in_messages else tokenizer.control_tokens.hide(given)
     )
-    date = options.template_date or model.settings.template_date or datetime.datetime.now(datetime.UTC).date()
+    date = options.template_date or model.settings.template_date or context.origin.date
     is_harmony = model.dialect.is_harmony and not model.settings.chat_template
     rendered = (_in_harmony if is_harmony else _by_template)(model, dialogue, date, *hidden)
     ids = tokenizer.encode_rendered(model.bounded(dialogue.param, rendered), options.add_special_tokens)

@@ -5,6 +5,7 @@ from array import array
 from functools import cached_property
 
 from seriatim.cluster.api.constraints import has_fixed_whitespace, read_constraint
+from seriatim.cluster.api.context import RequestContext
 from seriatim.cluster.api.conversation import Dialogue, render
 from seriatim.cluster.api.fields import GenerationRequest
 from seriatim.cluster.api.reply_form import reply_form
@@ -20,22 +21,24 @@ class DialogueView(View):
         self,
         model: ServedModel,
         request: GenerationRequest,
+        context: RequestContext,
         dialogue: Dialogue,
         budget: Budget,
         logprobs: int | None,
     ) -> None:
-        answer, prompt = read_constraint(model, request), render(model, dialogue, request.cache_salt)
+        answer = read_constraint(model, request)
+        prompt = render(model, dialogue, context, request.cache_salt)
         tokens = fit_prompt(model, request, budget, prompt.tokens, dialogue.param)
-        choices = make_choices(model, request, budget, [tokens], logprobs, request.prompt_logprobs)
+        choices = make_choices(model, request, context, budget, [tokens], logprobs, request.prompt_logprobs)
         form = reply_form(model, dialogue.tools, prompt.opening, answer, has_fixed_whitespace(model, request))
-        super().__init__(model, request, choices, form, [file for _, file in tokens.images])
+        super().__init__(model, request, context, budget, choices, form, [file for _, file in tokens.images])
         self._date = prompt.date.isoformat()
 
     @cached_property
-    def _origin(self) -> bytes:
+    def _call_root(self) -> bytes:
         first = self._choices[0]
         return hashlib.sha256(array("q", (first.params.seed, *first.prompt)).tobytes()).digest()
 
     def _call_id(self, choice: int, call: int) -> str:
         """A replay gives the same ids, and each turn of a conversation gives others."""
-        return "call_" + hashlib.sha256(self._origin + b"%d %d" % (choice, call)).hexdigest()[:24]
+        return "call_" + hashlib.sha256(self._call_root + b"%d %d" % (choice, call)).hexdigest()[:24]

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from seriatim.cluster.api.http import check_size, json_reply
-from seriatim.cluster.api.keys import ApiKeys
 from seriatim.cluster.api.service import Service, as_request_error
 from seriatim.cluster.api.uploads import Uploads
 from seriatim.cluster.errors import CLIENT_LEFT
@@ -23,13 +22,15 @@ def _plain(scope: Scope) -> Scope:
     path = scope["path"]
     if not path.partition("/v1/models/")[2]:
         path = re.sub("/+", "/", path).removesuffix("/") or "/"
-    return {**scope, "path": path, "method": "GET" if scope["method"] == "HEAD" else scope["method"]}
+    method = "GET" if scope["method"] == "HEAD" else scope["method"]
+    return {**scope, "path": path, "method": method, "tenant": ""}
 
 
 class Door:
-    def __init__(self, app: ASGIApp, keys: ApiKeys, service: Service) -> None:
-        self._app, self._keys, self._service = app, keys, service
-        self._uploads = Uploads()
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+        self._uploads = Uploads(len(service.keys))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -61,13 +62,13 @@ class Door:
             await json_reply(failure.body(), failure.headers, failure.status)(scope, receive, counted)
 
     def _let_in(self, scope: Scope, headers: dict[bytes, bytes], stack: ExitStack) -> None:
-        self._keys.check(headers.get(b"authorization", b""))
+        scope["tenant"] = self._service.keys.tenant_of(headers.get(b"authorization", b""))
         if (length := headers.get(b"content-length", b"")).isdigit():
             check_size(int(length[:30]))
         # A full server must still let a background response be cancelled, deleted or polled.
         adds_work = scope["method"] == "POST" and not scope["path"].endswith("/cancel")
         if adds_work or b"stream" in scope["query_string"]:
-            stack.enter_context(self._service.gate.entered())
+            stack.enter_context(self._service.gate.entered(scope["tenant"]))
 
     def _count(self, scope: Scope, status: int) -> None:
         self._service.meter.count_responses(status)

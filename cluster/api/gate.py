@@ -4,29 +4,35 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from seriatim.cluster.api.quota import Quota
 from seriatim.cluster.errors import overloaded, shutting_down
 
 
 class Gate:
-    def __init__(self, max_open: int) -> None:
-        self._max_open, self.num_requests, self._num_busy = max_open, 0, 0
+    def __init__(self, max_open: int, num_tenants: int) -> None:
+        self._open = Quota(max_open, num_tenants)
+        self._num_busy = 0
         self.is_shut = False
         self._idle = asyncio.Event()
         self._idle.set()
 
+    @property
+    def num_requests(self) -> int:
+        return self._open.used
+
     @contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self, tenant: str = "") -> Iterator[None]:
         """For a request's whole life, from before its body is read."""
         if self.is_shut:
             raise shutting_down()
-        if self.num_requests >= self._max_open:
-            raise overloaded(f"{self._max_open} requests are open already (see --max-open-requests)")
-        self.num_requests += 1
+        if not self._open.has_room(tenant):
+            raise overloaded(f"{self.num_requests} requests are open already (see --max-open-requests)")
+        self._open.add(tenant)
         try:
             with self.busy():
                 yield
         finally:
-            self.num_requests -= 1
+            self._open.add(tenant, -1)
 
     @contextmanager
     def busy(self) -> Iterator[None]:

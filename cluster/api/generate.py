@@ -4,8 +4,10 @@ import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 
-from seriatim.cluster.api.choices_view import ChoicesView
+from seriatim.cluster.api.choices_view import Arrays, ChoicesView, Written
 from seriatim.cluster.api.constraints import has_fixed_whitespace, read_constraint
+from seriatim.cluster.api.context import RequestContext
+from seriatim.cluster.api.event_ids import Event
 from seriatim.cluster.api.features import read_features
 from seriatim.cluster.api.fields import DeliveryFields, GenerationRequest, SamplingFields
 from seriatim.cluster.api.generate_types import GenerateRequest, ReplyFormat, SamplingParams
@@ -22,6 +24,7 @@ from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.tools import plan_tools
 from seriatim.cluster.api.view import Events, Json
 from seriatim.cluster.errors import RequestError
+from seriatim.cluster.json_text import JsonArray
 from seriatim.cluster.text.pipeline import Delta
 
 _HOMES = dict.fromkeys(SamplingParams.model_fields, "sampling_params") | dict.fromkeys(
@@ -62,18 +65,28 @@ def _form(model: ServedModel, request: GenerateRequest, flat: GenerationRequest)
 class GenerateView(ChoicesView):
     id_prefix = "generate-"
 
-    def __init__(self, model: ServedModel, request: GenerateRequest) -> None:
+    def __init__(self, model: ServedModel, request: GenerateRequest, context: RequestContext) -> None:
         params, flat = request.sampling_params, _flat(request)
         with _nested_errors():
             check_choice_count(flat, 1)
             check_top_count(model, "logprobs", params.logprobs)
             check_top_count(model, "prompt_logprobs", params.prompt_logprobs)
             budget = Budget.of(model, params, params.max_tokens)
-            tokens = read_features(model, request.token_ids, request.features, request.cache_salt)
+            tokens = read_features(
+                model, request.token_ids, request.features, context.image_salt(request.cache_salt)
+            )
             tokens = fit_prompt(model, flat, budget, tokens, "token_ids")
-            choices = make_choices(model, flat, budget, [tokens], params.logprobs, params.prompt_logprobs)
+            choices = make_choices(
+                model, flat, context, budget, [tokens], params.logprobs, params.prompt_logprobs
+            )
             super().__init__(
-                model, flat, choices, _form(model, request, flat), [file for _, file in tokens.images]
+                model,
+                flat,
+                context,
+                budget,
+                choices,
+                _form(model, request, flat),
+                [file for _, file in tokens.images],
             )
         self._request = request
 
@@ -81,7 +94,7 @@ class GenerateView(ChoicesView):
         with _nested_errors():
             return await super().whole(events)
 
-    async def stream(self, events: Events) -> AsyncGenerator[list[Json], None]:
+    async def stream(self, events: Events) -> AsyncGenerator[list[Event], None]:
         with _nested_errors():
             async with aclosing(super().stream(events)) as batches:
                 async for batch in batches:
@@ -96,16 +109,21 @@ class GenerateView(ChoicesView):
         asked = self._fields.return_token_ids or self._fields.prompt_logprobs is not None
         return delta.prompt is None or (asked and delta.choice == 0)
 
-    def _body(self, deltas: list[Delta], streamed: bool) -> Json:
-        unasked = {} if streamed else {"prompt_logprobs": None}
-        return {"choices": list(map(self._generated, deltas)), **unasked, **self._only_prompt_fields(deltas)}
-
-    def _generated(self, delta: Delta) -> Json:
+    def _token_arrays(self, delta: Delta) -> Arrays:
         records = [token.record for token in delta.tokens]
+        logprobs = {} if self._request.sampling_params.logprobs is None else {"content": by_id(records)}
+        return {"token_ids": JsonArray(record.token_id for record in records), **logprobs}
+
+    def _body(self, choices: list[Written], streamed: bool) -> Json:
+        unasked = {} if streamed else {"prompt_logprobs": None}
+        return {"choices": list(map(self._generated, choices)), **unasked, **self._prompt_fields(choices)}
+
+    def _generated(self, written: Written) -> Json:
+        delta, arrays = written
         return {
             "index": delta.choice,
-            "token_ids": [record.token_id for record in records],
-            "logprobs": None if self._request.sampling_params.logprobs is None else by_id(records),
+            "token_ids": arrays["token_ids"],
+            "logprobs": {"content": arrays["content"]} if "content" in arrays else None,
             "finish_reason": "stop" if delta.finish_reason == "tool_calls" else delta.finish_reason,
             "stop_reason": delta.stop_reason,
         }

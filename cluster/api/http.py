@@ -4,27 +4,31 @@ import asyncio
 import email.message
 import re
 import zlib
-from collections.abc import AsyncGenerator, Mapping
+from collections import deque
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from typing import Any
 from urllib.parse import quote
 
-import orjson
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from seriatim.cluster.api.context import RequestContext
+from seriatim.cluster.api.event_ids import HEADER, Event, context_for
 from seriatim.cluster.api.fields import Fields
 from seriatim.cluster.api.parsing import decode_json
 from seriatim.cluster.api.service import as_request_error
 from seriatim.cluster.api.view import Json
 from seriatim.cluster.errors import CLIENT_LEFT, RequestError, bad_field
+from seriatim.cluster.json_text import dumps, pieces_of
 
 IGNORED_FIELDS_HEADER = "X-Seriatim-Ignored-Fields"
 MAX_BODY_BYTES = 32 << 20
 _CODINGS = ("gzip", "x-gzip", "deflate")
+_MESSAGE_BYTES = 1 << 20
 REFERENCE = "#/components/schemas/{model}"
 
 
@@ -37,6 +41,10 @@ def takes(*kinds: type[Fields]) -> Json:
 def check_size(num_bytes: int) -> None:
     if num_bytes > MAX_BODY_BYTES:
         raise RequestError(f"the body is larger than {MAX_BODY_BYTES} bytes", status=413)
+
+
+def context_of(http: Request) -> RequestContext:
+    return context_for(http.scope["tenant"], http.headers.get(HEADER))
 
 
 async def read_json(http: Request) -> Any:
@@ -88,7 +96,7 @@ def naming(unknown: list[str]) -> dict[str, str]:
 
 
 def json_reply(body: Json, headers: Mapping[str, str] | None = None, status: int = 200) -> Response:
-    return Response(orjson.dumps(body), status, headers, "application/json")
+    return Response(dumps(body), status, headers, "application/json")
 
 
 async def error_response(http: Request, error: Exception) -> Response:
@@ -111,36 +119,73 @@ def _no_such_route(http: Request, error: HTTPException) -> RequestError:
     return RequestError(f"there is no route {path}{hint}", status=error.status_code, code="unknown_url")
 
 
+async def _send_body(send: Send, pieces: Iterable[bytes], is_last: bool) -> None:
+    """In messages of a bounded size, since Serve copies each one several times on its way."""
+    body = bytearray()
+    for piece in pieces:
+        body += piece
+        while len(body) > _MESSAGE_BYTES:
+            await send(
+                {"type": "http.response.body", "body": bytes(body[:_MESSAGE_BYTES]), "more_body": True}
+            )
+            del body[:_MESSAGE_BYTES]
+            await asyncio.sleep(0.001)  # Or Serve would take all of them as one.
+    await send({"type": "http.response.body", "body": bytes(body), "more_body": not is_last})
+
+
+class LargeJson(Response):
+    """A JSON reply that is never held as one string, and lets go of each piece once it is sent."""
+
+    media_type = "application/json"
+
+    def __init__(self, body: Json, headers: Mapping[str, str] | None = None) -> None:
+        self._pieces = deque(pieces_of(body))
+        self.status_code = 200
+        self.background = None
+        self.init_headers({**(headers or {}), "Content-Length": str(sum(map(len, self._pieces)))})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await _send_body(send, (self._pieces.popleft() for _ in range(len(self._pieces))), is_last=True)
+
+
 class EventStream(Response):
     """Server-sent events. The status waits for the first chunk, so an early failure is not inside a 200.
 
     Those of Responses are `named` by their type, and have a last event of their own in place of [DONE].
     """
 
+    media_type = "text/event-stream"
+
     def __init__(
-        self, chunks: AsyncGenerator[list[Json], None], headers: Mapping[str, str], named: bool = False
+        self, batches: AsyncGenerator[list[Event], None], headers: Mapping[str, str], named: bool = False
     ) -> None:
+        self._batches = batches
         self._named = named
-        self._chunks, self.status_code, self.background = chunks, 200, None
-        self.media_type = "text/event-stream"
+        self.status_code = 200
+        self.background = None
         self.init_headers({**headers, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(chunks: list[Json]) -> None:
-            body = b"".join(map(self._written, chunks))
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+        has_ids = scope["app"].state.has_event_ids
 
-        async with aclosing(self._chunks):  # Serve cancels us on a disconnect, and this frees the request.
-            first = await anext(self._chunks)
+        async def write(events: list[Event]) -> None:
+            await _send_body(send, self._pieces(events, has_ids), is_last=False)
+
+        async with aclosing(self._batches):  # Serve cancels us on a disconnect, and this frees the request.
+            first = await anext(self._batches)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             await write(first)
             try:
-                async for chunks in self._chunks:
-                    await write(chunks)
+                async for events in self._batches:
+                    await write(events)
             except Exception as error:
-                await write([as_request_error(error).body()])
-        await send({"type": "http.response.body", "body": b"" if self._named else b"data: [DONE]\n\n"})
+                await write([Event(None, as_request_error(error).body())])
+        await _send_body(send, [] if self._named else [b"data: [DONE]\n\n"], is_last=True)
 
-    def _written(self, chunk: Json) -> bytes:
-        name = b"event: %b\n" % chunk.get("type", "error").encode() if self._named else b""
-        return b"%bdata: %b\n\n" % (name, orjson.dumps(chunk))
+    def _pieces(self, events: list[Event], has_ids: bool) -> Iterator[bytes]:
+        for event_id, data in events:
+            name = f"event: {data.get('type', 'error')}\n" if self._named else ""
+            yield (f"{name}id: {event_id}\ndata: " if event_id and has_ids else f"{name}data: ").encode()
+            yield from pieces_of(data)
+            yield b"\n\n"

@@ -28,9 +28,13 @@ class ApiKeys:
                 logger.warning("%s is empty, so no API key is required", name)
         self._digests = [hashlib.sha256(key).digest() for key in keys]
 
-    def check(self, authorization: bytes) -> None:
+    def __len__(self) -> int:
+        return len(set(self._digests))
+
+    def tenant_of(self, authorization: bytes) -> str:
+        """A name for the key that is the same on every replica. It raises unless the key is one of ours."""
         if not self._digests:
-            return
+            return ""
         scheme, _, token = authorization.strip().partition(b" ")
         digest = hashlib.sha256(token.strip()).digest()
         matches = sum(hmac.compare_digest(digest, each) for each in self._digests)
@@ -39,3 +43,4 @@ class ApiKeys:
             raise RequestError(problem, status=401, code="invalid_api_key")
         if not matches:
             raise RequestError("the API key is wrong", status=401, code="invalid_api_key")
+        return hashlib.sha256(b"tenant" + digest).hexdigest()[:16]

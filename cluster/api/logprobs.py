@@ -1,14 +1,15 @@
 """Token records in each of the logprob formats."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from seriatim.cluster.json_text import JsonArray
 from seriatim.cluster.text.pipeline import Token
 from seriatim.cluster.text.vocabulary import Vocabulary
 from seriatim.workers.plan import TokenRecord
 
 
-def by_id(records: Iterable[TokenRecord]) -> dict[str, Any]:
+def by_id(records: Iterable[TokenRecord]) -> JsonArray:
     """As in vLLM, a position's list starts with its own token, and is as long as was asked, or one."""
 
     def entry(record: TokenRecord) -> dict[str, Any]:
@@ -20,20 +21,20 @@ def by_id(records: Iterable[TokenRecord]) -> dict[str, Any]:
         ]
         return {**own, "top_logprobs": [own, *others][: max(1, len(record.top))]}
 
-    return {"content": list(map(entry, records))}
+    return JsonArray(map(entry, records))
 
 
 class LogprobFormats:
     def __init__(self, vocabulary: Vocabulary, as_ids: bool) -> None:
         self._vocabulary, self._as_ids = vocabulary, as_ids
 
-    def chat(self, tokens: Iterable[Token]) -> dict[str, Any]:
+    def chat(self, tokens: Iterable[Token]) -> JsonArray:
         """A sampled token's bytes are what it adds to the content, so they join to it."""
 
         def entry(token: int, logprob: float | None, piece: bytes) -> dict[str, Any]:
             return {"token": self._name(token), "logprob": logprob, "bytes": list(piece)}
 
-        content = [
+        return JsonArray(
             {
                 **entry(record.token_id, record.logprob, piece),
                 "top_logprobs": [
@@ -41,12 +42,11 @@ class LogprobFormats:
                 ],
             }
             for record, piece, *_ in tokens
-        ]
-        return {"content": content}
+        )
 
     def completion(
         self, records: Sequence[TokenRecord], offsets: Sequence[int], count: int
-    ) -> dict[str, Any]:
+    ) -> dict[str, JsonArray]:
         """Each position lists its `count` best tokens, and its own."""
 
         def alternatives(record: TokenRecord) -> dict[str, float] | None:
@@ -58,13 +58,13 @@ class LogprobFormats:
             return named | {self._name(record.token_id): record.logprob}
 
         return {
-            "tokens": [self._name(record.token_id) for record in records],
-            "token_logprobs": [record.logprob for record in records],
-            "top_logprobs": [alternatives(record) for record in records],
-            "text_offset": list(offsets),
+            "tokens": JsonArray(self._name(record.token_id) for record in records),
+            "token_logprobs": JsonArray(record.logprob for record in records),
+            "top_logprobs": JsonArray(map(alternatives, records)),
+            "text_offset": JsonArray(offsets),
         }
 
-    def prompt(self, records: Iterable[TokenRecord], count: int) -> list[dict[str, Any] | None]:
+    def prompt(self, records: Iterable[TokenRecord], count: int) -> Iterator[dict[str, Any] | None]:
         """vLLM's `prompt_logprobs`: the prompt's own token first, then the best, keyed by id."""
 
         def entries(record: TokenRecord) -> dict[str, Any]:
@@ -74,7 +74,8 @@ class LogprobFormats:
                 for token, value, rank in [(record.token_id, record.logprob, record.rank), *best]
             }
 
-        return [None, *map(entries, records)]
+        yield None
+        yield from map(entries, records)
 
     def _name(self, token: int) -> str:
         return f"token_id:{token}" if self._as_ids else self._text(token)

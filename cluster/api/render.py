@@ -7,6 +7,7 @@ from seriatim.cluster.api.chat_types import ChatRequest
 from seriatim.cluster.api.completion_types import CompletionRequest
 from seriatim.cluster.api.completions import CompletionView
 from seriatim.cluster.api.constraints import read_constraint
+from seriatim.cluster.api.context import RequestContext
 from seriatim.cluster.api.features import write_features
 from seriatim.cluster.api.fields import GenerationRequest
 from seriatim.cluster.api.http import MAX_BODY_BYTES
@@ -26,8 +27,8 @@ _AS_RESOLVED += ["presence_penalty", "frequency_penalty", "logprobs", "prompt_lo
 _DELIVERY = {"stream", "stream_options", "return_token_ids", "cache_salt", "priority", "deadline_s"}
 
 
-def render_chat(model: ServedModel, request: ChatRequest) -> Json:
-    view = ChatView(model, request)
+def render_chat(model: ServedModel, request: ChatRequest, context: RequestContext) -> Json:
+    view = ChatView(model, request, context)
     choice, images = view.reply.request.choices[0], view.reply.request.images
     body = _with_prompt(_shared_fields(model, request), choice)
     if images:
@@ -39,8 +40,9 @@ def render_chat(model: ServedModel, request: ChatRequest) -> Json:
     return body
 
 
-def render_completions(model: ServedModel, request: CompletionRequest) -> list[Json]:
-    choices, shared = CompletionView(model, request).reply.request.choices, _shared_fields(model, request)
+def render_completions(model: ServedModel, request: CompletionRequest, context: RequestContext) -> list[Json]:
+    choices = CompletionView(model, request, context).reply.request.choices
+    shared = _shared_fields(model, request)
     bodies = [_with_prompt(shared, choice) for choice in choices[:: request.n]]
     _check_sizes(bodies)
     return bodies

@@ -1,10 +1,11 @@
 """One response, as a view of its reply's events. A response that is not streamed is the last of them."""
 
+import hashlib
 import json
-import secrets
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 
+from seriatim.cluster.api.context import RequestContext
 from seriatim.cluster.api.conversation import Dialogue
 from seriatim.cluster.api.dialogue_view import DialogueView
 from seriatim.cluster.api.responses_input import kept, turns_of
@@ -52,11 +53,13 @@ class ResponseView(DialogueView):
     """`earlier` is the conversation of the previous response, and `given` the request's own items."""
 
     id_prefix = "resp_"
+    keeps_stream = True
 
     def __init__(
         self,
         model: ServedModel,
         request: ResponsesRequest,
+        context: RequestContext,
         earlier: Sequence[Json],
         given: Sequence[InputItem],
     ) -> None:
@@ -68,10 +71,10 @@ class ResponseView(DialogueView):
         dialogue = Dialogue(turns, tools, request, request.reasoning.effort, "input", "reasoning.effort")
         budget = Budget.of(model, request, request.max_output_tokens, "max_output_tokens")
         if request.truncation == "auto" and request.truncate_prompt_tokens is None:
-            dialogue, request.truncate_prompt_tokens = truncated(model, dialogue, budget)
+            dialogue, request.truncate_prompt_tokens = truncated(model, dialogue, context, budget)
         self._wants_logprobs = _LOGPROBS in request.include or request.top_logprobs > 0
         super().__init__(
-            model, request, dialogue, budget, request.top_logprobs if self._wants_logprobs else None
+            model, request, context, dialogue, budget, request.top_logprobs if self._wants_logprobs else None
         )
 
         self.request, self.history = request, [*earlier, *map(kept, given)]
@@ -87,8 +90,8 @@ class ResponseView(DialogueView):
         choice = request.tool_choice
         return {
             **{name: getattr(request, name) for name in (*echoed, *kept_as)},
-            "id": self.id_prefix + secrets.token_hex(24),
-            "created_at": self._created,
+            "id": self._stored_id(),
+            "created_at": self.context.origin.created,
             "model": self._model.names[0],
             "seed": params.seed,
             "template_date": self._date,
@@ -101,6 +104,11 @@ class ResponseView(DialogueView):
             "truncation": request.truncation,
         }
 
+    def _stored_id(self) -> str:
+        """Logs have the shorter id, which does not open it. Another tenant's replay gets another."""
+        parts = (self.context.tenant.encode(), self.context.origin.nonce)
+        return self.id_prefix + hashlib.sha256(b"response".join(parts)).hexdigest()[:48]
+
     async def stream(self, events: Events) -> AsyncGenerator[list[Json], None]:
         """Every event but the last, which `last_event` makes. The first waits for the model's first token."""
         async with aclosing(events):
@@ -111,10 +119,11 @@ class ResponseView(DialogueView):
 
     def last_event(self) -> Json:
         prompt_tokens, (num_tokens,) = len(self._choices[0].prompt), self._num_tokens
+        resumed = self.context.resumed
         usage = {
             "input_tokens": prompt_tokens,
             "input_tokens_details": {
-                "cached_tokens": self.reply.num_cached_tokens[0],
+                "cached_tokens": resumed.num_cached_tokens if resumed else self.reply.num_cached_tokens[0],
                 "cache_write_tokens": 0,
             },
             "output_tokens": num_tokens,
@@ -136,7 +145,7 @@ class ResponseView(DialogueView):
             if part.kind != self._kind or part.name is not None:
                 yield from self.log.close_item("completed")
                 yield from self._open(part)
-            logprobs = self._formats.chat(_tokens_of(part, self._unlisted))["content"]
+            logprobs = self._formats.chat(_tokens_of(part, self._unlisted))
             self._unlisted = []
             if part.text:
                 yield self.log.add_text(part.text, logprobs)

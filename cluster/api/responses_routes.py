@@ -1,12 +1,21 @@
 """The HTTP routes under /v1/responses."""
 
+import re
 from typing import Annotated
 
 from fastapi import FastAPI, Query, Request, Response
 
 from seriatim.cluster.api import responses_types
-from seriatim.cluster.api.http import EventStream, json_reply, naming, read_json, takes
+from seriatim.cluster.api.event_ids import HEADER, read_event_id
+from seriatim.cluster.api.http import EventStream, LargeJson, context_of, json_reply, naming, read_json, takes
 from seriatim.cluster.api.responses_service import ResponsesService
+
+
+def _number_of(event_id: str) -> int:
+    """The sequence number of an event from either route that streams a background response."""
+    if re.fullmatch("[0-9]{1,10}", event_id):
+        return int(event_id)
+    return (read_event_id(event_id).counts[0] or 0) - 1
 
 
 def add_response_routes(app: FastAPI, responses: ResponsesService) -> None:
@@ -14,23 +23,29 @@ def add_response_routes(app: FastAPI, responses: ResponsesService) -> None:
 
     @app.post("/v1/responses", response_model=reply, openapi_extra=takes(responses_types.ResponsesRequest))
     async def create(http: Request) -> Response:
-        view, unknown = await responses.accept(await read_json(http))
+        view, unknown = await responses.accept(await read_json(http), context_of(http))
         if view.streamed:
             return EventStream(responses.stream(view), naming(unknown), named=True)
-        return json_reply(await responses.whole(view), naming(unknown))
+        return LargeJson(await responses.whole(view), naming(unknown))
 
     @app.get("/v1/responses/{response_id}", response_model=reply)
     async def retrieve(
-        response_id: str, stream: bool = False, starting_after: Annotated[int, Query(ge=-1, le=2**31)] = -1
+        http: Request,
+        response_id: str,
+        stream: bool = False,
+        starting_after: Annotated[int, Query(ge=-1, le=2**31)] = -1,
     ) -> Response:
-        if stream:
-            return EventStream(responses.resume(response_id, starting_after), {}, named=True)
-        return json_reply(await responses.retrieve(response_id))
+        tenant = http.scope["tenant"]
+        if not stream:
+            return LargeJson(await responses.retrieve(tenant, response_id))
+        if last_id := http.headers.get(HEADER, "").strip():
+            starting_after = _number_of(last_id)
+        return EventStream(responses.resume(tenant, response_id, starting_after), {}, named=True)
 
     @app.post("/v1/responses/{response_id}/cancel", response_model=reply)
-    async def cancel(response_id: str) -> Response:
-        return json_reply(await responses.cancel(response_id))
+    async def cancel(http: Request, response_id: str) -> Response:
+        return json_reply(await responses.cancel(http.scope["tenant"], response_id))
 
     @app.delete("/v1/responses/{response_id}")
-    async def delete(response_id: str) -> Response:
-        return json_reply(await responses.delete(response_id))
+    async def delete(http: Request, response_id: str) -> Response:
+        return json_reply(await responses.delete(http.scope["tenant"], response_id))

@@ -7,13 +7,17 @@ from typing import Any
 
 import orjson
 
+from seriatim.cluster.api.context import RequestContext
+from seriatim.cluster.api.event_ids import Event
 from seriatim.cluster.api.http import MAX_BODY_BYTES
+from seriatim.cluster.api.quota import Quota
 from seriatim.cluster.api.responses import ResponseView
 from seriatim.cluster.api.responses_types import InputItem, ResponsesRequest
 from seriatim.cluster.api.service import Service, as_request_error
 from seriatim.cluster.api.view import Json
 from seriatim.cluster.background import Background
 from seriatim.cluster.errors import RequestError, bad_field, brief, shutting_down
+from seriatim.cluster.json_text import dumps
 from seriatim.cluster.log import logger
 from seriatim.cluster.responses.log import home_of
 from seriatim.cluster.responses.store import LEASE_S
@@ -21,6 +25,7 @@ from seriatim.cluster.responses.store import LEASE_S
 MAX_BACKGROUND_RESPONSES = 1024  # That one ingress replica runs at once.
 RENEW_S = 1.0  # This is also how long a cancelled response that has no token yet may go on waiting.
 Batches = AsyncGenerator[list[Json], None]
+Stream = AsyncGenerator[list[Event], None]
 StoreCall = Callable[..., Awaitable[Any]]  # The name of a method of the store, then its arguments.
 
 
@@ -29,20 +34,22 @@ class ResponsesService:
 
     def __init__(self, service: Service, call_store: StoreCall) -> None:
         self._service, self._call_store = service, call_store
-        self._background, self._num_background = Background(), 0
+        self._background = Background()
+        self._running = Quota(MAX_BACKGROUND_RESPONSES, len(service.keys))
 
-    async def accept(self, body: Any) -> tuple[ResponseView, list[str]]:
-        arrived = asyncio.get_running_loop().time()
-        request, unknown = await self._service.accept(ResponsesRequest, lambda model, request: request, body)
+    async def accept(self, body: Any, context: RequestContext) -> tuple[ResponseView, list[str]]:
+        (request, context), unknown = await self._service.accept(
+            ResponsesRequest, lambda model, request, context: (request, context), body, context
+        )
         earlier: list[Json] = []
         if request.previous_response_id is not None:
-            history, response = await self._store("conversation", request.previous_response_id)
+            history, response = await self._store(
+                "conversation", context.tenant, request.previous_response_id
+            )
             earlier = [*orjson.loads(history), *orjson.loads(response)["output"]]
-        given = await self._items(request)
-        parts = request, earlier, given
-        view = await self._service.in_thread(parts, ResponseView, self._service.model, *parts)
-        view.arrived = arrived
-        return view, unknown
+        given = await self._items(request, context.tenant)
+        parts = request, context, earlier, given
+        return await self._service.in_thread(parts, ResponseView, self._service.model, *parts), unknown
 
     async def whole(self, view: ResponseView) -> Json:
         if view.request.background:
@@ -52,41 +59,63 @@ class ResponsesService:
         response: Json = (await self._keep(view, view.last_event()))["response"]
         return response
 
-    async def stream(self, view: ResponseView) -> Batches:
+    async def stream(self, view: ResponseView) -> Stream:
         """It raises only before its first event. After that, a failure is the last event."""
-        if view.request.background:
-            batches = self.resume((await self._start(view))["id"], -1)
-        else:
+        if not view.request.background:
             batches = self._in_foreground(view)
+        else:
+            if not view.context.resumed:
+                await self._start(view)
+            batches = self._stored_events(view.context.tenant, view.log.id, -1)
         async with aclosing(batches):
             async for batch in batches:
-                yield batch
+                view.cursor.begin(self._service.model.system_fingerprint(view.reply.fingerprint or ""))
+                events = []
+                for data in batch:
+                    if data["type"] == "error" or (
+                        data["type"] == "response.failed" and not view.request.background
+                    ):
+                        events.append(Event(None, data))
+                    elif event_id := view.cursor.advance(0, False, view.reply.num_cached_tokens[0]):
+                        events.append(Event(event_id, data))
+                yield events
 
-    async def retrieve(self, response_id: str) -> Json:
-        return dict(orjson.loads(await self._store("get", response_id)))
+    async def retrieve(self, tenant: str, response_id: str) -> Json:
+        return dict(orjson.loads(await self._store("get", tenant, response_id)))
 
-    async def resume(self, response_id: str, starting_after: int) -> Batches:
+    async def resume(self, tenant: str, response_id: str, starting_after: int) -> Stream:
+        """A background response's events, whose ids here are their numbers."""
+        async with aclosing(self._stored_events(tenant, response_id, starting_after)) as batches:
+            async for batch in batches:
+                yield [
+                    Event(None if data["type"] == "error" else str(data["sequence_number"]), data)
+                    for data in batch
+                ]
+
+    async def cancel(self, tenant: str, response_id: str) -> Json:
+        return dict(orjson.loads(await self._store("cancel", tenant, response_id)))
+
+    async def delete(self, tenant: str, response_id: str) -> Json:
+        await self._store("delete", tenant, response_id)
+        return {"id": response_id, "object": "response", "deleted": True}
+
+    async def _stored_events(self, tenant: str, response_id: str, starting_after: int) -> Batches:
         """A batch may be empty. If the store is lost or this replica stops, the last event is an `error`."""
-        first, is_all, has_begun = starting_after + 1, False, False
+        first = starting_after + 1
+        is_all = has_begun = False
         while not is_all:
             try:
                 if self._service.has_stopped:
                     raise shutting_down()
-                events, is_all = await self._store("read", response_id, first)
+                events, is_all = await self._store("read", tenant, response_id, first)
             except RequestError as error:
                 if not has_begun:
                     raise
                 yield [{**error.body()["error"], "type": "error", "sequence_number": first}]
                 return
-            first, has_begun = first + len(events), True
+            first += len(events)
+            has_begun = True
             yield list(map(orjson.loads, events))
-
-    async def cancel(self, response_id: str) -> Json:
-        return dict(orjson.loads(await self._store("cancel", response_id)))
-
-    async def delete(self, response_id: str) -> Json:
-        await self._store("delete", response_id)
-        return {"id": response_id, "object": "response", "deleted": True}
 
     async def _store(self, method: str, *arguments: Any) -> Any:
         try:
@@ -98,7 +127,7 @@ class ResponsesService:
             raise result
         return result
 
-    async def _items(self, request: ResponsesRequest) -> list[InputItem]:
+    async def _items(self, request: ResponsesRequest, tenant: str) -> list[InputItem]:
         """With each reference replaced by the output item that it names."""
         if isinstance(request.input, str):
             return [InputItem(role="user", content=request.input)]
@@ -107,7 +136,7 @@ class ResponsesService:
             if item.type == "item_reference":
                 home, place = home_of(item.id or "") or ("", 0)
                 try:
-                    outputs[home] = outputs.get(home) or (await self.retrieve(home))["output"]
+                    outputs[home] = outputs.get(home) or (await self.retrieve(tenant, home))["output"]
                     items[index] = InputItem.model_validate(outputs[home][place])
                 except (RequestError, IndexError) as error:
                     if isinstance(error, RequestError) and error.status != 404:
@@ -136,7 +165,7 @@ class ResponsesService:
             return last
         try:
             if await self._store(
-                "put", view.log.id, orjson.dumps(last["response"]), orjson.dumps(view.history)
+                "put", view.context.tenant, view.log.id, dumps(last["response"]), orjson.dumps(view.history)
             ):
                 return last
             logger.warning("A response was not stored: there is no room for it within --response-store-bytes")
@@ -146,19 +175,21 @@ class ResponsesService:
 
     async def _start(self, view: ResponseView) -> Json:
         """Whatever is wrong with the request is still raised here, before it is queued."""
+        self._service.reply_memory.check(view.size.expected_bytes)
         await self._service.compile(view)
-        if self._num_background >= MAX_BACKGROUND_RESPONSES:
+        tenant = view.context.tenant
+        if not self._running.has_room(tenant):
             raise RequestError(
-                f"{MAX_BACKGROUND_RESPONSES} background responses are running already; try later",
+                f"{self._running.used} background responses are running already; try later",
                 "background",
                 429,
                 "rate_limit_exceeded",
             )
-        self._num_background += 1
+        self._running.add(tenant)
         try:
-            await self._store("open", events := view.log.queue(), orjson.dumps(view.history))
+            await self._store("open", tenant, events := view.log.queue(), orjson.dumps(view.history))
         except BaseException:
-            self._num_background -= 1
+            self._running.add(tenant, -1)
             raise
         self._background.start(self._in_background(view))
         return dict(events[-1]["response"])
@@ -188,12 +219,12 @@ class ResponsesService:
                     timer.cancel()
                     news.clear()
                     batch, unsent[:] = unsent[:], []
-                    wanted = await self._store("append", view.log.id, batch)
+                    wanted = await self._store("append", view.context.tenant, view.log.id, batch)
         except RequestError as error:
             logger.warning("A background response was given up: %s", error)
         finally:
             generating.cancel()
-            self._num_background -= 1
+            self._running.add(view.context.tenant, -1)
 
 
 def _failure(view: ResponseView, error: Exception) -> Json:

@@ -27,13 +27,14 @@ from seriatim.cluster.api.http import (
     IGNORED_FIELDS_HEADER,
     REFERENCE,
     EventStream,
+    LargeJson,
+    context_of,
     error_response,
     json_reply,
     naming,
     read_json,
     takes,
 )
-from seriatim.cluster.api.keys import ApiKeys
 from seriatim.cluster.api.render import render_chat, render_completions
 from seriatim.cluster.api.responses_routes import add_response_routes
 from seriatim.cluster.api.responses_service import ResponsesService
@@ -61,9 +62,10 @@ def build_routes(
     app = FastAPI(
         title="Seriatim", version=version("seriatim"), openapi_url="/openapi.json" if documented else None
     )
+    app.state.has_event_ids = settings.enable_event_ids
     for kind in (RequestError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, error_response)
-    app.add_middleware(Door, ApiKeys(settings), service)
+    app.add_middleware(Door, service)
     app.add_middleware(  # Outermost, since a preflight has no key, and a page must be able to read a refusal.
         CORSMiddleware,
         allow_origins=settings.allowed_origins,
@@ -75,11 +77,11 @@ def build_routes(
     )
 
     async def generate(http: Request, kind: Any, endpoint: Callable[..., ChoicesView]) -> Response:
-        view, unknown = await service.accept(kind, endpoint, await read_json(http))
+        view, unknown = await service.accept(kind, endpoint, await read_json(http), context_of(http))
         events = service.events(view)
         if view.streamed:
             return EventStream(view.stream(events), naming(unknown))
-        return json_reply(await view.whole(events), naming(unknown))
+        return LargeJson(await view.whole(events), naming(unknown))
 
     @app.post("/v1/chat/completions", response_model=ChatCompletion, openapi_extra=takes(ChatRequest))
     async def chat(http: Request) -> Response:
@@ -95,7 +97,7 @@ def build_routes(
 
     async def render(http: Request, kind: Any, endpoint: Callable[..., Any]) -> Response:
         """A tool's schema may hold integers that orjson cannot write."""
-        body, unknown = await service.accept(kind, endpoint, await read_json(http))
+        body, unknown = await service.accept(kind, endpoint, await read_json(http), context_of(http))
         return Response(await asyncio.to_thread(json.dumps, body), 200, naming(unknown), "application/json")
 
     @app.post("/v1/chat/completions/render", response_model=GenerateRequest, openapi_extra=takes(ChatRequest))
@@ -115,13 +117,13 @@ def build_routes(
         body = await read_json(http)
         is_chat = isinstance(body, dict) and body.get("messages") is not None
         kind: Any = TokenizeChatRequest if is_chat else TokenizeTextRequest
-        reply, unknown = await service.accept(kind, tokenization.tokenize, body)
+        reply, unknown = await service.accept(kind, tokenization.tokenize, body, context_of(http))
         return json_reply(reply, naming(unknown))
 
     @app.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
     async def detokenize(http: Request) -> Response:
         reply, unknown = await service.accept(
-            DetokenizeRequest, tokenization.detokenize, await read_json(http)
+            DetokenizeRequest, tokenization.detokenize, await read_json(http), context_of(http)
         )
         return json_reply(reply, naming(unknown))
 

@@ -1,10 +1,10 @@
 """From a request's sampling fields to the choices that an engine runs."""
 
-import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from seriatim.cluster.api.context import RequestContext
 from seriatim.cluster.api.fields import MAX_CHOICES, GenerationRequest, SamplingFields
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.engine.request import Choice
@@ -97,6 +97,7 @@ def fit_prompt(
 def make_choices(
     model: ServedModel,
     request: GenerationRequest,
+    context: RequestContext,
     budget: Budget,
     prompts: Sequence[Tokens],
     logprobs: int | None,
@@ -106,7 +107,9 @@ def make_choices(
 
     A request's own seed is every prompt's. So is a drawn one, but a prompt's repeats get the next ones.
     """
-    shared = replace(_params(model, request), logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+    shared = replace(
+        _params(model, request, context.origin.seed), logprobs=logprobs, prompt_logprobs=prompt_logprobs
+    )
     choices: list[Choice] = []
     repeats: Counter[tuple[int, ...]] = Counter()
     for tokens in prompts:
@@ -126,7 +129,7 @@ def make_choices(
     return tuple(choices)
 
 
-def _params(model: ServedModel, request: GenerationRequest) -> SamplingParams:
+def _params(model: ServedModel, request: GenerationRequest, drawn_seed: int) -> SamplingParams:
     def given(name: str) -> float:
         value = getattr(request, name)
         return float(getattr(model.defaults, name) if value is None else value)
@@ -137,8 +140,7 @@ def _params(model: ServedModel, request: GenerationRequest) -> SamplingParams:
     params = SamplingParams(
         max_tokens=0,
         min_tokens=request.min_tokens,
-        # A drawn seed stays below 2^53, so that it survives a JSON parser that has only doubles.
-        seed=secrets.randbelow(2**53 - MAX_CHOICES) if request.seed is None else request.seed,
+        seed=drawn_seed if request.seed is None else request.seed,
         temperature=given("temperature") if given("temperature") >= _GREEDY_BELOW else 0.0,
         top_k=top_k if 0 < top_k < model.vocab_size else 0,
         top_p=given("top_p"),

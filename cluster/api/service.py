@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from contextvars import copy_context
@@ -10,9 +10,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from seriatim.cluster.api.context import RequestContext
+from seriatim.cluster.api.event_ids import cannot_resume, digest_of
 from seriatim.cluster.api.fields import ImageLink, ModelRequest
 from seriatim.cluster.api.gate import Gate
+from seriatim.cluster.api.keys import ApiKeys
 from seriatim.cluster.api.parsing import is_heavy, parse
+from seriatim.cluster.api.reply_memory import ReplyMemory
 from seriatim.cluster.api.served_model import ServedModel
 from seriatim.cluster.api.view import Events, Json, View
 from seriatim.cluster.errors import RequestError, shutting_down
@@ -36,6 +40,9 @@ class TokenSource(Protocol):
     def events(self, reply: Reply) -> Events:
         """Run the reply's request. It raises RequestError or ends with every choice finished."""
 
+    def fingerprints(self) -> Collection[str]:
+        """Those of the engines."""
+
     def health(self) -> Json:
         """It raises RequestError if no request could be answered now."""
 
@@ -46,7 +53,9 @@ class TokenSource(Protocol):
 class Service:
     def __init__(self, model: ServedModel, source: TokenSource) -> None:
         self.model, self.source = model, source
-        self.gate = Gate(model.settings.max_open_requests)
+        self.keys = ApiKeys(model.settings)
+        self.gate = Gate(model.settings.max_open_requests, len(self.keys))
+        self.reply_memory = ReplyMemory(model.settings.max_reply_bytes)
         self.meter = Meter(model.names[0], model.max_model_len)
         self.refusals = RefusalLog()
         self.has_stopped = False  # A drain's time is up.
@@ -72,10 +81,14 @@ class Service:
         )
 
     async def accept(
-        self, kind: type[_Request], endpoint: Callable[[ServedModel, _Request], _Result], body: Any
+        self,
+        kind: type[_Request],
+        endpoint: Callable[[ServedModel, _Request, RequestContext], _Result],
+        body: Any,
+        context: RequestContext,
     ) -> tuple[_Result, list[str]]:
         """Validate a body and hand it to an endpoint. Also returns the paths of its unknown fields."""
-        arrived = asyncio.get_running_loop().time()
+        context = replace(context, arrived=asyncio.get_running_loop().time())
         set_request_id(request_id())  # A handle's call has none yet.
         request, unknown, remote = await self.in_thread(body, self._read, kind, body)
         if remote:
@@ -83,9 +96,7 @@ class Service:
             files = await fetch_all(urls, self.model.settings.allowed_media_domains)
             for link, data in zip(remote.values(), files, strict=True):
                 link.url = await asyncio.to_thread(as_data_url, data)
-        result = await self.in_thread(body, endpoint, self.model, request)
-        if isinstance(result, View):
-            result.arrived = arrived
+        result = await self.in_thread(body, endpoint, self.model, request, context)
         if unknown:
             names = [name if _FIELD_PATH.fullmatch(name) else "?" for name in unknown]
             logger.warning("Ignored unknown fields in a request: %s", ", ".join(names))
@@ -107,12 +118,37 @@ class Service:
             reply.request = replace(reply.request, grammar=await self.model.grammars.compile(constraint))
 
     def events(self, view: View) -> Events:
-        is_free = view.form.constraint is None
-        events = self.source.events(view.reply) if is_free else self._checked_events(view)
+        self.reply_memory.check(view.size.expected_bytes)
+        if resumed := view.context.resumed:
+            view.reply.fingerprint = self._fingerprint_of(resumed.fingerprint_digest)
+        events = self._within_memory(view)
         if view.deadline_s is not None:
-            view.reply.deadline = view.arrived + view.deadline_s
-            events = _by_deadline(events, view.arrived, view.deadline_s)
+            view.reply.deadline = view.context.arrived + view.deadline_s
+            events = _by_deadline(events, view.context.arrived, view.deadline_s)
         return self._accounted(view, events)
+
+    def _fingerprint_of(self, digest: bytes) -> str:
+        """That of the engines which can go on with a stream."""
+        for fingerprint in self.source.fingerprints():
+            if digest_of(self.model.system_fingerprint(fingerprint).encode()) == digest:
+                return fingerprint
+        raise cannot_resume("is from a stream with another system_fingerprint", "fingerprint_changed")
+
+    async def _within_memory(self, view: View) -> Events:
+        size = view.size
+        is_held = view.keeps_stream or not view.streamed
+        num_bytes = size.expected_bytes if is_held else size.fixed_bytes
+        num_tokens = 0
+        async with self.reply_memory.reserved(view.context.tenant, num_bytes) as grow_to:
+            is_free = view.form.constraint is None
+            async with aclosing(
+                self.source.events(view.reply) if is_free else self._checked_events(view)
+            ) as events:
+                async for deltas in events:
+                    if is_held:
+                        num_tokens += sum(len(delta.tokens) for delta in deltas)
+                        grow_to(size.with_tokens(num_tokens))
+                    yield deltas
 
     async def _accounted(self, view: View, events: Events) -> Events:
         set_request_id(view.log_id)  # A background response runs in a task of its own.
@@ -145,6 +181,7 @@ class Service:
                     except RequestError:
                         yield deltas[:index]
                         raise
+                    said[delta.choice].clear()
                 yield deltas
 
     async def _check(self, view: View, whole: Delta) -> None:

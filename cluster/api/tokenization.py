@@ -3,6 +3,7 @@
 from typing import Any
 
 from seriatim.cluster.api.chat_types import UNSUPPORTED_IN_PROMPTS, Conversation
+from seriatim.cluster.api.context import RequestContext
 from seriatim.cluster.api.conversation import chat_dialogue, render
 from seriatim.cluster.api.fields import Items, ModelRequest, TokenId
 from seriatim.cluster.api.served_model import ServedModel
@@ -25,15 +26,17 @@ class DetokenizeRequest(ModelRequest):
     tokens: Items[TokenId]
 
 
-def tokenize(model: ServedModel, request: TokenizeTextRequest | TokenizeChatRequest) -> dict[str, Any]:
+def tokenize(
+    model: ServedModel, request: TokenizeTextRequest | TokenizeChatRequest, context: RequestContext
+) -> dict[str, Any]:
     if isinstance(request, TokenizeTextRequest):
         ids = model.tokenizer.encode(model.bounded("prompt", request.prompt), request.add_special_tokens)
     else:
-        ids = render(model, chat_dialogue(request)).tokens.ids
+        ids = render(model, chat_dialogue(request), context).tokens.ids
     spellings = [model.tokenizer.spelling(token) for token in ids] if request.return_token_strs else None
     return {"count": len(ids), "max_model_len": model.max_model_len, "tokens": ids, "token_strs": spellings}
 
 
-def detokenize(model: ServedModel, request: DetokenizeRequest) -> dict[str, Any]:
+def detokenize(model: ServedModel, request: DetokenizeRequest, context: RequestContext) -> dict[str, Any]:
     model.check_ids("tokens", request.tokens)
     return {"prompt": model.vocabulary.decode(request.tokens)[0]}

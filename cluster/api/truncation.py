@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
+from seriatim.cluster.api.context import RequestContext
 from seriatim.cluster.api.conversation import Dialogue, render
 from seriatim.cluster.api.sampling import Budget
 from seriatim.cluster.api.served_model import ServedModel
@@ -21,7 +22,9 @@ def _without_turns_before(turns: Sequence[Turn], cut: int, last_question: int) -
     ]
 
 
-def truncated(model: ServedModel, dialogue: Dialogue, budget: Budget) -> tuple[Dialogue, int | None]:
+def truncated(
+    model: ServedModel, dialogue: Dialogue, context: RequestContext, budget: Budget
+) -> tuple[Dialogue, int | None]:
     """What is left, and how many of its last tokens to keep if even that is too long.
 
     Instructions and the user's last message stay. Earlier exchanges go whole, and then the rounds of calls
@@ -30,7 +33,7 @@ def truncated(model: ServedModel, dialogue: Dialogue, budget: Budget) -> tuple[D
 
     def fits(turns: Sequence[Turn], room: int) -> bool:
         try:
-            return len(render(model, replace(dialogue, turns=turns)).tokens.ids) <= room
+            return len(render(model, replace(dialogue, turns=turns), context).tokens.ids) <= room
         except RequestError as error:
             if error.code != "context_length_exceeded":
                 raise

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from starlette.types import Message, Receive, Scope
 
+from seriatim.cluster.api.quota import Quota
 from seriatim.cluster.errors import RequestError, overloaded
 
 MAX_HELD_BYTES = 1 << 30
@@ -15,8 +16,8 @@ _SLOWEST_BYTES_PER_S = 64 << 10
 
 
 class Uploads:
-    def __init__(self) -> None:
-        self._num_held = 0
+    def __init__(self, num_tenants: int) -> None:
+        self._held = Quota(MAX_HELD_BYTES, num_tenants)
 
     @contextmanager
     def metered(self, scope: Scope, receive: Receive) -> Iterator[Receive]:
@@ -25,15 +26,16 @@ class Uploads:
         Whoever inflates it calls the scope's `count_held_bytes` with what that added.
         """
         started = asyncio.get_running_loop().time()
+        tenant = scope["tenant"]
         size = 0
         is_whole = False
 
         def count(num_new: int) -> None:
             nonlocal size
             size += num_new
-            self._num_held += num_new
-            if size > SMALL_BYTES and self._num_held > MAX_HELD_BYTES and num_new > 0:
-                raise overloaded(f"the bodies of open requests come to {MAX_HELD_BYTES} bytes already")
+            self._held.add(tenant, num_new)
+            if size > SMALL_BYTES and num_new > 0 and not self._held.has_room(tenant, 0):
+                raise overloaded(f"the bodies of open requests come to {self._held.used} bytes already")
 
         async def metered_receive() -> Message:
             nonlocal is_whole
@@ -52,4 +54,4 @@ class Uploads:
         try:
             yield metered_receive
         finally:
-            self._num_held -= size
+            self._held.add(tenant, -size)

@@ -16,10 +16,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import psutil
+
 from seriatim.cluster.api.keys import key_variable
 from seriatim.cluster.cli import connect, flags, spellings, tls
 from seriatim.cluster.errors import brief
 from seriatim.cluster.log import logger
+from seriatim.cluster.private_ray import check_loopback
 from seriatim.cluster.settings import Settings
 from seriatim.workers.errors import StartupError
 
@@ -126,6 +129,8 @@ def _serve(settings: Settings, arguments: argparse.Namespace) -> None:
         time.sleep(_ROUTE_S)
     else:
         _wait_for_health(url)
+    if not arguments.address:
+        check_loopback(set(psutil.Process().children(recursive=True)), except_port=arguments.port)
     body = json.dumps({"model": settings.model_names[0], "messages": [{"role": "user", "content": "Hello!"}]})
     print(f"Seriatim is ready at {url}. Try:")
     headers = "-H 'Content-Type: application/json'"
@@ -181,7 +186,7 @@ def _tell_ingresses(name: str, seconds: float) -> None:
         found.set()
         done.set()
 
-    # If Ray was signalled too, as under systemd, even finding the application would block for a minute.
+    # If Ray has died, even finding the application would block for a minute.
     found, done = threading.Event(), threading.Event()
     threading.Thread(target=tell, daemon=True).start()
     if found.wait(_GOODBYE_S):

@@ -2,7 +2,8 @@
 
 Decodes come first, but leave prompts a quarter. Tenants share what prompts get equally. Half of a tenant's
 part goes to its prompts in order, and half to the shortest first. Prompts of like length thus finish one
-after another, and each finds the prefix of the last in the cache, while a short one passes a long one at once.
+after another, and each finds the prefix of the last in the cache, while a short one passes a long one at
+once.
 """
 
 from collections.abc import Iterable

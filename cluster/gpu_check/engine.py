@@ -99,7 +99,7 @@ def running(engine: LocalEngine, workload: Workload) -> Iterator[Callable[[], ob
     preemptions = scheduler.num_preemptions
     scheduler.add(EngineRequest("streams", tuple(Choice(context, params) for context in contexts)))
     try:
-        while scheduler.waiting or not all(each.num_records for each in scheduler.running.values()):
+        while scheduler.num_waiting or not all(each.num_records for each in scheduler.running.values()):
             engine.step()
         step()  # Plans are made ahead, so the first of this kind runs a step later.
         yield step

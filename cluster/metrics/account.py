@@ -52,7 +52,7 @@ class Account:
 
     def _begin(self, choice: int, now: float) -> _Timing:
         series = self._meter.series(self._engine)
-        series["time_to_first_token_seconds"].observe(now - self._view.arrived)
+        series["time_to_first_token_seconds"].observe(now - self._view.context.arrived)
         if choice % self._view.choices_per_prompt == 0:
             length = len(self._reply.request.choices[choice].prompt)
             cached = self._reply.num_cached_tokens[choice]
@@ -68,7 +68,7 @@ class Account:
     def _finish(self, choice: int, reason: str, now: float) -> None:
         timing, decode_s = self._timings[choice], now - self._timings[choice].first
         observed = {
-            "e2e_request_latency_seconds": now - self._view.arrived,
+            "e2e_request_latency_seconds": now - self._view.context.arrived,
             "request_decode_time_seconds": decode_s,
             "request_prompt_tokens": len(self._reply.request.choices[choice].prompt),
             "request_generation_tokens": timing.num_tokens,
@@ -102,7 +102,7 @@ class Account:
             logger.info("%s", self._summary())
 
     def _summary(self) -> str:
-        arrived, timings = self._view.arrived, self._timings.values()
+        arrived, timings = self._view.context.arrived, self._timings.values()
         fields = {
             "finish": ",".join(sorted(self._finishes)),
             "engine": self._engine,

@@ -10,7 +10,7 @@ from prometheus_client.core import Metric
 NO_ENGINE = "none"
 GONE_ENGINE_S = 900  # How long the series of an engine outlast it, so that its last counts are scraped.
 _FINISH_REASONS = ("stop", "length", "abort", "error")
-_STATUSES = (200, 400, 401, 404, 408, 413, 429, 500, 503, 504)
+_STATUSES = (200, 400, 401, 404, 408, 409, 413, 429, 500, 503, 504)
 
 _TOKEN_S = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80]
 _FIRST_TOKEN_S = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, *_TOKEN_S[9:], 160, 640, 2560]

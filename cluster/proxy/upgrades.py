@@ -4,6 +4,8 @@ Java's HttpClient offers HTTP/2 with every POST. Uvicorn declines, but its parse
 headers, so the body is lost.
 """
 
+from typing import Any
+
 import httptools
 from uvicorn.protocols.http import auto
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -41,6 +43,12 @@ class DecliningProtocol(HttpToolsProtocol):
         lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
         lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
         return b"\r\n".join([*lines, b"", b""])
+
+
+def decline_upgrades(config: Any) -> None:
+    """For the connections that a running server accepts from now on."""
+    if config.http_protocol_class is HttpToolsProtocol:
+        config.http_protocol_class = DecliningProtocol
 
 
 def install() -> None:

@@ -4,6 +4,8 @@ import re
 import time
 from typing import Any, Literal
 
+from seriatim.cluster.json_text import JsonArray
+
 Json = dict[str, Any]
 ItemType = Literal["message", "reasoning", "function_call"]
 _ITEM_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
@@ -30,7 +32,7 @@ class ResponseLog:
         self._response = {**settings, **blanks, "object": "response", "status": "queued", "output": []}
         self._open: Json | None = None  # The last item, as it was added.
         self._texts: list[str] = []
-        self._logprobs: list[Json] = []
+        self._logprobs = JsonArray()
         self.id: str = settings["id"]
         self.num_events = 0
 
@@ -55,13 +57,13 @@ class ResponseLog:
         if "response" in event:
             self._response, self._open = event["response"], None
         elif event["type"] == "response.output_item.added":
-            self._open, self._texts, self._logprobs = event["item"], [], []
+            self._open, self._texts, self._logprobs = event["item"], [], JsonArray()
         elif event["type"] == "response.output_item.done":
             self._response = {**self._response, "output": [*self._response["output"], event["item"]]}
             self._open = None
         elif "delta" in event:
             self._texts.append(event["delta"])
-            self._logprobs += event.get("logprobs", ())
+            self._logprobs.extend(event.get("logprobs") or JsonArray())
 
     def _event(self, kind: str, **fields: Any) -> Json:
         self.apply(event := {"type": f"response.{kind}", "sequence_number": self.num_events, **fields})
@@ -104,7 +106,7 @@ class ResponseLog:
             events.append(self._event("content_part.added", **self._place(item), part=self._part(item)))
         return events
 
-    def add_text(self, text: str, logprobs: list[Json]) -> Json:
+    def add_text(self, text: str, logprobs: JsonArray) -> Json:
         if (item := self._open) is None:
             raise RuntimeError(f"{self.id} got text with no item open")
         listed = {"logprobs": logprobs} if item["type"] == "message" else {}
@@ -132,7 +134,7 @@ class ResponseLog:
     def _part(self, item: Json) -> Json:
         part = {"type": _STREAMS[item["type"]], "text": "".join(self._texts)}
         return (
-            part | {"annotations": [], "logprobs": list(self._logprobs)}
+            part | {"annotations": [], "logprobs": JsonArray().extend(self._logprobs)}
             if item["type"] == "message"
             else part
         )

@@ -1,18 +1,18 @@
 """Stored responses, in memory, under a limit on their size and their age.
 
+A response opens only for the tenant that made it, or for the empty one, which Ray's token guards.
 Its methods return a RequestError and do not raise it, since Serve would log that as a failure.
 """
 
 import asyncio
 import contextlib
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import orjson
-
 from seriatim.cluster.errors import RequestError, bad_field
+from seriatim.cluster.json_text import dumps
 from seriatim.cluster.responses.log import Json, ResponseLog
 
 # A background response fails if its ingress has not been heard from for this long.
@@ -24,7 +24,7 @@ _ENTRY_BYTES, _EVENT_BYTES = 1024, 48  # What Python adds to the JSON.
 
 def _written(events: list[Json]) -> list[bytes]:
     # Copied, because orjson leaves a kilobyte or more of room behind even a short text.
-    return [bytes(memoryview(orjson.dumps(event))) for event in events]
+    return [bytes(memoryview(dumps(event))) for event in events]
 
 
 def _size_of(events: list[bytes]) -> int:
@@ -33,6 +33,7 @@ def _size_of(events: list[bytes]) -> int:
 
 @dataclass
 class _Entry:
+    tenant: str
     history: bytes  # The conversation's items before the output, as JSON.
     since: float  # When it ended, or while it runs, when its ingress was last heard from.
     response: bytes = b""  # Once it has ended.
@@ -48,19 +49,22 @@ class Store:
         # Both oldest first. Only responses that have ended are evicted.
         self._running: OrderedDict[str, _Entry] = OrderedDict()
         self._ended: OrderedDict[str, _Entry] = OrderedDict()
-        self._running_bytes = self._ended_bytes = 0
+        self._running_bytes = 0
+        self._ended_bytes: Counter[str] = Counter()  # By tenant.
 
-    async def put(self, response_id: str, response: bytes, history: bytes) -> bool:
+    async def put(self, tenant: str, response_id: str, response: bytes, history: bytes) -> bool:
         """Keep a response that has ended, unless there is no room even for it alone."""
         size = _ENTRY_BYTES + len(response) + len(history)
         if self._running_bytes + size > self._max_bytes:
             return False
-        self._ended[response_id] = _Entry(history, self._clock(), response, size=size)
-        self._ended_bytes += size
+        if response_id in self._ended:  # Its stream was resumed.
+            self._forget(response_id)
+        self._ended[response_id] = _Entry(tenant, history, self._clock(), response, size=size)
+        self._ended_bytes[tenant] += size
         self.tidy()
         return True
 
-    async def open(self, events: list[Json], history: bytes) -> RequestError | None:
+    async def open(self, tenant: str, events: list[Json], history: bytes) -> RequestError | None:
         """Start a background response from its first events."""
         self.tidy()
         size = _ENTRY_BYTES + len(history)
@@ -70,12 +74,12 @@ class Store:
             )
             return RequestError(problem, "background", 429)
         log = ResponseLog(events[0]["response"])
-        self._running[log.id] = _Entry(history, self._clock(), log=log, size=size)
+        self._running[log.id] = _Entry(tenant, history, self._clock(), log=log, size=size)
         self._running_bytes += size
-        await self.append(log.id, events)
+        await self.append(tenant, log.id, events)
         return None
 
-    async def append(self, response_id: str, events: list[Json]) -> bool:
+    async def append(self, tenant: str, response_id: str, events: list[Json]) -> bool:
         """Add the next events, if any, and renew the lease. Says whether more are wanted."""
         self.tidy()
         if (entry := self._running.get(response_id)) is None or (log := entry.log) is None:
@@ -90,22 +94,24 @@ class Store:
         self._record(entry, log, written)
         return not log.has_ended
 
-    async def get(self, response_id: str) -> bytes | RequestError:
-        if isinstance(entry := self._find(response_id), RequestError):
+    async def get(self, tenant: str, response_id: str) -> bytes | RequestError:
+        if isinstance(entry := self._find(tenant, response_id), RequestError):
             return entry
-        return orjson.dumps(entry.log.snapshot()) if entry.log else entry.response
+        return dumps(entry.log.snapshot()) if entry.log else entry.response
 
-    async def conversation(self, response_id: str) -> tuple[bytes, bytes] | RequestError:
+    async def conversation(self, tenant: str, response_id: str) -> tuple[bytes, bytes] | RequestError:
         """The items before a response, and the response."""
-        if isinstance(entry := self._find(response_id, "previous_response_id"), RequestError):
+        if isinstance(entry := self._find(tenant, response_id, "previous_response_id"), RequestError):
             return entry
         if entry.log:
             return bad_field("previous_response_id", "names a response that has not ended yet")
         return entry.history, entry.response
 
-    async def read(self, response_id: str, first: int) -> tuple[list[bytes], bool] | RequestError:
+    async def read(
+        self, tenant: str, response_id: str, first: int
+    ) -> tuple[list[bytes], bool] | RequestError:
         """The events from number `first`, after a short wait if there are none, and whether that is all."""
-        if isinstance(entry := self._find(response_id), RequestError):
+        if isinstance(entry := self._find(tenant, response_id), RequestError):
             return entry
         if not entry.events:
             return bad_field("stream", "only a background response can be streamed again")
@@ -115,9 +121,9 @@ class Store:
         beyond = first + _MOST_EVENTS_AT_ONCE
         return entry.events[first:beyond], entry.log is None and beyond >= len(entry.events)
 
-    async def cancel(self, response_id: str) -> bytes | RequestError:
+    async def cancel(self, tenant: str, response_id: str) -> bytes | RequestError:
         """One that has ended is left as it is."""
-        if isinstance(entry := self._find(response_id), RequestError):
+        if isinstance(entry := self._find(tenant, response_id), RequestError):
             return entry
         if not entry.events:
             return RequestError("only a background response can be cancelled", "response_id")
@@ -125,17 +131,18 @@ class Store:
             self._record(entry, entry.log, _written([entry.log.cancel()]))
         return entry.response
 
-    async def delete(self, response_id: str) -> RequestError | None:
-        if isinstance(entry := self._find(response_id), RequestError):
+    async def delete(self, tenant: str, response_id: str) -> RequestError | None:
+        if isinstance(entry := self._find(tenant, response_id), RequestError):
             return entry
         if entry.log:
             self._record(entry, entry.log, _written([entry.log.cancel()]))
-        self._ended_bytes -= self._ended.pop(response_id).size
+        self._forget(response_id)
         return None
 
-    def _find(self, response_id: str, param: str = "response_id") -> _Entry | RequestError:
+    def _find(self, tenant: str, response_id: str, param: str = "response_id") -> _Entry | RequestError:
         self.tidy()
-        if entry := self._running.get(response_id) or self._ended.get(response_id):
+        entry = self._running.get(response_id) or self._ended.get(response_id)
+        if entry and tenant in ("", entry.tenant):
             return entry
         problem = (
             f"the response {response_id[:100]!r} was never stored, was deleted, or has expired. "
@@ -154,9 +161,10 @@ class Store:
         entry.size, self._running_bytes = entry.size + size, self._running_bytes + size
         if log.has_ended:
             self._running_bytes -= self._running.pop(log.id).size
-            entry.response, entry.log, entry.since = orjson.dumps(log.snapshot()), None, self._clock()
+            entry.response, entry.log, entry.since = dumps(log.snapshot()), None, self._clock()
             entry.size += len(entry.response)
-            self._ended[log.id], self._ended_bytes = entry, self._ended_bytes + entry.size
+            self._ended[log.id] = entry
+            self._ended_bytes[entry.tenant] += entry.size
         if events:
             entry.news.set()
             entry.news = asyncio.Event()
@@ -169,10 +177,12 @@ class Store:
             self._record(
                 entry, entry.log, _written([entry.log.fail("the ingress replica that ran it was lost")])
             )
-        while entry := next(iter(self._ended.values()), None):
-            if (
-                now - entry.since <= self._max_age_s
-                and self._running_bytes + self._ended_bytes <= self._max_bytes
-            ):
-                break
-            self._ended_bytes -= self._ended.popitem(last=False)[1].size
+        while self._ended and now - next(iter(self._ended.values())).since > self._max_age_s:
+            self._forget(next(iter(self._ended)))
+        while self._ended and self._running_bytes + self._ended_bytes.total() > self._max_bytes:
+            ((largest, _),) = self._ended_bytes.most_common(1)
+            self._forget(next(key for key, entry in self._ended.items() if entry.tenant == largest))
+
+    def _forget(self, response_id: str) -> None:
+        entry = self._ended.pop(response_id)
+        self._ended_bytes[entry.tenant] -= entry.size

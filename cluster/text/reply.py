@@ -37,13 +37,15 @@ class Reply:
         self._pipelines = [
             TextPipeline(i, vocabulary, options, choice.params) for i, choice in enumerate(choices)
         ]
-        self._prompts: list[list[TokenRecord]] = [[] for _ in choices]
+        self._scores: dict[int, list[TokenRecord]] = {}  # Of the prompts that are being scored.
         # By a choice whose prompt is still being scored: the others that show those scores, and their chunks.
         self._followers: dict[int, dict[int, list[Chunk]]] = {}
         for index, choice in enumerate(choices):
             if choice.scored_by is not None and choices[choice.scored_by].num_prompt_records:
-                self._prompts[index] = self._prompts[choice.scored_by]
                 self._followers.setdefault(choice.scored_by, {})[index] = []
+        self._openings: dict[
+            int, tuple[TokenRecord, ...]
+        ] = {}  # Scores, until a choice's first event has them.
         self.open_choices = set(range(len(choices)))
         self.num_records = [0] * len(choices)
         self.num_cached_tokens = [0] * len(choices)
@@ -64,8 +66,11 @@ class Reply:
             self._followers[scorer][index].append(chunk)
             return []
         events = self._feed(chunk)
-        if len(self._prompts[index]) == self.request.choices[index].num_prompt_records:
-            for follower, chunks in self._followers.pop(index, {}).items():
+        if (
+            index in self._followers
+            and self.num_records[index] >= self.request.choices[index].num_prompt_records
+        ):
+            for follower, chunks in self._followers.pop(index).items():
                 events += self._end_if_idle(follower)
                 events += (event for early in chunks for event in self._feed(early))
         return events
@@ -74,7 +79,10 @@ class Reply:
         if self.request.choices[index].needs_model:
             return []
         self.open_choices.remove(index)
-        return [Delta(index, prompt=tuple(self._prompts[index])), Delta(index, finish_reason="length")]
+        return [self._opening(index), Delta(index, finish_reason="length")]
+
+    def _opening(self, index: int) -> Delta:
+        return Delta(index, prompt=self._openings.pop(index, ()))
 
     def _feed(self, chunk: Chunk) -> list[Delta]:
         index = chunk.choice
@@ -102,14 +110,12 @@ class Reply:
         position, scored = self.num_records[index], self.request.choices[index].num_prompt_records
         self.num_records[index] += 1
         if position < scored:
-            self._prompts[index].append(record)
-            if record.finish is None:
-                return []
-            return [
-                Delta(index, prompt=tuple(self._prompts[index])),
-                Delta(index, finish_reason=record.finish),
-            ]
-        events = [Delta(index, prompt=tuple(self._prompts[index]))] if position == scored else []
+            self._scores.setdefault(index, []).append(record)
+            if position + 1 == scored:
+                sharers = (index, *self._followers.get(index, ()))
+                self._openings |= dict.fromkeys(sharers, tuple(self._scores.pop(index)))
+            return [self._opening(index), Delta(index, finish_reason=record.finish)] if record.finish else []
+        events = [self._opening(index)] if position == scored else []
         if delta := self._pipelines[index].feed(record):
             events.append(delta)
         return events

@@ -2,8 +2,8 @@
 {{- define "seriatim.checkExposure" -}}
 {{- $service := .Values.service -}}
 {{- if and (or .Values.ingress.enabled (ne $service.type "ClusterIP")) (not .Values.exposeWithoutApiKey) -}}
-  {{- if not .Values.apiKey.secretName -}}
-    {{- fail "this would open the API beyond the cluster with no key: set apiKey.secretName, or exposeWithoutApiKey" -}}
+  {{- if not (include "seriatim.apiKey" . | fromJson).secretName -}}
+    {{- fail "this would open the API beyond the cluster with no key: set apiKey.secretName, apiKey.generate or exposeWithoutApiKey" -}}
   {{- end -}}
   {{- /* A new key reaches only the next cluster, and the old one serves until that has loaded. */ -}}
   {{- range and .Release.IsUpgrade (lookup "v1" "Pod" .Release.Namespace "").items | default list -}}

@@ -38,3 +38,14 @@ labels: {{ mergeOverwrite (deepCopy (.labels | default dict)) $own | toJson }}
 annotations: {{ include "seriatim.value" . }}
 {{- end }}
 {{- end -}}
+
+{{/* The Secret with the API key, as JSON. Its secretName is empty if no key is needed. */}}
+{{- define "seriatim.apiKey" -}}
+{{- $own := ternary (printf "%s-api-key" (include "seriatim.name" .)) "" .Values.apiKey.generate -}}
+{{- dict "secretName" (.Values.apiKey.secretName | default $own) "key" .Values.apiKey.key | toJson -}}
+{{- end -}}
+
+{{/* A connection through the head would end with it. */}}
+{{- define "seriatim.proxies" -}}
+{{ ternary .Values.service.proxies "EveryNode" (empty .Values.faultTolerance.redisAddress) }}
+{{- end -}}

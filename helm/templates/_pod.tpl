@@ -64,7 +64,7 @@ spec:
         {{- range $name, $value := $defaults }}
         - {name: {{ $name }}, value: {{ toJson $value }}}
         {{- end }}
-        {{- include "seriatim.secretVariable" (dict "name" "SERIATIM_API_KEY" "secret" $values.apiKey) | indent 8 }}
+        {{- include "seriatim.secretVariable" (dict "name" "SERIATIM_API_KEY" "secret" (include "seriatim.apiKey" .root | fromJson)) | indent 8 }}
         {{- include "seriatim.secretVariable" (dict "name" "HF_TOKEN" "secret" $values.hubToken) | indent 8 }}
         {{- range $pods.env }}
         - {{ include "seriatim.value" . }}

@@ -19,7 +19,7 @@ spec:
     - port: serve
       path: /metrics
       interval: {{ toJson $monitoring.interval }}
-      {{- with .Values.apiKey }}
+      {{- with include "seriatim.apiKey" . | fromJson }}
       {{- if .secretName }}
       authorization:
         credentials: {{ dict "name" .secretName "key" .key | toJson }}

@@ -20,6 +20,10 @@ spec:
               app.kubernetes.io/instance: {{ toJson $.Release.Name }}
               app.kubernetes.io/component: test
       ports: [{port: 8000}]
+    {{- /* The API was opened on purpose, and who will call it is not known. Its key guards it. */}}
+    {{- if and (or $.Values.ingress.enabled (ne $.Values.service.type "ClusterIP")) (eq (toJson .clients) `[{"podSelector":{}}]`) }}
+    - ports: [{port: 8000}]
+    {{- end }}
     {{- /* A rule with no peers would let everyone in, so it is left out. */}}
     {{- with .clients }}
     - from: {{ toJson . }}

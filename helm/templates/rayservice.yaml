@@ -21,10 +21,16 @@
 {{- $limits := dict "memory" (printf "%dGi" (mul $ranks $workers.memoryPerRankGi)) -}}
 {{- if $isGpu }}{{ $_ := set $limits $workers.gpuResourceName $ranks }}{{ end -}}
 {{- $resources := mergeOverwrite (dict "limits" $limits "requests" (set (deepCopy $limits) "cpu" $cpus)) $workers.resources -}}
+{{- /* Encoded images lie in the object store, and that lies in shared memory, beside NCCL's buffers. */ -}}
+{{- $store := add 1000000000 (include "seriatim.count" (.Values.settings.image_cache_bytes | default "2G")) -}}
+{{- $shared := regexReplaceAll "i$" (ternary $workers.sharedMemory (lower $workers.sharedMemory) (hasSuffix "i" $workers.sharedMemory)) "" -}}
+{{- if lt (include "seriatim.count" $shared | int64) $store -}}
+{{- $workers = set (deepCopy $workers) "sharedMemory" (printf "%dM" (add 1000 (div $store 1000000))) -}}
+{{- end -}}
 {{- $config := include "seriatim.serveConfig" . -}}
 
 {{- /* KubeRay does not apply new pod counts to a running cluster. In a pod's template they make a new one. */ -}}
-{{- $annotations := dict "seriatim/worker-pods" (printf "%d-%d" $fewestPods $mostPods) "seriatim/proxies" .Values.service.proxies -}}
+{{- $annotations := dict "seriatim/worker-pods" (printf "%d-%d" $fewestPods $mostPods) "seriatim/proxies" (include "seriatim.proxies" .) -}}
 {{- if .Values.upgrade.newClusterForSettings }}{{ $_ := set $annotations "seriatim/settings" (sha256sum $config) }}{{ end -}}
 
 apiVersion: ray.io/v1
@@ -36,6 +42,9 @@ spec:
     {{- $config | nindent 4 }}
   upgradeStrategy:
     type: NewCluster
+  {{- if .Values.faultTolerance.redisAddress }}
+  excludeHeadPodFromServeSvc: true
+  {{- end }}
   rayClusterDeletionDelaySeconds: {{ add .Values.upgrade.drainSeconds 30 }}
   serveService:
     metadata:
@@ -52,6 +61,22 @@ spec:
       {{- with .Values.rayToken.secretName }}
       secretName: {{ toJson . }}
       {{- end }}
+    {{- with .Values.faultTolerance }}
+    {{- if .redisAddress }}
+    gcsFaultToleranceOptions:
+      redisAddress: {{ toJson .redisAddress }}
+      {{- with .redisUsername }}
+      redisUsername: {value: {{ toJson . }}}
+      {{- end }}
+      {{- with .redisPassword }}
+      {{- if .secretName }}
+      redisPassword:
+        valueFrom:
+          secretKeyRef: {{ dict "name" .secretName "key" .key | toJson }}
+      {{- end }}
+      {{- end }}
+    {{- end }}
+    {{- end }}
     {{- if $scaling.enabled }}
     enableInTreeAutoscaling: true
     autoscalerOptions:
@@ -74,6 +99,6 @@ spec:
         rayStartParams:
           num-cpus: {{ quote $cpus }}
           num-gpus: {{ ternary $ranks 0 $isGpu | quote }}
-          object-store-memory: "1000000000"
+          object-store-memory: {{ quote $store }}
         template:
           {{- include "seriatim.pod" (dict "root" . "role" "worker" "own" $workers "resources" $resources "annotations" dict) | nindent 10 }}

@@ -4,6 +4,7 @@ device: cpu
 settings:
   max_model_len: 4K
   kv_cache_memory_bytes: 512M
+  image_cache_bytes: 256M
 
 head:
   resources:

@@ -1,6 +1,7 @@
 """The chart on a real Kubernetes API server, with KubeRay's own definition of a RayService."""
 
 import json
+import shlex
 
 import pytest
 
@@ -22,6 +23,11 @@ EVERYTHING = {
     "image": {"repository": "registry.example:5000/seriatim", "tag": "007", "pullSecrets": ["1234"]},
     "apiKey": {"secretName": "true"},
     "hubToken": {"secretName": "hub"},
+    "faultTolerance": {
+        "redisAddress": "redis:6379",
+        "redisUsername": "1",
+        "redisPassword": {"secretName": "r"},
+    },
     "rayToken": {"secretName": "ray"},
     "cache": {"createClaim": True, "storageClassName": "shared"},
     "head": {"nodeSelector": {"pool": "no"}, "tolerations": [{"operator": "Exists"}]},
@@ -116,8 +122,9 @@ def test_an_upgrade_cannot_open_a_keyless_cluster_or_change_the_service_unseen(a
     def upgrade(**values):
         return api.helm("upgrade", "--install", "late", CHART, *values_flags("defaults"), **values)
 
-    output(upgrade())
-    head, _ = as_pods(render(release="late")["RayService"])
+    keyless = {"apiKey": {"generate": False}}
+    output(upgrade(**keyless))
+    head, _ = as_pods(render(release="late", **keyless)["RayService"])
     output(api.kubectl("create", "-f", "-", objects=[head]))
     opened = {"apiKey": {"secretName": "keys"}, "ingress": {"enabled": True}}
     assert "p0 still serves with no key" in upgrade(**opened).stderr
@@ -126,3 +133,13 @@ def test_an_upgrade_cannot_open_a_keyless_cluster_or_change_the_service_unseen(a
     for service in ({"annotations": {"internal": "true"}}, {"type": "NodePort"}):
         assert "kubectl delete service late-seriatim-serve-svc" in upgrade(**opened, service=service).stderr
     output(upgrade(**opened, service={"type": "NodePort", "willRecreate": True}))
+
+
+def test_an_upgrade_keeps_the_key_that_the_notes_tell_how_to_print(api):
+    def key_after_upgrade(**values):
+        notes = output(api.helm("upgrade", "--install", "keyed", CHART, *values_flags("defaults"), **values))
+        (command,) = (line for line in notes.splitlines() if "kubectl get secret" in line)
+        return output(api.kubectl(*shlex.split(command)[1:]))
+
+    assert len(key := key_after_upgrade()) == 48
+    assert key_after_upgrade(replicas=2) == key

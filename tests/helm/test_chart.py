@@ -22,6 +22,7 @@ from tests.support.kubernetes import (
 from tests.support.on_ray import ROOT
 
 KEYED = {"apiKey": {"secretName": "keys"}}
+KEYLESS = {"apiKey": {"generate": False}}
 
 
 def settings_of(config):
@@ -97,6 +98,51 @@ def test_secrets_reach_every_pod_by_reference():
     assert found["RayService"]["spec"]["rayClusterConfig"]["authOptions"] == {"mode": "token"}
 
 
+def test_by_default_there_is_a_random_key_and_a_network_policy():
+    found = render(monitoring={"podMonitor": True})
+    reference = {"name": found["Secret"]["metadata"]["name"], "key": "api-key"}
+    for pod in (*pod_templates(found["RayService"]), found["Pod"]):
+        variable = {"name": "SERIATIM_API_KEY", "valueFrom": {"secretKeyRef": reference}}
+        assert variable in pod["spec"]["containers"][0]["env"]
+    assert found["PodMonitor"]["spec"]["podMetricsEndpoints"][0]["authorization"]["credentials"] == reference
+    assert found["Secret"]["data"] != render()["Secret"]["data"]
+    assert all(rule["from"] for rule in found["NetworkPolicy"]["spec"]["ingress"])
+    assert "Secret" not in render(**KEYED) | render(**KEYLESS)
+
+
+def test_an_api_that_is_opened_on_purpose_is_let_through_unless_its_clients_are_named():
+    def open_ports(**values):
+        rules = render(ingress={"enabled": True}, **values)["NetworkPolicy"]["spec"]["ingress"]
+        return [rule["ports"] for rule in rules if "from" not in rule]
+
+    assert open_ports() == [[{"port": 8000}]]
+    assert open_ports(networkPolicy={"clients": [{"namespaceSelector": {}}]}) == []
+
+
+@pytest.mark.parametrize("size", [None, "1.5G", "20g", "3_000_000", 40_000_000_000])
+def test_the_object_store_holds_the_image_cache_and_fits_in_shared_memory(size):
+    service = render(settings={"image_cache_bytes": size} if size else {})["RayService"]
+    (group,) = service["spec"]["rayClusterConfig"]["workerGroupSpecs"]
+    store = int(group["rayStartParams"]["object-store-memory"])
+    assert store == settings_of(serve_config(service)).image_cache_bytes + 10**9
+    volumes = {each["name"]: each for each in group["template"]["spec"]["volumes"]}
+    number, unit = re.fullmatch(r"(\d+)(\w+)", volumes["shared-memory"]["emptyDir"]["sizeLimit"]).groups()
+    assert int(number) * {"Gi": 1 << 30, "M": 10**6}[unit] >= store
+
+
+def test_with_a_redis_nothing_that_a_stream_needs_is_on_the_head():
+    redis = {"redisAddress": "redis:6379", "redisPassword": {"secretName": "redis"}}
+    service = render(replicas=2, faultTolerance=redis)["RayService"]
+    assert service["spec"]["rayClusterConfig"]["gcsFaultToleranceOptions"] == {
+        "redisAddress": "redis:6379",
+        "redisPassword": {"valueFrom": {"secretKeyRef": {"name": "redis", "key": "password"}}},
+    }
+    assert service["spec"]["excludeHeadPodFromServeSvc"]
+    config = serve_config(service)
+    assert config["proxy_location"] == "EveryNode"
+    assert (settings_of(config).ingress_on_head, settings_of(config).api_server_count) == (False, 2)
+
+
 def test_selectors_pick_the_pods_that_they_are_meant_for():
     monitoring = {"podMonitor": True, "rules": True}
     found = render(monitoring=monitoring, networkPolicy={"enabled": True, "clients": []})
@@ -122,7 +168,7 @@ def test_pods_run_ray_as_quietly_and_as_tuned_as_the_command_does():
     assert found["ConfigMap"]["data"] == {"ray_bootstrap_config.yaml": "{}"}
     for pod in pod_templates(found["RayService"]):
         (container,) = pod["spec"]["containers"]
-        env = {each["name"]: each["value"] for each in container["env"]}
+        env = {each["name"]: each.get("value") for each in container["env"]}
         assert len(env) == len(container["env"]) and env["HF_HOME"] == "/elsewhere"
         assert private_ray._TUNING.items() <= env.items() and env["RAY_USAGE_STATS_ENABLED"] == "0"
         assert f"{env['HOME']}/ray_bootstrap_config.yaml" in [
@@ -144,8 +190,8 @@ def test_pods_run_ray_as_quietly_and_as_tuned_as_the_command_does():
         ({"tensorParallelSize": 4, "workers": {"ranksPerPod": 3}}, "must divide"),
         ({"replicas": 5, "autoscaling": {"enabled": True}}, "below replicas"),
         ({"cache": {"existingClaim": "models", "createClaim": True}}, "not both"),
-        ({"ingress": {"enabled": True}}, "with no key"),
-        ({"service": {"type": "LoadBalancer"}}, "with no key"),
+        ({"ingress": {"enabled": True}, **KEYLESS}, "with no key"),
+        ({"service": {"type": "LoadBalancer"}, **KEYLESS}, "with no key"),
         ({"ingress": {"enabled": True, "tlsSecretName": "tls"}, **KEYED}, "needs ingress.host"),
         ({"monitoring": {"rules": True}}, "needs monitoring.podMonitor"),
     ],

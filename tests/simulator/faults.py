@@ -72,6 +72,14 @@ def freeze_an_output_actor(world):
 def kill_an_ingress(world):
     if len(world.ingresses) > 1:
         world.ingresses[1].die()
+        for client in world.clients[1::2]:  # The first may be one that kills workers.
+            if client.ingress is world.ingresses[1]:
+                client.reconnect(world.ingresses[0])
+
+
+def cut_a_connection(world):
+    ingress = world.draw.choice([each for each in world.ingresses if not each.process.is_dead])
+    world.draw.choice(world.clients[1:]).reconnect(ingress)
 
 
 def pause_an_ingress(world):
@@ -102,7 +110,7 @@ def slow_a_step(world):
 
 FAULTS = [
     *[kill_a_worker, kill_an_engine, kill_an_output_actor, cancel_a_request, preempt_a_sequence] * 3,
-    *[drop_a_message, scale_down] * 2,
+    *[drop_a_message, scale_down, cut_a_connection] * 2,
     *[freeze_a_worker, hang_a_worker, cut_off_a_node, pause_an_engine, freeze_an_output_actor],
     *[kill_an_ingress, pause_an_ingress, slow_a_step],
 ]

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from types import SimpleNamespace
 
+from seriatim.cluster.api.event_ids import StreamCursor, context_for
 from seriatim.cluster.engine.request import Choice, EngineRequest
 from seriatim.cluster.errors import RequestError
 from seriatim.cluster.output.chunk import Chunk
@@ -78,6 +79,7 @@ class Client:
         self._reply = Reply(request, VOCABULARY, self._options)
         self._events = [[] for _ in request.choices]
         self.error, self.has_left = None, False
+        self._last_id = None
         self.task = ingress.process.start(self._read(draw.random() * 0.6, draw.choice([0, 0, 0, 0.2])))
 
     @property
@@ -86,16 +88,33 @@ class Client:
 
     async def _read(self, start_s, pause_s):
         await asyncio.sleep(start_s)
+        cursor = StreamCursor(context_for("", self._last_id), b"digest", len(self._events))
+        cursor.begin("")
         try:
             async with aclosing(self.ingress.client.events(self._reply)) as batches:
                 async for batch in batches:
                     for event in batch:
-                        self._events[event.choice].append(event)
+                        if event_id := cursor.advance(event.choice, event.finish_reason is not None):
+                            self._events[event.choice].append(event)
+                            self._last_id = event_id
                     if pause_s:
                         await asyncio.sleep(pause_s)
         except RequestError as error:
             self.error = error
         self.world.note(f"{self.request.request_id} ends: {self.error or 'whole'}")
+
+    def reconnect(self, ingress):
+        """Its connection is cut, and it sends the same request there with the id of its last event."""
+        if self.task.done() or self.has_left:
+            return
+        self.task.cancel()
+        self.ingress = ingress
+        self.request = replace(self.request, request_id=f"{self.request.request_id}, resumed")
+        fingerprint = self._reply.fingerprint
+        self._reply = Reply(self.request, VOCABULARY, self._options)
+        self._reply.fingerprint = fingerprint
+        self.task = ingress.process.start(self._read(0, 0))
+        self.world.counts["reconnected"] += self._last_id is not None
 
     def leave(self):
         self.has_left = True

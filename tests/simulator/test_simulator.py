@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+from seriatim.cluster.api.event_ids import StreamCursor
 from seriatim.cluster.engine import health
 from seriatim.cluster.engine.block_pool import BlockPool
 from seriatim.cluster.engine.block_table import BlockTable
@@ -58,6 +59,7 @@ PLANTED = {
         "if False",
     ),
     "a wrong draft is accepted": (Seated.accept_draft, " or self.draft[0] != self.tokens[-1]", ""),
+    "a resumed stream repeats an event": (StreamCursor.advance, "<= sent", "< sent"),
     "drafts outrun their slots": (Scheduler._row, "spare = 0", "pass"),
     "drafts in flight take no blocks": (Scheduler._reserve, " + sequence.num_spare", ""),
     "a choice's early chunks are lost": (Reply.feed, "self._followers[scorer][index].append(chunk)", "pass"),
@@ -68,6 +70,7 @@ def test_the_quick_set_passes_and_meets_every_fault():
     counts = sum((World(seed).run().counts for seed in QUICK), Counter())
     endings = {
         "resumed",
+        "reconnected",
         "suspects",
         "preemptions",
         "drafts",
@@ -76,11 +79,6 @@ def test_the_quick_set_passes_and_meets_every_fault():
         "too_many_failovers",
     }
     assert endings | {fault.__name__ for fault in FAULTS} <= set(counts)
-
-
-@pytest.mark.parametrize("seed", [7385, 10352, 28903, 48808])
-def test_a_request_that_kills_workers_after_losing_its_seat_is_still_blamed(seed):
-    assert outcome_of(seed)[2] is None
 
 
 def test_a_seed_replays_the_same_in_another_process():

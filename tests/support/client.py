@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+import re
 
 import httpx
 
@@ -29,7 +30,7 @@ def events_of(response):
     assert response.headers["content-type"].startswith("text/event-stream")
     *events, done, rest = response.text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
-    return [strict_json(event.removeprefix("data: ")) for event in events]
+    return [strict_json(re.fullmatch(r"(?:id: \S+\n)?data: (.*)", event)[1]) for event in events]
 
 
 def collect(chunks):

@@ -82,6 +82,9 @@ class ModelSource:
             for chunk in progress.chunks:
                 self._chunks.setdefault(chunk.request_id, []).append(chunk)
 
+    def fingerprints(self):
+        return [self.engine.fingerprint]
+
     def health(self):
         return {}
 
@@ -134,6 +137,9 @@ class ScriptedSource:
                 start += len(group)
         if self.error:
             raise self.error
+
+    def fingerprints(self):
+        return [""]
 
     async def pace(self, position):
         pass

@@ -27,7 +27,8 @@ def events_in(response):
     return [event_of(*block.split("\n")) for block in blocks]
 
 
-def event_of(name, data):
+def event_of(name, *lines):
+    data = lines[-1]
     event = strict_json(data.removeprefix("data: "))
     assert name == f"event: {event['type']}"
     assert _EVENT.validate_python(event).type == event["type"]

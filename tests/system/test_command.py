@@ -26,6 +26,7 @@ from tests.support.on_ray import (
     BIN,
     ROOT,
     Server,
+    is_gone,
     last_event_after,
     listeners,
     users_environment,
@@ -123,15 +124,29 @@ def test_a_second_signal_ends_open_streams_at_once(tiny, tmp_path):
         assert server.process.wait(60) == 0
 
 
-@pytest.mark.long
-def test_stopping_every_process_at_once_as_systemd_does(tiny, tmp_path):
+def test_sigterm_to_every_process_drains_and_the_port_is_free_at_once_and_sigkill_leaves_nothing(
+    tiny, tmp_path
+):
+    """The first is what systemd does by default."""
+
     def terminate_all():
-        for process in server.family():
+        load.finish()
+        for process in first.family():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.terminate()
 
-    with Server(tmp_path, tiny, "--port", 0, env=users_environment()).ready() as server:
-        stop(server, terminate_all)
+    flags = ["--port", free_port(), "--max-model-len", 640, "--served-model-name", "tiny"]
+    with Server(tmp_path, tiny, *flags, env=users_environment()).ready() as first:
+        assert first.request("GET", "/health", headers={"Connection": "close"}).status_code == 200
+        with Load(first, undisturbed(tiny)) as load:
+            stop(first, terminate_all)
+    assert "whole" in load.outcomes
+    assert all(each == "whole" or "shutting down" in each for each in load.outcomes), load.outcomes
+
+    with Server(tmp_path, tiny, *flags, env=users_environment()).ready() as second:
+        family = second.family()
+        second.process.kill()
+        wait_until(lambda: all(map(is_gone, family)), "every process is gone", 14)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import contextlib
 import httpx
 import pytest
 
-from tests.support.client import Client
+from seriatim.cluster import Handle
+from tests.support.client import Client, collect, collected
 from tests.support.load import LIMITS, Load, undisturbed
 from tests.support.metrics import Scrape
 from tests.support.on_ray import (
@@ -18,9 +19,13 @@ from tests.support.on_ray import (
     signal_all,
     wait_until,
 )
+from tests.support.resuming import as_response, read_through
+from tests.system.matrix import essence
 
 ENGINE, INGRESS = (f"ray::ServeReplica:failing:{name}" for name in ("Engine", "Ingress"))
 ENDLESS = {"prompt": [5], "max_tokens": 600, "ignore_eos": True, "n": 1000, "stream": True}
+UNSEEDED = {"prompt": [5], "max_tokens": 400, "ignore_eos": True, "n": 40, "return_token_ids": True}
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 KEY = "a key with spaces"
 
 
@@ -116,6 +121,39 @@ def test_a_dead_ingress_frees_its_running_and_queued_work(app):
         ]
 
     wait_until(lambda: load() == [(0, 0, 0)] * 2, "the engines have let go", 30)
+
+
+@pytest.mark.parametrize("title", ["ray::ProxyActor", pytest.param(INGRESS, marks=pytest.mark.long)])
+def test_a_client_resumes_after_the_loss_of_what_held_its_connection(app, title):
+    wait_until(lambda: num_ready(app) == 2, "both engines are ready")
+    blocks = read_through(app, UNSEEDED | STREAMED, lambda: descendants(title)[0].kill())
+    resumed = collected(as_response(UNSEEDED, blocks))
+    assert essence(resumed) == essence(app.ask(UNSEEDED | {"seed": resumed["seed"]}))
+
+
+def test_the_handle_resumes_by_itself(app):
+    wait_until(lambda: num_ready(app) == 2, "both engines are ready")
+    handle = Handle(app.handle)
+    whole = handle.completions.remote(UNSEEDED)
+    stream = handle.options(stream=True).completions_stream.remote(UNSEEDED | STREAMED)
+    chunks = [next(stream) for _ in range(5)]
+    descendants(INGRESS)[0].kill()
+    chunks += stream
+    assert len({chunk.id for chunk in chunks}) == 1
+    resumed = collect(chunk.model_dump(exclude_unset=True) for chunk in chunks)
+    app.wait_until_healthy()
+    assert essence(resumed) == essence(app.ask(UNSEEDED | {"seed": resumed["seed"]}))
+    assert whole.result().usage.completion_tokens == 40 * 400
+
+
+def test_a_greedy_client_keeps_nobody_waiting_for_its_end(app):
+    wait_until(lambda: num_ready(app) == 2, "both engines are ready")
+    options = {"json": ENDLESS | {"priority": -1}, "headers": app.headers, "trust_env": False, "timeout": 60}
+    url = f"{app.url}/v1/completions"
+    with httpx.stream("POST", url, **options), httpx.stream("POST", url, **options):
+        assert app.ask({"prompt": [6], "max_tokens": 1})["choices"]
+        assert [status.num_waiting > 500 for status in app.statuses().values()] == [True, True]
+    wait_until(lambda: not any(each.num_running for each in app.statuses().values()), "it is freed")
 
 
 def test_streams_survive_the_loss_of_a_node(app, tiny, node):

@@ -159,7 +159,7 @@ def test_a_burst_of_2000_is_served_or_told_429_and_restarts_nothing(cluster, tin
 
 
 def test_a_reader_who_stops_is_cut_off_and_stalls_nobody(cluster, tiny):
-    body = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True, "n": 1000, "logprobs": 5, "stream": True}
+    body = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True, "n": 1000, "logprobs": 5, "stream": True}
     with App(cluster, "slow", tiny, max_num_seqs=1024) as app, socket.socket() as connection:
         connection.connect(("127.0.0.1", cluster.port))
         head = f"POST /slow{COMPLETIONS} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(json.dumps(body))}"

@@ -20,7 +20,7 @@ spec:
       resources:
         requests: {cpu: 100m, memory: 256Mi}
         limits: {memory: 1Gi}
-      {{- with include "seriatim.secretVariable" (dict "name" "SERIATIM_API_KEY" "secret" .Values.apiKey) }}
+      {{- with include "seriatim.secretVariable" (dict "name" "SERIATIM_API_KEY" "secret" (include "seriatim.apiKey" . | fromJson)) }}
       env:
         {{- . | indent 8 }}
       {{- end }}

@@ -48,7 +48,7 @@ def half_way(tiny, monkeypatch):
             assert (queued["status"], queued["output"]) == ("queued", [])
             path = f"{RESPONSES}/{queued['id']}"
             await api.source.reached.wait()
-            await api.store.read(queued["id"], 2)  # It waits for the events after the first two.
+            await api.store.read("", queued["id"], 2)  # It waits for the events after the first two.
             await scenario(api, http, path)
 
     return lambda scenario, **settings: asyncio.run(run(scenario, **settings))

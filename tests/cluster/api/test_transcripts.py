@@ -1,6 +1,7 @@
 """Transcripts of every format, replayed through both endpoints."""
 
 import asyncio
+import json
 import re
 
 import pytest
@@ -10,8 +11,10 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from seriatim.cluster.api.chat import ChatView
 from seriatim.cluster.api.chat_types import ChatRequest
+from seriatim.cluster.api.context import RequestContext
 from seriatim.cluster.api.responses import ResponseView
 from seriatim.cluster.api.responses_types import InputItem, ResponsesRequest
+from seriatim.cluster.json_text import dumps
 from tests.support import checkpoints
 from tests.support.client import collect, events_of, user
 from tests.support.dialects import DIALECTS, TRANSCRIPTS, said_in, script, tools
@@ -43,20 +46,30 @@ def test_each_is_read_rightly_and_in_openais_types(speaking, dialect, transcript
         assert [item["call_id"] for item in response["output"] if "call_id" in item] == ids
 
 
+def sent(value):
+    return json.loads(dumps(value))
+
+
 async def replay(api, **fields):
     """With no HTTP, which makes thousands of replays cheap. Gives the chat reply and its chunks."""
     streaming = {"stream": True, "stream_options": {"include_usage": True}}
-    view = ChatView(api.model, ChatRequest(**CHAT, **fields, **streaming))
-    chunks = [chunk async for batch in view.stream(api.source.events(view.reply)) for chunk in batch]
-    view = ChatView(api.model, ChatRequest(**CHAT, **fields))
-    whole = await view.whole(api.source.events(view.reply))
+    view = ChatView(api.model, ChatRequest(**CHAT, **fields, **streaming), RequestContext())
+    chunks = sent(
+        [chunk.data async for batch in view.stream(api.source.events(view.reply)) for chunk in batch]
+    )
+    view = ChatView(api.model, ChatRequest(**CHAT, **fields), RequestContext())
+    whole = sent(await view.whole(api.source.events(view.reply)))
     assert essence(collect(chunks)) == essence(whole)
 
     view = ResponseView(
-        api.model, ResponsesRequest(**RESPONSE, **fields), [], [InputItem(role="user", content="Go.")]
+        api.model,
+        ResponsesRequest(**RESPONSE, **fields),
+        RequestContext(),
+        [],
+        [InputItem(role="user", content="Go.")],
     )
     events = [event async for batch in view.stream(api.source.events(view.reply)) for event in batch]
-    response, usage = final_of([*events, view.last_event()]), whole["usage"]
+    response, usage = final_of(sent([*events, view.last_event()])), whole["usage"]
     assert said_in_response(response) == said_in(whole)
     reasoning_tokens = usage.get("completion_tokens_details", {}).get("reasoning_tokens", 0)
     assert [response["usage"][key] for key in ("input_tokens", "output_tokens", "output_tokens_details")] == [

@@ -203,6 +203,16 @@ def test_suspects_run_alone_for_a_while_and_the_others_get_as_many_plans_between
     assert turns[:49] == [("a", 1)] * 16 + [(None, 2)] * 16 + [("b", 1)] * 16 + [(None, 3)]
 
 
+def test_a_request_that_has_lost_its_seat_is_at_the_workers_until_its_plan_is_settled():
+    scheduler, worker = make()
+    scheduler.add(request("a", [1]))
+    plan = scheduler.plan()
+    scheduler.preempt(scheduler.running[0])
+    assert scheduler.requests_at_workers() == {"a"}
+    scheduler.commit(worker.execute(plan))
+    assert scheduler.requests_at_workers() == set()
+
+
 def test_a_first_token_is_never_held_for_further_passes():
     scheduler, _ = make()
     scheduler.add(request("a", [1], max_tokens=30))

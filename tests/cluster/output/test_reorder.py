@@ -1,4 +1,5 @@
 import asyncio
+import json
 import pickle
 from itertools import pairwise
 
@@ -10,6 +11,8 @@ from seriatim.cluster.api.chat import ChatView
 from seriatim.cluster.api.chat_types import ChatRequest
 from seriatim.cluster.api.completion_types import CompletionRequest
 from seriatim.cluster.api.completions import CompletionView
+from seriatim.cluster.api.context import RequestContext
+from seriatim.cluster.json_text import dumps
 from seriatim.cluster.output.actor import OrderedOutput
 from seriatim.cluster.output.chunk import Chunk, Chunks, Waits
 from seriatim.cluster.output.reorder import IntegrityError, ReorderBuffer
@@ -153,7 +156,7 @@ def deliveries(draw, logs):
 def reply_to(api, body, messages, stream):
     options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
     endpoint, kind = (ChatView, ChatRequest) if "messages" in body else (CompletionView, CompletionRequest)
-    view, buffer = endpoint(api.model, kind(**body, **options)), ReorderBuffer()
+    view, buffer = endpoint(api.model, kind(**body, **options), RequestContext()), ReorderBuffer()
     buffer.open(("r", 0), dict.fromkeys(range(body["n"]), 0))
 
     async def events():
@@ -163,10 +166,10 @@ def reply_to(api, body, messages, stream):
 
     async def run():
         if stream:
-            return [part async for batch in view.stream(events()) for part in batch]
+            return [part.data async for batch in view.stream(events()) for part in batch]
         return await view.whole(events())
 
-    return asyncio.run(run())
+    return json.loads(dumps(asyncio.run(run())))
 
 
 @settings(max_examples=400)

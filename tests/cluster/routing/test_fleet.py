@@ -130,7 +130,7 @@ def test_requests_that_wait_for_their_grammars_count_as_queued():
     async def scenario(world):
         (engine,), output = world.serve.engines, Ingress(world, "ingress").outputs[0]
         engine.workers.is_stuck = True
-        first, second = (with_grammar(random_request(world.draw, i), str(i), priority=0) for i in (1, 2))
+        first, second = (with_grammar(random_request(world.draw, i), str(i), priority=0) for i in (1, 3))
         waiting = asyncio.create_task(engine.service.generate(first, (), output, replica=engine.name))
         await asyncio.sleep(0.1)
         assert (await engine.service.status()).num_waiting == len(first.choices)
