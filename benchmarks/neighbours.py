@@ -71,12 +71,12 @@ def _memory_of(process: psutil.Process) -> int:
     return total
 
 
-async def _growth(process: psutil.Process, load: Awaitable[list[int]]) -> tuple[int, int]:
-    before = peak = _memory_of(process)
+async def _peak(process: psutil.Process, load: Awaitable[list[int]]) -> tuple[int, int]:
+    peak = 0
     task = asyncio.ensure_future(load)
     while not task.done():
         peak = max(peak, await asyncio.to_thread(_memory_of, process))
-    return sum(task.result()), peak - before
+    return sum(task.result()), peak
 
 
 async def _run(url: str, process: psutil.Process) -> None:
@@ -112,11 +112,11 @@ async def _run(url: str, process: psutil.Process) -> None:
 
         scored = {"prompt": _tokens(2000), "prompt_logprobs": 20, "n": 64, "max_tokens": 1}
         await client.ask(scored | {"n": 1, "prompt_logprobs": 0})  # The KV cache's pages are touched now.
+        before = _memory_of(process)
         for count in (1, 3):
-            size, growth = await _growth(process, asyncio.gather(*(client.ask(scored) for _ in range(count))))
-            print(
-                f"{count} at once: {size / 1e6:.0f} MB of replies took {growth / 1e6:.0f} MB, {growth / size:.2f}×."
-            )
+            size, peak = await _peak(process, asyncio.gather(*(client.ask(scored) for _ in range(count))))
+            growth = peak - before
+            print(f"{count} at once: {size >> 20} MiB took {growth >> 20} MiB, {growth / size:.2f}×.")
 
 
 def main() -> None:

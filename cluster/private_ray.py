@@ -149,6 +149,7 @@ def _own_sessions(sessions: set[int], watcher: Any) -> Iterator[None]:
                 preexec_fn()
 
         process = popen(*arguments, preexec_fn=prepare, start_new_session=True, **options)
+        process.terminate = process.kill  # Or `ray.shutdown` would wait a second for each.
         sessions.add(process.pid)
         watcher.stdin.write(b"%d\n" % process.pid)
         return process

@@ -8,10 +8,11 @@ import logging
 import socket
 from collections.abc import Callable
 from importlib.metadata import version
+from types import SimpleNamespace
 from typing import Any
 
 import ray
-from ray.serve._private import replica
+from ray.serve._private import http_util, replica
 from ray.serve.context import _get_global_client
 
 from seriatim.workers.errors import StartupError
@@ -69,15 +70,13 @@ def when_draining(callback: Callable[[], object]) -> None:
 def reuse_proxy_address() -> None:
     """Let a proxy that is about to start bind a port whose last connections are in TIME-WAIT.
 
-    Serve knows only SO_REUSEPORT, which would also let two servers share the port. Where that is turned
-    off, SO_REUSEADDR takes its place.
+    Serve knows only SO_REUSEPORT, which we turn off because it lets two servers share a port.
     """
-    from ray.serve._private import http_util, proxy
 
-    consequence = "its proxy cannot take a port that was just in use"
-    _private(http_util, "set_socket_reuse_port", consequence)
-    if not _private(proxy, "SOCKET_REUSE_PORT_ENABLED", consequence):
-        vars(proxy)["SOCKET_REUSE_PORT_ENABLED"] = True
-        vars(http_util)["set_socket_reuse_port"] = lambda listener: listener.setsockopt(
-            socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
-        )
+    def reusable(*arguments: Any) -> socket.socket:
+        listener = socket.socket(*arguments)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        return listener
+
+    module = _private(http_util, "socket", "its proxy cannot take a port that was just in use")
+    vars(http_util)["socket"] = SimpleNamespace(**vars(module) | {"socket": reusable})

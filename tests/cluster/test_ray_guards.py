@@ -17,7 +17,7 @@ from seriatim.workers.errors import StartupError
     [
         (replica, "add_port_to_grpc_server", serve_internals.keep_replica_on_loopback),
         (replica.Replica, "perform_graceful_shutdown", lambda: serve_internals.when_draining(print)),
-        (http_util, "set_socket_reuse_port", serve_internals.reuse_proxy_address),
+        (http_util, "socket", serve_internals.reuse_proxy_address),
         (ray_constants, "ENABLE_RAY_CLUSTER", lambda: local_ray().__enter__()),
     ],
     ids=["a replica's port", "draining", "the proxy's port", "Ray's ports"],

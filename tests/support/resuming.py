@@ -51,5 +51,5 @@ def read_through(client, body, harm):
 
     url = client.url + route_of(body)
     assert not read(), "the stream was over before the harm was done"
-    wait_until(read, "the stream has been resumed and has ended")
+    wait_until(read, "the stream has been resumed and has ended", 50)  # TIME-WAIT is 60 s.
     return blocks

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -131,15 +132,19 @@ def test_sigterm_to_every_process_drains_and_the_port_is_free_at_once_and_sigkil
 
     def terminate_all():
         load.finish()
+        with socket.create_connection(("127.0.0.1", flags[1])) as connection:  # The server closes it first.
+            connection.sendall(b"GET /health HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n")
+            assert b"200 OK" in connection.makefile("rb").read()
         for process in first.family():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.terminate()
 
     flags = ["--port", free_port(), "--max-model-len", 640, "--served-model-name", "tiny"]
-    with Server(tmp_path, tiny, *flags, env=users_environment()).ready() as first:
-        assert first.request("GET", "/health", headers={"Connection": "close"}).status_code == 200
-        with Load(first, undisturbed(tiny)) as load:
-            stop(first, terminate_all)
+    with (
+        Server(tmp_path, tiny, *flags, env=users_environment()).ready() as first,
+        Load(first, undisturbed(tiny)) as load,
+    ):
+        stop(first, terminate_all)
     assert "whole" in load.outcomes
     assert all(each == "whole" or "shutting down" in each for each in load.outcomes), load.outcomes
 

@@ -54,20 +54,23 @@ def test_with_no_variable_set_a_reader_who_stops_is_cut_off(own):
 def test_open_streams_go_on_while_the_head_is_killed_and_comes_back(own):
     body = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True, "n": 24, "seed": 1}
     streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
+    own.client.ask(BODY)
     ours = descendants(("ray::ServeReplica", "ray::Worker", "ray::OrderedOutput"), own.worker.pid)
     assert len(ours) == 5
+    earlier = Scrape(own.client)("vllm:generation_tokens_total")
     options = {"json": streamed, "timeout": 60, "trust_env": False}
     with httpx.stream("POST", own.client.url + COMPLETIONS, **options) as response:
-        lines = response.iter_lines()
-        read = [next(lines)]
+        parts = response.iter_bytes()
+        read = bytearray(next(parts))
         signal_all(own.head, "kill")
-        before = Scrape(own.client)("vllm:generation_tokens_total")
-        read += (next(lines) for _ in range(3 * int(before + 2000)))  # Three lines an event.
+        made_before = Scrape(own.client)("vllm:generation_tokens_total") - earlier
+        while read.count(b"\n\n") < made_before + 2000:
+            read += next(parts)
         assert own.client.ask(BODY)["choices"]
         own.start_head()
         assert Scrape(own.client)("vllm:num_requests_running")
-        read += lines
-    survived = collected(as_response(body, "\n".join(read).strip().split("\n\n")))
+        read += b"".join(parts)
+    survived = collected(as_response(body, read.decode().split("\n\n")[:-1]))
 
     wait_until(lambda: is_listening(own.head_port), "Serve is back on the head")
     wait_until(lambda: answers_an_offer_to_upgrade(own.head_port), "its new proxy is guarded")
