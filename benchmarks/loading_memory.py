@@ -14,10 +14,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from gpu_sections.shapes import MODELS, SeededWeights, worker_config
 from safetensors.torch import save_file
 from torch import Tensor
 
+from seriatim.cluster.gpu_check.models import MODELS, worker_config
+from seriatim.cluster.gpu_check.seeded_weights import SeededWeights
 from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.kernels.reference.backend import ReferenceKernels
 from seriatim.workers.models.parameters import load_parameters

@@ -5,7 +5,6 @@ fills the next masks, while the following forward pass runs. A row that has just
 more for nothing, in a slot that its plan reserved.
 """
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -17,6 +16,7 @@ from seriatim.workers.collectives import Communicator
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.devices.base import Device
 from seriatim.workers.drafts import Drafts
+from seriatim.workers.fingerprint import fingerprint_of
 from seriatim.workers.forward import Forward, Span
 from seriatim.workers.models.decoder import Decoder
 from seriatim.workers.models.parameters import load_parameters
@@ -65,14 +65,14 @@ class Runner:
     @property
     def fingerprint(self) -> str:
         """It is final once the kernels' tiles have been checked."""
-        config = self.config
-        arithmetic = (
-            config.dtype,
-            config.processed_logprobs,
-            self.device.kernels.identity(),
-            NUMERICS_VERSION,
+        return fingerprint_of(
+            weights=self._weights_digest,
+            model=self.config.spec,
+            dtype=self.config.dtype,
+            processed_logprobs=self.config.processed_logprobs,
+            kernels=self.device.kernels.identity(),
+            numerics=NUMERICS_VERSION,
         )
-        return hashlib.sha256(repr((self._weights_digest, config.spec, *arithmetic)).encode()).hexdigest()
 
     @property
     def caches(self) -> list[KVCache]:

@@ -14,6 +14,7 @@ from seriatim.cluster.settings import Settings
 from seriatim.cluster.text.parsers.dialect import CALL, RETURN, read_dialect
 from seriatim.cluster.text.tokenizer import Tokenizer
 from seriatim.workers.config import WorkerConfig
+from seriatim.workers.fingerprint import fingerprint_of
 from seriatim.workers.grammar.compiled import Alphabet
 
 if TYPE_CHECKING:
@@ -54,20 +55,20 @@ class ServedModel:
         alphabet = Alphabet.of(self.vocabulary.pieces[: self.vocab_limit], self.vocabulary.special_ids)
         self.grammars = GrammarCompiler(alphabet, settings.grammar_timeout_s)
         self._created = int(time.time())
-        self._identity = repr(
-            (
-                self.tokenizer.digest,
-                self.defaults,
-                self.dialect,
-                bool(settings.chat_template) and self.dialect.is_harmony,
-                sorted(self.eos_token_ids),
-                self.images and self.images.defaults,
-                settings.allow_control_tokens_in_messages,
-                settings.template_date,
-                settings.default_chat_template_kwargs,
-                settings.structured_outputs_config.disable_any_whitespace,
-                [version(name) for name in ("xgrammar", "llguidance")],
-            )
+        self._identity = fingerprint_of(
+            tokenizer=self.tokenizer.digest,
+            sampling_defaults=self.defaults.model_dump(exclude_defaults=True),
+            reasoning_parser=self.dialect.reasoning,
+            tool_call_parser=self.dialect.tools,
+            markers=self.dialect.markers,
+            harmony_by_template=bool(settings.chat_template) and self.dialect.is_harmony,
+            eos_token_ids=self.eos_token_ids,
+            image_options=self.images and self.images.defaults,
+            allow_control_tokens_in_messages=settings.allow_control_tokens_in_messages,
+            template_date=settings.template_date,
+            template_variables=settings.default_chat_template_kwargs,
+            disable_any_whitespace=settings.structured_outputs_config.disable_any_whitespace,
+            libraries={name: version(name) for name in ("xgrammar", "llguidance")},
         )
 
     def _expect_images(self, config: WorkerConfig) -> None:

@@ -1,6 +1,5 @@
 """A model's tokenizer and chat template."""
 
-import hashlib
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from seriatim.cluster.text.control_tokens import ControlTokens
 from seriatim.cluster.text.template import ChatTemplate, read_template
 from seriatim.cluster.text.vocabulary import read_vocabulary
 from seriatim.workers.errors import StartupError
+from seriatim.workers.fingerprint import fingerprint_of
 from seriatim.workers.weights.source import ModelSource, read_json
 
 _SETTINGS_FILES = (
@@ -77,15 +77,13 @@ class Tokenizer:
         self.tool_template = (
             ChatTemplate(for_tools, loaded.special_tokens_map) if for_tools else self.template
         )
-        libraries = [version(name) for name in ("tokenizers", "transformers", "jinja2")]
-        identity = (
-            libraries,
-            self._backend.to_str(),
-            template,
-            for_tools,
-            sorted(loaded.special_tokens_map.items()),
+        self.digest = fingerprint_of(
+            libraries={name: version(name) for name in ("tokenizers", "transformers", "jinja2")},
+            tokenizer=self._backend.to_str(),
+            template=template,
+            tool_template=for_tools,
+            special_tokens=sorted((name, str(token)) for name, token in loaded.special_tokens_map.items()),
         )
-        self.digest = hashlib.sha256(ascii(identity).encode()).hexdigest()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch calls release the interpreter's lock, so a long prompt stalls no stream.

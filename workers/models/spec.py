@@ -1,8 +1,9 @@
 """A model's shape and arithmetic, whatever its family."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from seriatim.workers.fingerprint import values_of
 from seriatim.workers.models.rope_scaling import RopeScaling
 from seriatim.workers.weights.quantization import Quantization
 
@@ -61,6 +62,12 @@ class ModelSpec:
     residual_gain: float = 1.0  # On what each block adds.
     logit_divisor: float = 1.0
     vision: VisionSpec | None = None
+
+    def named_values(self) -> dict[str, Any]:
+        """For the fingerprint. It has the weights too, which tell whether there are biases."""
+        implied = ("qkv_bias", "output_bias", "mlp_bias", "head_norm", "sinks", "window", "windowed_layers")
+        method = self.quantization and self.quantization.method
+        return {**values_of(self, *implied), "windows": self.windows, "quantization_method": method}
 
     @property
     def rope_sections(self) -> tuple[int, ...]:

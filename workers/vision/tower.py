@@ -19,6 +19,7 @@ from transformers.initialization import no_init_weights
 
 from seriatim.workers.config import WorkerConfig
 from seriatim.workers.errors import StartupError
+from seriatim.workers.fingerprint import fingerprint_of
 from seriatim.workers.vision.decoding import decode
 from seriatim.workers.vision.families import open_family
 from seriatim.workers.vision.images import BadImage, Grid, ImageFile, Options
@@ -50,7 +51,9 @@ class Tower:
         else:
             self._dtype, hardware = torch.float32, (_cpu_model(), self._threads)
         libraries = [version(name) for name in ("numpy", "pillow", "torch", "transformers")]
-        self.identity = repr((self._family.identity, hardware, libraries))
+        self.identity = fingerprint_of(
+            processor=self._family.identity, hardware=hardware, libraries=libraries
+        )
 
         try:
             with no_init_weights():
