@@ -41,7 +41,7 @@ tools: | $(INSTALLED)
 		redis-server
 
 schema: $(INSTALLED)
-	$(BIN)/python -m seriatim.cluster.settings_schema helm/values.schema.json
+	$(BIN)/python -m seriatim.cluster.deploy.chart_schema helm/values.schema.json
 
 simulate: $(INSTALLED)
 	$(BIN)/python -m tests.simulator $(or $(ARGS),--seeds 100000)

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import psutil
 
-from seriatim.cluster.bench.workload import WORKLOADS, Workload
+from seriatim.cluster.cli.bench.workload import WORKLOADS, Workload
 from seriatim.cluster.cli.remote import positive
-from seriatim.cluster.target import TargetError
+from seriatim.cluster.cli.target import TargetError
 from serving import SMOLLM2, WARM_UP, Report, latency_ms, measure, paused, ratio, server, wait_until_quiet
 
 CASES = WORKLOADS | {"batch-8": replace(WORKLOADS["batch"], clients=8, requests=8)}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from seriatim.cluster.bench.workload import WORKLOADS, Workload
+from seriatim.cluster.cli.bench.workload import WORKLOADS, Workload
 from serving import SMOLLM2, WARM_UP, Report, latency_ms, measure, paused, ratio, server
 
 

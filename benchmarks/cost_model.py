@@ -16,17 +16,17 @@ from typing import Any
 
 from torch import Tensor
 
-from seriatim.cluster.gpu_check.machine_code import Instruction, MachineCode, disassemble
-from seriatim.cluster.gpu_check.models import MODELS, busy_experts, experts_of
-from seriatim.cluster.gpu_check.offline import CHIPS, OfflineModel, absent_kernels, build
-from seriatim.cluster.gpu_check.report import Table
-from seriatim.cluster.gpu_check.workloads import Workload, workloads
+from seriatim.cluster.cli.gpu_check.machine_code import Instruction, MachineCode, disassemble
+from seriatim.cluster.cli.gpu_check.models import MODELS, busy_experts, experts_of
+from seriatim.cluster.cli.gpu_check.offline import CHIPS, OfflineModel, absent_kernels, build
+from seriatim.cluster.cli.gpu_check.report import Table
+from seriatim.cluster.cli.gpu_check.workloads import Workload, workloads
 from seriatim.kernels.interface import Kernels, Linear
 from seriatim.kernels.triton import attention, four_bit, linear
 from seriatim.kernels.triton.backend import TritonKernels
 from seriatim.kernels.triton.launcher import Launch, cdiv
-from seriatim.workers.graph_shapes import PassShape
-from seriatim.workers.models.spec import ModelSpec
+from seriatim.workers.config.model import ModelSpec
+from seriatim.workers.runner.graph_shapes import PassShape
 
 CHIP = CHIPS[90]
 

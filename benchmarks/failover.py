@@ -18,9 +18,9 @@ from typing import Any
 import httpx
 import psutil
 
-from seriatim.cluster.bench.client import run_load
-from seriatim.cluster.bench.workload import TOKEN_RANGE
-from seriatim.cluster.target import Target
+from seriatim.cluster.cli.bench.client import run_load
+from seriatim.cluster.cli.bench.workload import TOKEN_RANGE
+from seriatim.cluster.cli.target import Target
 from serving import server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,13 +13,13 @@ import torch
 from gpu_sections.shapes import MODELS, SeededWeights, worker_config
 
 from seriatim.cluster.engine.local import LocalEngine
-from seriatim.cluster.engine.request import Choice, EngineRequest
+from seriatim.cluster.protocol.request import Choice, EngineRequest
 from seriatim.kernels.cpu.backend import CpuKernels
-from seriatim.workers.collectives import SingleRank
+from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.devices.host import Host
-from seriatim.workers.models.spec import ModelSpec
-from seriatim.workers.params import SamplingParams
-from seriatim.workers.runner import Runner
+from seriatim.workers.distributed.collectives import SingleRank
+from seriatim.workers.protocol.sampling_params import SamplingParams
+from seriatim.workers.runner.model_runner import Runner
 
 _SEVEN = MODELS["qwen2.5-7b-gptq"]
 _SMALLER = dataclasses.replace(_SEVEN, vocab_size=151936, num_kv_heads=2, tied_embeddings=True)

@@ -10,7 +10,7 @@ sys.modules["seriatim"] = ModuleType("seriatim")
 sys.modules["seriatim"].__path__ = [str(Path(__file__).resolve().parents[1])]
 
 if __name__ == "__main__":
-    from seriatim.cluster.gpu_check import command
+    from seriatim.cluster.cli.gpu_check import command
 
     parser = argparse.ArgumentParser(description=__doc__)
     command.add_arguments(parser)

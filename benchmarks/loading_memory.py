@@ -17,16 +17,16 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from seriatim.cluster.gpu_check.models import MODELS, worker_config
-from seriatim.cluster.gpu_check.seeded_weights import SeededWeights
+from seriatim.cluster.cli.gpu_check.models import MODELS, worker_config
+from seriatim.cluster.cli.gpu_check.seeded_weights import SeededWeights
 from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.kernels.reference.backend import ReferenceKernels
+from seriatim.workers.config.model import ModelSpec
+from seriatim.workers.config.source import ModelSource, read_json
+from seriatim.workers.distributed.sharding import shard
+from seriatim.workers.loader.reader import WeightReader
 from seriatim.workers.models.parameters import load_parameters
 from seriatim.workers.models.read_spec import read_spec
-from seriatim.workers.models.spec import ModelSpec
-from seriatim.workers.sharding import shard
-from seriatim.workers.weights.reader import WeightReader
-from seriatim.workers.weights.source import ModelSource, read_json
 
 
 class _Written(SeededWeights):

@@ -15,22 +15,22 @@ from dataclasses import replace
 
 import psutil
 
-from seriatim.cluster.bench.workload import WORKLOADS, Workload
-from seriatim.cluster.checkpoint import open_checkpoint
+from seriatim.cluster.cli.bench.workload import WORKLOADS, Workload
 from seriatim.cluster.cli.remote import positive
-from seriatim.cluster.engine.request import Choice, EngineRequest
-from seriatim.cluster.engine.scheduler import Scheduler
-from seriatim.cluster.output.chunk import Chunks
-from seriatim.cluster.settings import Settings
-from seriatim.workers.params import SamplingParams
-from seriatim.workers.plan import PlanResult, RowResult, TokenRecord
+from seriatim.cluster.config.checkpoint import open_checkpoint
+from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.engine.scheduler.scheduler import Scheduler
+from seriatim.cluster.protocol.chunk import Chunks
+from seriatim.cluster.protocol.request import Choice, EngineRequest
+from seriatim.workers.protocol.sampling_params import SamplingParams
+from seriatim.workers.protocol.scheduler_output import PlanResult, RowResult, TokenRecord
 from serving import SMOLLM2, WARM_UP, measure, processor_s, ratio, server, wait_until_quiet
 
 Rows = Iterator[tuple[str, str]]
 _STREAMS, _VOCAB = 256, 1024
 # What a worker has imported, and its kernels, before it has any weights.
 _INTERPRETER = """
-import psutil, ray, torch, seriatim.workers.startup, seriatim.workers.grammar.engines
+import psutil, ray, torch, seriatim.workers.startup.base, seriatim.workers.grammar.engines
 from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.kernels.warm_up import warm_up
 warm_up(CpuKernels(), torch.bfloat16)

@@ -12,10 +12,10 @@ from typing import Any
 
 import psutil
 
-from seriatim.cluster.bench.client import run_load
-from seriatim.cluster.bench.report import summarise
-from seriatim.cluster.bench.workload import Workload
-from seriatim.cluster.target import Target
+from seriatim.cluster.cli.bench.client import run_load
+from seriatim.cluster.cli.bench.report import summarise
+from seriatim.cluster.cli.bench.workload import Workload
+from seriatim.cluster.cli.target import Target
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP = Workload(clients=2, input_tokens=8, output_tokens=4, requests=2)

@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from seriatim.cluster.cli.remote import positive
-from seriatim.cluster.target import Target
+from seriatim.cluster.cli.target import Target
 from serving import SMOLLM2, paused, ratio, server, wait_until_quiet
 
 _PASSAGE = (

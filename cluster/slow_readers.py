@@ -2,9 +2,9 @@
 
 from starlette.middleware import Middleware
 
-from seriatim.cluster.proxy import tls, upgrades
-from seriatim.cluster.proxy.guard import Guard
-from seriatim.cluster.serve_internals import reuse_proxy_address
+from seriatim.cluster.runtime.proxy import tls, upgrades
+from seriatim.cluster.runtime.proxy.guard import Guard
+from seriatim.cluster.runtime.serve_internals import reuse_proxy_address
 
 
 def middleware() -> list[Middleware]:

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from seriatim.cluster import local_ray
 from seriatim.cluster.text.tokenizer import fetch_tokenizer
-from seriatim.workers.weights.source import ModelSource
+from seriatim.workers.config.source import ModelSource
 from tests.support import checkpoints, vision
 from tests.support.in_process import InProcess, ScriptedSource
 
@@ -71,7 +71,7 @@ def cluster():
     """One Ray and one Serve for all the tests of this process."""
     from ray import serve
 
-    from seriatim.cluster.ports import free_port
+    from seriatim.cluster.runtime.ports import free_port
 
     dashboard, port = free_port(), free_port()
     with local_ray(dashboard_port=dashboard) as address:

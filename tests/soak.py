@@ -24,7 +24,7 @@ import psutil
 from ray import serve
 
 from seriatim.cluster import local_ray
-from seriatim.cluster.ports import free_port
+from seriatim.cluster.runtime.ports import free_port
 from tests.support import checkpoints
 from tests.support.client import COMPLETIONS
 from tests.support.load import LIMITS, Load, undisturbed

@@ -9,13 +9,12 @@ import pytest
 from tests.support.on_ray import ROOT
 
 PURE = [
-    "engine.scheduler",
-    "engine.block_pool",
-    "failover",
-    "routing.policy",
+    "engine.scheduler.scheduler",
+    "client.failover",
+    "client.routing.policy",
     "output.reorder",
     "text.pipeline",
-    "text.reply",
+    "text.output_processor",
 ]
 
 
@@ -55,15 +54,15 @@ def test_the_scheduler_reorder_buffer_and_text_pipeline_need_no_torch_ray_asynci
 def test_a_model_runs_with_no_ray_pydantic_or_fastapi(tiny):
     code = f"""
 from seriatim.cluster.engine.local import LocalEngine
-from seriatim.cluster.engine.request import Choice, EngineRequest
+from seriatim.cluster.protocol.request import Choice, EngineRequest
 from seriatim.kernels.cpu.backend import CpuKernels
-from seriatim.workers.collectives import SingleRank
-from seriatim.workers.config import WorkerConfig
+from seriatim.workers.distributed.collectives import SingleRank
+from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.host import Host
 from seriatim.workers.models.read_spec import read_spec
-from seriatim.workers.params import SamplingParams
-from seriatim.workers.runner import Runner
-from seriatim.workers.weights.source import ModelSource, read_json
+from seriatim.workers.protocol.sampling_params import SamplingParams
+from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.config.source import ModelSource, read_json
 source = ModelSource({str(tiny)!r})
 config = WorkerConfig(source, read_spec(read_json(source.require("config.json"))), "bfloat16", 64)
 runner = Runner(config, Host(CpuKernels()), SingleRank())

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 import ray
 
-from seriatim.workers.config import WorkerConfig
-from seriatim.workers.grammar.compiled import CompiledGrammar
-from seriatim.workers.plan import Plan, PlanResult
+from seriatim.workers.config.worker import WorkerConfig
+from seriatim.workers.protocol.grammar import CompiledGrammar
+from seriatim.workers.protocol.scheduler_output import Plan, PlanResult
 
 if TYPE_CHECKING:
-    from seriatim.workers.rendezvous import RayStore
-    from seriatim.workers.startup import Startup
+    from seriatim.workers.distributed.rendezvous import RayStore
+    from seriatim.workers.loader.reader import WeightReader
+    from seriatim.workers.startup.base import Startup
     from seriatim.workers.vision.prompt_images import Embeddings
-    from seriatim.workers.weights.reader import WeightReader
 
 # Added to a step's time limit while ranks start, and for gloo, whose own limit must not fire before ours.
 _GRACE_S = 300
@@ -68,9 +68,9 @@ class Worker:
         import torch
 
         import seriatim.workers.grammar.engines  # noqa: F401  (Later, the import would stall every stream.)
-        from seriatim.workers.rendezvous import RayStore
-        from seriatim.workers.startup import CpuStartup, Group
-        from seriatim.workers.weights.reader import WeightReader
+        from seriatim.workers.distributed.rendezvous import RayStore
+        from seriatim.workers.loader.reader import WeightReader
+        from seriatim.workers.startup.base import CpuStartup, Group
 
         own, timeout_s = places[self._rank], self._timeout_s + _GRACE_S
         self._store = RayStore(group_name, timeout_s)
@@ -79,7 +79,7 @@ class Worker:
         if own.gpu is None:
             self._startup = CpuStartup(self._config, group, threads, neighbours, self._weights)
         else:
-            from seriatim.workers.gpu_startup import GpuStartup  # A CPU worker need not have Triton.
+            from seriatim.workers.startup.gpu import GpuStartup  # A CPU worker need not have Triton.
 
             crowded = len(set(places)) < len(places)
             self._startup = GpuStartup(self._config, group, visible_index(own.gpu), crowded, self._weights)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from seriatim.cluster.api.chat_types import UNSUPPORTED_IN_PROMPTS, Conversation
-from seriatim.cluster.api.context import RequestContext
-from seriatim.cluster.api.conversation import chat_dialogue, render
-from seriatim.cluster.api.fields import Items, ModelRequest, TokenId
-from seriatim.cluster.api.served_model import ServedModel
+from seriatim.cluster.api.chat.protocol import UNSUPPORTED_IN_PROMPTS, Conversation
+from seriatim.cluster.api.inputs.context import RequestContext
+from seriatim.cluster.api.inputs.conversation import chat_dialogue, render
+from seriatim.cluster.api.inputs.fields import Items, ModelRequest, TokenId
+from seriatim.cluster.api.inputs.served_model import ServedModel
 
 
 class TokenizeTextRequest(ModelRequest):

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from seriatim.cluster.cli import bench, flags, serve, verify
-from seriatim.cluster.cli.spellings import dashed
-from seriatim.cluster.gpu_check import command as check_gpu
+from seriatim.cluster.cli.bench import command as bench
+from seriatim.cluster.cli.gpu_check import command as check_gpu
+from seriatim.cluster.cli.serve import command as serve
+from seriatim.cluster.cli.serve import flags
+from seriatim.cluster.cli.serve.spellings import dashed
+from seriatim.cluster.cli.verify import command as verify
 from seriatim.workers.errors import StartupError
 
 

@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from seriatim.cluster.target import Target
+    from seriatim.cluster.cli.target import Target
 
 
 def positive(text: str) -> int:
@@ -25,7 +25,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 
 
 def read_target(arguments: argparse.Namespace) -> "Target":
-    from seriatim.cluster.target import Target
+    from seriatim.cluster.cli.target import Target
 
     api_key = arguments.api_key or os.environ.get("SERIATIM_API_KEY")
     return Target(arguments.url, arguments.model, api_key, arguments.timeout)

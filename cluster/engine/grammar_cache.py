@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Protocol
 
-from seriatim.cluster.background import Background
-from seriatim.cluster.engine.residents import Residents
-from seriatim.workers.grammar.compiled import CompiledGrammar
+from seriatim.cluster.engine.worker_cache import Residents
+from seriatim.cluster.runtime.background import Background
+from seriatim.workers.protocol.grammar import CompiledGrammar
 
 MAX_BYTES = 512 << 20
 

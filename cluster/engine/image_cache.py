@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from typing import Protocol
 
-from seriatim.cluster.background import Background
-from seriatim.cluster.engine.residents import Residents
-from seriatim.workers.vision.images import ImageFile
+from seriatim.cluster.engine.worker_cache import Residents
+from seriatim.cluster.runtime.background import Background
+from seriatim.workers.protocol.images import ImageFile
 
 
 class Loader(Protocol):

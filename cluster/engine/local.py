@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from seriatim.cluster.engine.fingerprint import engine_fingerprint
-from seriatim.cluster.engine.request import EngineRequest
-from seriatim.cluster.engine.scheduler import Progress, Scheduler
-from seriatim.workers.plan import Plan, TokenRecord
-from seriatim.workers.runner import Runner
+from seriatim.cluster.config.hashes import engine_fingerprint
+from seriatim.cluster.engine.scheduler.scheduler import Progress, Scheduler
+from seriatim.cluster.protocol.request import EngineRequest
+from seriatim.workers.protocol.scheduler_output import Plan, TokenRecord
+from seriatim.workers.runner.model_runner import Runner
 
 if TYPE_CHECKING:
     from seriatim.workers.vision.tower import Tower

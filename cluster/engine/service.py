@@ -5,15 +5,15 @@ from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
-from seriatim.cluster.engine.fingerprint import contract_of
-from seriatim.cluster.engine.outcome import EngineStatus, Outcome, QueueFull, Setback
-from seriatim.cluster.engine.request import EngineRequest
-from seriatim.cluster.engine.scheduler import Scheduler
-from seriatim.cluster.engine.step_loop import StepLoop
-from seriatim.cluster.engine.worker_group import WorkerGroup
-from seriatim.cluster.routing.prefixes import Marks
-from seriatim.cluster.settings import Settings
-from seriatim.workers.config import WorkerConfig
+from seriatim.cluster.client.routing.prefixes import Marks
+from seriatim.cluster.config.hashes import contract_of
+from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.engine.core import StepLoop
+from seriatim.cluster.engine.executor.ray_executor import WorkerGroup
+from seriatim.cluster.engine.scheduler.scheduler import Scheduler
+from seriatim.cluster.protocol.outcome import EngineStatus, Outcome, QueueFull, Setback
+from seriatim.cluster.protocol.request import EngineRequest
+from seriatim.workers.config.worker import WorkerConfig
 
 _PROMPTS_KEPT = 1024
 

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
-from seriatim.cluster.errors import RequestError, bad_field
 from seriatim.cluster.grammar.constraint import Constraint, Refusal
 from seriatim.cluster.grammar.sandbox import Exhausted, Process, Sandbox, SandboxLost
-from seriatim.workers.grammar.compiled import Alphabet, CompiledGrammar
+from seriatim.cluster.protocol.errors import RequestError, bad_field
+from seriatim.workers.protocol.grammar import Alphabet, CompiledGrammar
 
 MAX_CACHE_BYTES = 256 << 20
 _ENTRY_BYTES = 16 << 10  # Counted for each, so that refusals and small grammars are bounded too.

@@ -26,10 +26,10 @@ from seriatim.cluster.grammar.schema import Schema
 from seriatim.cluster.grammar.sets import Sets
 from seriatim.cluster.grammar.simplify import Simplified
 from seriatim.cluster.grammar.structural_tag import StructuralTag
-from seriatim.workers.grammar.compiled import CompiledGrammar
 from seriatim.workers.grammar.engines import FIRST_BYTE_SLOT, Tables
+from seriatim.workers.grammar.masks import mask_words
 from seriatim.workers.grammar.matcher import ALLOWANCE_S, TOKEN_ALLOWANCE_S, Grammar, GrammarFailure
-from seriatim.workers.masks import mask_words
+from seriatim.workers.protocol.grammar import CompiledGrammar
 
 MAX_COMPILED_BYTES = 128 << 20
 _LLGUIDANCE_BYTES = 2 << 20  # What a matcher is taken to hold, beside a multiple of its text.

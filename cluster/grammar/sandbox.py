@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from seriatim.cluster.grammar.constraint import Refusal
-from seriatim.workers.grammar.compiled import Alphabet
+from seriatim.workers.protocol.grammar import Alphabet
 
 MEMORY_BYTES = 1 << 30
 # The time limit counts processor time, so load does not decide it. A starved job ends at this multiple.

@@ -12,9 +12,9 @@ from seriatim.cluster.grammar.constraint import Refusal, refuse
 from seriatim.cluster.grammar.json_grammar import NO_FORCING, item_in_lark, llguidance_problem
 from seriatim.cluster.grammar.one_of import Simple
 from seriatim.cluster.grammar.simplify import Simplified
-from seriatim.workers.grammar.compiled import SET_NAME, SetRule
 from seriatim.workers.grammar.engines import byte_matcher
 from seriatim.workers.grammar.set_items import ItemGrammar
+from seriatim.workers.protocol.grammar import SET_NAME, SetRule
 
 _CONTAINERS = frozenset({"object", "array"})
 _ALL_TYPES = _CONTAINERS | {"string", "number", "integer", "boolean", "null"}

@@ -3,9 +3,9 @@
 import base64
 import json
 
-from seriatim.cluster.errors import bad_field
 from seriatim.cluster.media.urls import from_base64, is_data_url, read_data_url
-from seriatim.workers.vision.images import ImageFile, Options
+from seriatim.cluster.protocol.errors import bad_field
+from seriatim.workers.protocol.images import ImageFile, Options
 
 VERSION = 1
 _MAX_HEADER_BYTES = 1024

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from seriatim.cluster.errors import bad_field
-from seriatim.workers.vision.images import ImageFile, ImageSpan
+from seriatim.cluster.protocol.errors import bad_field
+from seriatim.workers.protocol.images import ImageFile, ImageSpan
 
 _STRAY_RUN = 4
 

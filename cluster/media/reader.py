@@ -5,16 +5,16 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from seriatim.cluster.errors import bad_field
+from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.media.prompt import Tokens
 from seriatim.cluster.media.urls import MAX_IMAGE_BYTES, too_large
-from seriatim.cluster.settings import Settings
+from seriatim.cluster.protocol.errors import bad_field
 from seriatim.cluster.text.tokenizer import Tokenizer
-from seriatim.workers.config import WorkerConfig
+from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.errors import StartupError
+from seriatim.workers.protocol.images import BadImage, ImageFile, ImageSpan, Options
 from seriatim.workers.vision.decoding import upright_size
 from seriatim.workers.vision.families import open_family
-from seriatim.workers.vision.images import BadImage, ImageFile, ImageSpan, Options
 
 
 class ReadImage(NamedTuple):

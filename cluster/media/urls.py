@@ -10,7 +10,7 @@ from urllib.parse import unquote_to_bytes
 import aiohttp
 from yarl import URL
 
-from seriatim.cluster.errors import RequestError, bad_field
+from seriatim.cluster.protocol.errors import RequestError, bad_field
 
 # Of all a request's images. In base64 that leaves 5 MiB of a body for its other fields.
 MAX_IMAGE_BYTES = 20 << 20

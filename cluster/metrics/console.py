@@ -5,10 +5,10 @@ import re
 import time
 from collections.abc import Callable, Iterable
 
-from seriatim.cluster.engine.outcome import EngineStatus
-from seriatim.cluster.errors import RequestError
-from seriatim.cluster.log import logger
 from seriatim.cluster.metrics.meter import Meter
+from seriatim.cluster.protocol.errors import RequestError
+from seriatim.cluster.protocol.outcome import EngineStatus
+from seriatim.cluster.runtime.log import logger
 
 PERIOD_S = 10
 MOST_REFUSAL_LINES = 50  # In a period. A flood of them must not become the server's main work.

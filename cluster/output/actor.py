@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from seriatim.cluster.output.chunk import AttemptId, Chunk, Chunks
 from seriatim.cluster.output.reorder import IntegrityError, ReorderBuffer
+from seriatim.cluster.protocol.chunk import AttemptId, Chunk, Chunks
 
 
 class News(NamedTuple):

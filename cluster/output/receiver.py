@@ -10,15 +10,15 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from seriatim.cluster.background import Background
-from seriatim.cluster.engine.outcome import Setback
-from seriatim.cluster.engine.request import EngineRequest
-from seriatim.cluster.errors import RequestError, brief, inconsistent
-from seriatim.cluster.log import logger
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.actor import OrderedOutput
-from seriatim.cluster.output.chunk import AttemptId, Chunk
-from seriatim.cluster.patience import beat_s, num_beats
+from seriatim.cluster.protocol.chunk import AttemptId, Chunk
+from seriatim.cluster.protocol.errors import RequestError, brief, inconsistent
+from seriatim.cluster.protocol.outcome import Setback
+from seriatim.cluster.protocol.request import EngineRequest
+from seriatim.cluster.runtime.background import Background
+from seriatim.cluster.runtime.log import logger
+from seriatim.cluster.runtime.timeouts import beat_s, num_beats
 
 _RESTART_PAUSE_S = 0.2
 _START_S = 60  # How much longer an actor may take over its first answer.

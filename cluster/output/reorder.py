@@ -5,8 +5,8 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from seriatim.cluster.output.chunk import AttemptId, Chunk
-from seriatim.workers.plan import TokenRecord
+from seriatim.cluster.protocol.chunk import AttemptId, Chunk
+from seriatim.workers.protocol.scheduler_output import TokenRecord
 
 
 class IntegrityError(Exception):

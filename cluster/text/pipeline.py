@@ -11,8 +11,8 @@ from seriatim.cluster.text.parsers.parser import FINISH, Parser, Part, Section, 
 from seriatim.cluster.text.parsers.tagged import TaggedParser
 from seriatim.cluster.text.stops import StopMatch, StopMatcher
 from seriatim.cluster.text.vocabulary import Vocabulary, utf8_decoder
-from seriatim.workers.params import SamplingParams
-from seriatim.workers.plan import FinishReason, TokenRecord
+from seriatim.workers.protocol.sampling_params import SamplingParams
+from seriatim.workers.protocol.scheduler_output import FinishReason, TokenRecord
 
 
 @dataclass(frozen=True)

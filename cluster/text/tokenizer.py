@@ -7,9 +7,9 @@ from typing import Any
 from seriatim.cluster.text.control_tokens import ControlTokens
 from seriatim.cluster.text.template import ChatTemplate, read_template
 from seriatim.cluster.text.vocabulary import read_vocabulary
+from seriatim.workers.config.fingerprint import fingerprint_of
+from seriatim.workers.config.source import ModelSource, read_json
 from seriatim.workers.errors import StartupError
-from seriatim.workers.fingerprint import fingerprint_of
-from seriatim.workers.weights.source import ModelSource, read_json
 
 _SETTINGS_FILES = (
     "tokenizer_config.json",

@@ -9,7 +9,7 @@ RAY_USAGE_STATS_ENABLED: "0"
 RAY_USAGE_STATS_REPORT_URL: http://127.0.0.1:9/
 RAY_OVERRIDE_RESOURCES: '{"TPU": 0}'
 
-# As under `seriatim serve`; cluster/private_ray.py has the reasons.
+# As under `seriatim serve`; cluster/runtime/private_ray.py has the reasons.
 RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
 RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
 RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: seriatim.cluster.slow_readers.middleware

@@ -6,8 +6,9 @@ import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from seriatim.cluster import Settings, private_ray
-from seriatim.cluster.settings_schema import with_settings
+from seriatim.cluster import Settings
+from seriatim.cluster.deploy.chart_schema import with_settings
+from seriatim.cluster.runtime import private_ray
 from tests.support.kubernetes import (
     CHART,
     VALUES,

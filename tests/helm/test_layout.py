@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from seriatim.cluster import local_ray
-from seriatim.cluster.ports import free_port
+from seriatim.cluster.runtime.ports import free_port
 from tests.support.client import Client, text_of, user
 from tests.support.kubernetes import pod_templates, render, serve_config
 from tests.support.on_ray import BIN, ROOT, descendants, second_node, users_environment, wait_until

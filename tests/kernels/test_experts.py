@@ -9,7 +9,7 @@ from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.kernels.expert_tree import subtrees
 from seriatim.kernels.interface import Gate
 from seriatim.kernels.triton import expert_calls, tiles
-from seriatim.workers.sharding import split_evenly
+from seriatim.workers.distributed.sharding import split_evenly
 from tests.support import interpreter
 from tests.support.bits import assert_same_bits, poisoned
 from tests.support.experts import ALL_RANGES, CLAMPED, Layer, route

@@ -5,15 +5,15 @@ from contextlib import aclosing
 from dataclasses import replace
 from types import SimpleNamespace
 
-from seriatim.cluster.api.event_ids import StreamCursor, context_for
-from seriatim.cluster.engine.request import Choice, EngineRequest
-from seriatim.cluster.errors import RequestError
-from seriatim.cluster.output.chunk import Chunk
+from seriatim.cluster.api.common.event_ids import StreamCursor, context_for
+from seriatim.cluster.protocol.chunk import Chunk
+from seriatim.cluster.protocol.errors import RequestError
+from seriatim.cluster.protocol.request import Choice, EngineRequest
+from seriatim.cluster.text.output_processor import Reply
 from seriatim.cluster.text.pipeline import TextOptions
-from seriatim.cluster.text.reply import Reply
 from seriatim.cluster.text.vocabulary import Vocabulary
-from seriatim.workers.params import SamplingParams
-from seriatim.workers.vision.images import Grid, ImageFile, ImageSpan
+from seriatim.workers.protocol.images import Grid, ImageFile, ImageSpan
+from seriatim.workers.protocol.sampling_params import SamplingParams
 from tests.simulator.model import IMAGE_TOKEN, VOCAB, require, solo
 
 MAX_MODEL_LEN = 48

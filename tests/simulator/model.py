@@ -3,8 +3,8 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-from seriatim.workers.plan import NULL_BLOCK, DraftCounts, PlanResult, TokenRecord
-from seriatim.workers.seats import Seated
+from seriatim.workers.protocol.scheduler_output import NULL_BLOCK, DraftCounts, PlanResult, TokenRecord
+from seriatim.workers.runner.sequence_states import Seated
 
 VOCAB = 13
 IMAGE_TOKEN = VOCAB - 1

@@ -5,13 +5,13 @@ from collections import deque
 from functools import partial
 from types import SimpleNamespace
 
-from seriatim.cluster.engine.fingerprint import contract_of
+from seriatim.cluster.client.engine_client import EngineClient
+from seriatim.cluster.client.routing.router import Fleet
+from seriatim.cluster.config.hashes import contract_of
 from seriatim.cluster.engine.service import EngineService
-from seriatim.cluster.engine_client import EngineClient
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.actor import OrderedOutput
 from seriatim.cluster.output.receiver import Receiver
-from seriatim.cluster.routing.fleet import Fleet
 from tests.simulator.machine import Call, Lost, Process
 from tests.simulator.model import FakeRunner, require
 

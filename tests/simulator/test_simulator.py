@@ -8,19 +8,19 @@ from collections import Counter
 
 import pytest
 
-from seriatim.cluster.api.event_ids import StreamCursor
-from seriatim.cluster.engine import health
-from seriatim.cluster.engine.block_pool import BlockPool
-from seriatim.cluster.engine.block_table import BlockTable
-from seriatim.cluster.engine.scheduler import Scheduler
-from seriatim.cluster.engine.sequence import Sequence
-from seriatim.cluster.failover import Failover
-from seriatim.cluster.journey import Journey
+from seriatim.cluster.api.common.event_ids import StreamCursor
+from seriatim.cluster.client.failover import Failover
+from seriatim.cluster.client.resumable_request import Journey
+from seriatim.cluster.client.routing.router import Fleet
+from seriatim.cluster.engine.executor import health
+from seriatim.cluster.engine.scheduler.block_pool import BlockPool
+from seriatim.cluster.engine.scheduler.block_table import BlockTable
+from seriatim.cluster.engine.scheduler.scheduler import Scheduler
+from seriatim.cluster.engine.scheduler.sequence import Sequence
 from seriatim.cluster.output import reorder
 from seriatim.cluster.output.receiver import Receiver
-from seriatim.cluster.routing.fleet import Fleet
-from seriatim.cluster.text.reply import Reply
-from seriatim.workers.seats import Seated
+from seriatim.cluster.text.output_processor import Reply
+from seriatim.workers.runner.sequence_states import Seated
 from tests.simulator.__main__ import outcome_of
 from tests.simulator.faults import FAULTS
 from tests.simulator.world import World

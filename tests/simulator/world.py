@@ -6,10 +6,10 @@ import random
 from collections import Counter
 from types import SimpleNamespace
 
-from seriatim.cluster.log import logger
-from seriatim.cluster.settings import Settings
-from seriatim.workers.config import WorkerConfig
-from seriatim.workers.speculation import Speculation
+from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.runtime.log import logger
+from seriatim.workers.config.worker import WorkerConfig
+from seriatim.workers.spec_decode.ngram import Speculation
 from tests.simulator.faults import FAULTS
 from tests.simulator.load import MAX_MODEL_LEN, Client, random_request
 from tests.simulator.machine import Loop, Network

@@ -9,7 +9,7 @@ import threading
 
 from aiohttp import web
 
-from seriatim.cluster.ports import free_port
+from seriatim.cluster.runtime.ports import free_port
 
 WORDS = [b" tide", b" gull", b" rope", b" lamp", b" salt", b" oar", b" fog", b" bell", b" keel", b"."]
 

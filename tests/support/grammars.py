@@ -11,9 +11,9 @@ from referencing import Registry
 
 from seriatim.cluster.grammar import jobs
 from seriatim.cluster.grammar.constraint import Constraint
-from seriatim.workers.grammar.compiled import Alphabet
 from seriatim.workers.grammar.engines import Tables
 from seriatim.workers.grammar.matcher import GrammarFailure
+from seriatim.workers.protocol.grammar import Alphabet
 from tests.support.client import strict_json
 from tests.support.on_ray import ROOT
 

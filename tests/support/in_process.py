@@ -6,25 +6,25 @@ import itertools
 
 from prometheus_client import generate_latest
 
-from seriatim.cluster.api.responses_service import ResponsesService
-from seriatim.cluster.api.routes import build_routes
-from seriatim.cluster.api.served_model import ServedModel
-from seriatim.cluster.api.service import Service
-from seriatim.cluster.checkpoint import open_checkpoint
+from seriatim.cluster.api.common.service import Service
+from seriatim.cluster.api.inputs.served_model import ServedModel
+from seriatim.cluster.api.responses.service import ResponsesService
+from seriatim.cluster.api.responses.store import Store
+from seriatim.cluster.api.server.routes import build_routes
+from seriatim.cluster.client.failover import Failover
+from seriatim.cluster.config.checkpoint import open_checkpoint
+from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.engine.local import LocalEngine
-from seriatim.cluster.engine.outcome import Setback
-from seriatim.cluster.failover import Failover
-from seriatim.cluster.output.chunk import Chunk
-from seriatim.cluster.responses.store import Store
-from seriatim.cluster.settings import Settings
+from seriatim.cluster.protocol.chunk import Chunk
+from seriatim.cluster.protocol.outcome import Setback
 from seriatim.kernels.cpu.backend import CpuKernels
-from seriatim.workers.cache_size import Room, count_blocks
-from seriatim.workers.collectives import SingleRank
+from seriatim.workers.config.cache_size import Room, count_blocks
 from seriatim.workers.devices.host import Host
-from seriatim.workers.gpu_startup import GpuStartup
-from seriatim.workers.plan import TokenRecord
-from seriatim.workers.runner import Runner
-from seriatim.workers.startup import Group
+from seriatim.workers.distributed.collectives import SingleRank
+from seriatim.workers.protocol.scheduler_output import TokenRecord
+from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.startup.base import Group
+from seriatim.workers.startup.gpu import GpuStartup
 from seriatim.workers.vision.tower import Tower
 from tests.support.client import Client
 

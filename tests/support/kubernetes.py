@@ -10,7 +10,7 @@ import subprocess
 import pytest
 import yaml
 
-from seriatim.cluster.ports import free_port
+from seriatim.cluster.runtime.ports import free_port
 from tests.support.on_ray import BIN, ROOT, wait_until
 
 CHART = ROOT / "helm"

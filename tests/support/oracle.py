@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from seriatim.cluster.engine.request import Choice, EngineRequest
-from seriatim.cluster.settings import Settings
-from seriatim.workers.params import SamplingParams
+from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.protocol.request import Choice, EngineRequest
+from seriatim.workers.protocol.sampling_params import SamplingParams
 from tests.support.in_process import local_engine
 
 PASSAGE = (

@@ -12,7 +12,7 @@ import sys
 
 import psutil
 
-from seriatim.cluster.ports import free_port
+from seriatim.cluster.runtime.ports import free_port
 from seriatim.kernels.cache_dir import cache_dir
 from tests.support.kubernetes import running
 from tests.support.on_ray import signal_all, users_environment, wait_until

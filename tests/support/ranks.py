@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from ray import cloudpickle
 from torch.distributed import FileStore, HashStore
 
-from seriatim.workers.startup import Group
+from seriatim.workers.startup.base import Group
 
 
 def on_ranks(size, function, timeout_s=60):

@@ -206,9 +206,9 @@ def installed(cpu_kernels=False):
     from seriatim.kernels.cpu.backend import CpuKernels
     from seriatim.kernels.triton.backend import TritonKernels
     from seriatim.kernels.triton.toolchain import MMA_SYNC_SWITCHES
-    from seriatim.workers import peer_memory
     from seriatim.workers.devices import gpu, timing
-    from seriatim.workers.tuning import agreement
+    from seriatim.workers.distributed import peer_memory
+    from seriatim.workers.startup.tuning import agreement
     from tests.support import simulated_ipc
     from tests.support.interpreter import CHIP, LOCK
 

@@ -18,7 +18,7 @@ import pytest
 import yaml
 from ray import serve
 
-from seriatim.cluster.ports import free_port
+from seriatim.cluster.runtime.ports import free_port
 from tests.support.checkpoints import edit_json
 from tests.support.client import Client, text_of, user
 from tests.support.kubernetes import render, serve_config
@@ -260,7 +260,7 @@ def test_a_wheel_serves_from_outside_the_checkout(tiny, tmp_path):
         [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel], check=True
     )
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    find = [python, "-c", "import seriatim.workers.runner as runner; print(runner.__file__)"]
+    find = [python, "-c", "import seriatim.workers.runner.model_runner as runner; print(runner.__file__)"]
     assert subprocess.check_output(find, cwd=tmp_path, text=True).startswith(str(packages))
     with Server(
         tmp_path, tiny, "--port", 0, command=python.with_name("seriatim"), env=users_environment()

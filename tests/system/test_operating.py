@@ -10,7 +10,7 @@ import ray
 
 from seriatim.cluster import RequestError
 from seriatim.cluster.cli.main import main
-from seriatim.cluster.ports import free_port
+from seriatim.cluster.runtime.ports import free_port
 from tests.support.client import COMPLETIONS, Client, user
 from tests.support.kubernetes import running
 from tests.support.metrics import FILES, Scrape, alert_rules, dashboard_queries

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from seriatim.cluster.api import served_model
+from seriatim.cluster.api.inputs import served_model
 from seriatim.cluster.text import tokenizer
 from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.kernels.interface import NUMERICS_VERSION
-from seriatim.workers.fingerprint import fingerprint_of
+from seriatim.workers.config.fingerprint import fingerprint_of
 from tests.support import checkpoints, pinned, vision
 from tests.support.in_process import InProcess
 from tests.support.on_ray import ROOT

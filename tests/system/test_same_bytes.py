@@ -3,8 +3,8 @@ import math
 
 import pytest
 
-from seriatim.cluster.engine.request import Choice, EngineRequest
-from seriatim.workers.params import SamplingParams
+from seriatim.cluster.protocol.request import Choice, EngineRequest
+from seriatim.workers.protocol.sampling_params import SamplingParams
 from tests.support import dialects, simulated_gpu
 from tests.support.client import user
 from tests.support.in_process import HoppingSource, InProcess

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from seriatim.workers.cache_size import Room, gibibytes
-from seriatim.workers.config import WorkerConfig
+from seriatim.workers.config.cache_size import Room, gibibytes
+from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.errors import StartupError
 
 # Left free however high the utilization: the driver grows a little on its own.

@@ -15,10 +15,10 @@ import llguidance
 import numpy as np
 import xgrammar
 
-from seriatim.workers.grammar.compiled import Alphabet, CompiledGrammar
+from seriatim.workers.grammar.masks import Mask, clear_bits, has_bit, mask_of, mask_words, set_bits
 from seriatim.workers.grammar.matcher import Grammar, GrammarFailure, Matcher
 from seriatim.workers.grammar.unique import Pieces, UniqueMatcher
-from seriatim.workers.masks import Mask, clear_bits, has_bit, mask_of, mask_words, set_bits
+from seriatim.workers.protocol.grammar import Alphabet, CompiledGrammar
 
 # They bound the work of each mask. xgrammar has no such limits.
 LLGUIDANCE_LIMITS = llguidance.LLParserLimits(

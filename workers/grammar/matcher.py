@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from seriatim.workers.grammar.masks import Mask, clear_bits, has_bit, set_bits
 from seriatim.workers.grammar.side_thread import SideThread
-from seriatim.workers.masks import Mask, clear_bits, has_bit, set_bits
-from seriatim.workers.params import SamplingParams
+from seriatim.workers.protocol.sampling_params import SamplingParams
 
 # Every stream waits while a mask is made, so a sequence gets this much processor time, and this much a token.
 ALLOWANCE_S, TOKEN_ALLOWANCE_S = 1.0, 0.01

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seriatim.workers.grammar.compiled import SetRule
 from seriatim.workers.grammar.matcher import GrammarFailure
+from seriatim.workers.protocol.grammar import SetRule
 
 END = b"\xff"  # No text holds it, and it sorts last.
 EXACT_LENGTH = 15  # Numbers that are no longer than this are the same double only if they are equal.

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from seriatim.workers.grammar.compiled import CompiledGrammar
 from seriatim.workers.grammar.matcher import Grammar, GrammarFilter
 from seriatim.workers.grammar.side_thread import SideThread
-from seriatim.workers.params import SamplingParams
+from seriatim.workers.protocol.grammar import CompiledGrammar
+from seriatim.workers.protocol.sampling_params import SamplingParams
 
 
 def _load(compiled: CompiledGrammar) -> Grammar:

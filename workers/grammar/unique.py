@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seriatim.workers.grammar.compiled import SET_NAME, SetRule
+from seriatim.workers.grammar.masks import Mask, clear_bits
 from seriatim.workers.grammar.matcher import GrammarFailure, Matcher
 from seriatim.workers.grammar.set_items import END, EXACT_LENGTH, ItemGrammar, Used, is_number, unescape
-from seriatim.workers.masks import Mask, clear_bits
+from seriatim.workers.protocol.grammar import SET_NAME, SetRule
 
 _QUOTE, _BACKSLASH, _COMMA, _OPEN = b'"\\,['
 _SPACES, _ITEM_STARTS = frozenset(b" \n\t"), frozenset(b'"-0123456789tfn')

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from seriatim.kernels.interface import Batch, Kernels, KVCache, Rope
-from seriatim.workers.collectives import Communicator
-from seriatim.workers.config import WorkerConfig
+from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.base import Work
-from seriatim.workers.models.activations import ColumnBuffer
-from seriatim.workers.models.experts import ExpertBlock
-from seriatim.workers.models.mlp import MlpBlock, project
+from seriatim.workers.distributed.collectives import Communicator
+from seriatim.workers.distributed.sharding import Sharding, Split, scaled
+from seriatim.workers.layers.buffers import ColumnBuffer
+from seriatim.workers.layers.mlp import MlpBlock, project
+from seriatim.workers.layers.moe import ExpertBlock
+from seriatim.workers.layers.residual import FeedForward, ResidualStream
+from seriatim.workers.layers.rope import MultimodalRope, make_rope
 from seriatim.workers.models.parameters import Experts, Mlp, Parameters
-from seriatim.workers.models.residual import FeedForward, ResidualStream
-from seriatim.workers.models.rope import MultimodalRope, make_rope
-from seriatim.workers.sharding import Sharding, Split, scaled
 
 
 class ImageInputs(NamedTuple):

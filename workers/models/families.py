@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from seriatim.workers.config.model import ExpertSpec, ModelSpec
+from seriatim.workers.config.values import Config, flag, listed, number, size
 from seriatim.workers.errors import StartupError
-from seriatim.workers.models.options import Config, flag, listed, number, size
 from seriatim.workers.models.read_vision import with_idefics_vision, with_qwen_vision
-from seriatim.workers.models.spec import ExpertSpec, ModelSpec
 
 
 @dataclass(frozen=True)

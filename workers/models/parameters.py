@@ -8,12 +8,12 @@ from torch import Tensor
 
 from seriatim.kernels.interface import HeadNorm, Kernels, Linear
 from seriatim.kernels.matrices import FourBit, Matrix, in_chunks
+from seriatim.workers.config.model import ExpertSpec, ModelSpec
+from seriatim.workers.distributed.sharding import Sharding, scaled
 from seriatim.workers.errors import StartupError
-from seriatim.workers.models.spec import ExpertSpec, ModelSpec
-from seriatim.workers.sharding import Sharding, scaled
-from seriatim.workers.weights.experts import LAYOUTS
-from seriatim.workers.weights.projections import Projection, fuse, read_projection
-from seriatim.workers.weights.reader import Weights
+from seriatim.workers.loader.experts import LAYOUTS
+from seriatim.workers.loader.projections import Projection, fuse, read_projection
+from seriatim.workers.loader.reader import Weights
 
 # Projections of one input, with their outputs side by side. They are a single one wherever they can be fused.
 Fused = tuple[Linear, ...]

@@ -1,12 +1,12 @@
 """From a config.json to a model's spec. Whatever we would not compute faithfully is refused here."""
 
+from seriatim.workers.config.model import ModelSpec
+from seriatim.workers.config.rope_scaling import YarnScaling, read_rope
+from seriatim.workers.config.values import Config, listed, number, section, size
 from seriatim.workers.errors import StartupError
+from seriatim.workers.loader.quantization.methods import Mxfp4, read_quantization
 from seriatim.workers.models.families import FAMILIES, Family
-from seriatim.workers.models.options import Config, listed, number, section, size
 from seriatim.workers.models.read_vision import flatten, without_mrope
-from seriatim.workers.models.rope_scaling import YarnScaling, read_rope
-from seriatim.workers.models.spec import ModelSpec
-from seriatim.workers.weights.quantization import Mxfp4, read_quantization
 
 # Options that change the arithmetic, with the values that leave it as we compute it.
 _PLAIN_VALUES: dict[str, tuple[object, ...]] = {

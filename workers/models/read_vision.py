@@ -4,9 +4,9 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from seriatim.workers.config.model import ModelSpec, VisionSpec
+from seriatim.workers.config.values import Config, listed, section, size
 from seriatim.workers.errors import StartupError
-from seriatim.workers.models.options import Config, listed, section, size
-from seriatim.workers.models.spec import ModelSpec, VisionSpec
 
 _OUTER_KEYS = ("architectures", "model_type", "eos_token_id")
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")

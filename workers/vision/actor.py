@@ -8,8 +8,8 @@ from typing import Any
 
 import ray
 
-from seriatim.workers.config import WorkerConfig
-from seriatim.workers.vision.images import BadImage, ImageFile, Options
+from seriatim.workers.config.worker import WorkerConfig
+from seriatim.workers.protocol.images import BadImage, ImageFile, Options
 
 
 def _yield_to_steps() -> None:

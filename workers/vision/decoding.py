@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from seriatim.workers.vision.images import BadImage
+from seriatim.workers.protocol.images import BadImage
 
 MAX_PIXELS = 1 << 26
 MAX_SIDE = 1 << 16  # Resizing takes memory by the side, however thin the image.

@@ -1,10 +1,10 @@
 """The class of each kind of vision tower."""
 
-from seriatim.workers.models.spec import VisionSpec
+from seriatim.workers.config.model import VisionSpec
+from seriatim.workers.config.source import ModelSource
 from seriatim.workers.vision.family import VisionFamily
 from seriatim.workers.vision.idefics import Idefics
 from seriatim.workers.vision.qwen import Qwen
-from seriatim.workers.weights.source import ModelSource
 
 _KINDS: dict[str, type[VisionFamily]] = {"idefics": Idefics, "qwen": Qwen}
 

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from seriatim.workers.config.model import VisionSpec
+from seriatim.workers.config.source import ModelSource, read_json
 from seriatim.workers.errors import StartupError
-from seriatim.workers.models.spec import VisionSpec
-from seriatim.workers.vision.images import BadImage, Grid, Options
-from seriatim.workers.weights.source import ModelSource, read_json
+from seriatim.workers.protocol.images import BadImage, Grid, Options
 
 if TYPE_CHECKING:
     from PIL.Image import Image

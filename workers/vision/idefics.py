@@ -15,8 +15,8 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import (
     get_resize_output_image_size,
 )
 
+from seriatim.workers.protocol.images import BadImage, Grid, Options
 from seriatim.workers.vision.family import VisionFamily, edges
-from seriatim.workers.vision.images import BadImage, Grid, Options
 
 _BORDER = "<fake_token_around_image>"
 

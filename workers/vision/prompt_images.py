@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import numpy.typing as npt
 
-from seriatim.workers.vision.images import ImageSpan
+from seriatim.workers.protocol.images import ImageSpan
 
 Embeddings = npt.NDArray[np.float32]
 Indices = npt.NDArray[np.int64]

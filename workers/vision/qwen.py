@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import Module
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
+from seriatim.workers.protocol.images import BadImage, Grid, Options
 from seriatim.workers.vision.decoding import MAX_PIXELS
 from seriatim.workers.vision.family import VisionFamily, edges, whole_number
-from seriatim.workers.vision.images import BadImage, Grid, Options
 
 _EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}  # Both are areas, despite the names.
 _MAX_ASPECT_RATIO = 200

@@ -17,13 +17,13 @@ from torch import Tensor
 from torch.nn import Module
 from transformers.initialization import no_init_weights
 
-from seriatim.workers.config import WorkerConfig
+from seriatim.workers.config.fingerprint import fingerprint_of
+from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.errors import StartupError
-from seriatim.workers.fingerprint import fingerprint_of
+from seriatim.workers.loader.reader import WeightReader
+from seriatim.workers.protocol.images import BadImage, Grid, ImageFile, Options
 from seriatim.workers.vision.decoding import decode
 from seriatim.workers.vision.families import open_family
-from seriatim.workers.vision.images import BadImage, Grid, ImageFile, Options
-from seriatim.workers.weights.reader import WeightReader
 
 _REHEARSAL_SIDE = 4096
 _GPU_SLACK_BYTES = 256 << 20  # For images of other shapes. It is half of what a worker leaves free.

@@ -4,7 +4,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from seriatim.cluster.errors import unavailable
+from seriatim.cluster.protocol.errors import unavailable
 from tests.support.checkpoints import EOS, VOCAB_SIZE, sentencepiece_tokenizer
 from tests.support.client import CHAT, events_of, text_of, user
 from tests.support.in_process import InProcess, ScriptedSource

@@ -6,8 +6,9 @@ import pytest
 from pydantic import ValidationError
 
 from seriatim.cluster import ChatRequest, CompletionRequest, ResponsesRequest, Settings, build_app
-from seriatim.cluster.cli import flags, main
-from seriatim.cluster.settings import flag_of
+from seriatim.cluster.cli import main
+from seriatim.cluster.cli.serve import flags
+from seriatim.cluster.config.settings import flag_of
 from seriatim.workers.errors import StartupError
 from tests.support.on_ray import BIN, ROOT
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from seriatim.cluster.cli.main import main
-from seriatim.cluster.cli.verify import CHECK_NAMES
-from seriatim.cluster.ports import free_port
-from seriatim.cluster.verify.run import CHECKS
+from seriatim.cluster.cli.verify.command import CHECK_NAMES
+from seriatim.cluster.cli.verify.run import CHECKS
+from seriatim.cluster.runtime.ports import free_port
 from tests.support.faulty_server import FaultyServer
 
 # The check that has to find it, and what that has to say.

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from seriatim.cluster.background import Background
 from seriatim.cluster.engine.grammar_cache import GrammarCache
+from seriatim.cluster.runtime.background import Background
 
 
 class Workers:

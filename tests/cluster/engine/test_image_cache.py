@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from seriatim.cluster.background import Background
 from seriatim.cluster.engine.image_cache import ImageCache
-from seriatim.workers.vision.images import BadImage, Grid, ImageFile
+from seriatim.cluster.runtime.background import Background
+from seriatim.workers.protocol.images import BadImage, Grid, ImageFile
 
 
 class Bench:

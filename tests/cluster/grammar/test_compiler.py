@@ -9,10 +9,10 @@ from unittest import mock
 import psutil
 import pytest
 
-from seriatim.cluster.errors import RequestError
 from seriatim.cluster.grammar.compiler import GrammarCompiler
 from seriatim.cluster.grammar.constraint import Constraint
 from seriatim.cluster.grammar.sandbox import MEMORY_BYTES, Process
+from seriatim.cluster.protocol.errors import RequestError
 from tests.support.grammars import byte_tables, closed
 from tests.support.on_ray import is_gone, wait_until
 

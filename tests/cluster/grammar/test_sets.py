@@ -16,10 +16,10 @@ from seriatim.cluster.grammar import jobs
 from seriatim.cluster.grammar.constraint import Constraint, Refusal
 from seriatim.cluster.grammar.reply_rules import ReplyRules, ToolRule
 from seriatim.cluster.text.parsers.dialect import HARMONY_MARKERS, Dialect
-from seriatim.workers.grammar.compiled import Alphabet
 from seriatim.workers.grammar.engines import Tables
+from seriatim.workers.grammar.masks import mask_words
 from seriatim.workers.grammar.matcher import GrammarFailure
-from seriatim.workers.masks import mask_words
+from seriatim.workers.protocol.grammar import Alphabet
 from tests.support.grammars import Compiled, closed, validate
 
 TEXT, INTEGER, NUMBER, FLAG = ({"type": name} for name in ("string", "integer", "number", "boolean"))

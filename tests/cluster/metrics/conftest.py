@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from seriatim.cluster.log import logger
+from seriatim.cluster.runtime.log import logger
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
-from seriatim.cluster.errors import bad_field
 from seriatim.cluster.metrics import console
+from seriatim.cluster.protocol.errors import bad_field
 from tests.support.client import user
 
 

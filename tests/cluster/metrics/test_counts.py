@@ -8,13 +8,13 @@ import sys
 
 import pytest
 
-from seriatim.cluster.errors import inconsistent
-from seriatim.cluster.log import withhold_error_text
 from seriatim.cluster.metrics.ledger import Ledger, Series
 from seriatim.cluster.metrics.meter import GONE_ENGINE_S, Meter
-from seriatim.cluster.output.chunk import Chunk
 from seriatim.cluster.output.reorder import ReorderBuffer
-from seriatim.workers.plan import TokenRecord
+from seriatim.cluster.protocol.chunk import Chunk
+from seriatim.cluster.protocol.errors import inconsistent
+from seriatim.cluster.runtime.log import withhold_error_text
+from seriatim.workers.protocol.scheduler_output import TokenRecord
 from tests.support.client import COMPLETIONS, user
 from tests.support.in_process import InProcess, ScriptedSource
 from tests.support.metrics import Scrape
@@ -121,7 +121,7 @@ def test_another_loggers_traceback_loses_its_message():
 
 @pytest.mark.parametrize(("path", "stream"), [("/proc/self/fd/1", "stdout"), ("/no/such/file", "stderr")])
 def test_the_log_can_go_to_a_pipe_and_a_bad_path_loses_no_line(path, stream):
-    command = [sys.executable, "-c", "from seriatim.cluster.log import logger; logger.info('hello')"]
+    command = [sys.executable, "-c", "from seriatim.cluster.runtime.log import logger; logger.info('hello')"]
     result = subprocess.run(
         command, env=os.environ | {"SERIATIM_LOG_FILE": path}, capture_output=True, text=True
     )

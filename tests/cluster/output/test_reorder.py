@@ -7,17 +7,25 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seriatim.cluster.api.chat import ChatView
-from seriatim.cluster.api.chat_types import ChatRequest
-from seriatim.cluster.api.completion_types import CompletionRequest
-from seriatim.cluster.api.completions import CompletionView
-from seriatim.cluster.api.context import RequestContext
-from seriatim.cluster.json_text import dumps
+from seriatim.cluster.api.chat.handler import ChatView
+from seriatim.cluster.api.chat.protocol import ChatRequest
+from seriatim.cluster.api.completions.handler import CompletionView
+from seriatim.cluster.api.completions.protocol import CompletionRequest
+from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.output.actor import OrderedOutput
-from seriatim.cluster.output.chunk import Chunk, Chunks, Waits
 from seriatim.cluster.output.reorder import IntegrityError, ReorderBuffer
-from seriatim.workers.params import SamplingParams
-from seriatim.workers.plan import Admission, DraftCounts, Plan, PlanResult, Row, RowResult, TokenRecord
+from seriatim.cluster.protocol.chunk import Chunk, Chunks, Waits
+from seriatim.cluster.protocol.json_text import dumps
+from seriatim.workers.protocol.sampling_params import SamplingParams
+from seriatim.workers.protocol.scheduler_output import (
+    Admission,
+    DraftCounts,
+    Plan,
+    PlanResult,
+    Row,
+    RowResult,
+    TokenRecord,
+)
 from tests.support.client import collect, user
 from tests.system.matrix import essence
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from seriatim.cluster.text.parsers.dialect import HARMONY_MARKERS, Syntax, read_dialect
 from seriatim.cluster.text.pipeline import TextOptions, TextPipeline, join
 from seriatim.cluster.text.vocabulary import Vocabulary
-from seriatim.workers.params import SamplingParams
-from seriatim.workers.plan import TokenRecord
+from seriatim.workers.protocol.sampling_params import SamplingParams
+from seriatim.workers.protocol.scheduler_output import TokenRecord
 from tests.support import dialects, wheels
 from tests.support.client import user
 from tests.support.in_process import InProcess, ScriptedSource

@@ -3,8 +3,8 @@ from hypothesis import strategies as st
 
 from seriatim.cluster.text.pipeline import TextOptions, TextPipeline, join
 from seriatim.cluster.text.vocabulary import Vocabulary
-from seriatim.workers.params import SamplingParams
-from seriatim.workers.plan import TokenRecord
+from seriatim.workers.protocol.sampling_params import SamplingParams
+from seriatim.workers.protocol.scheduler_output import TokenRecord
 
 
 def run(pieces, finish="length", params=None, **options):

@@ -10,8 +10,8 @@ from seriatim.cluster.text.control_tokens import ControlTokens
 from seriatim.cluster.text.template import ChatTemplate
 from seriatim.cluster.text.tokenizer import Tokenizer
 from seriatim.cluster.text.vocabulary import read_vocabulary
+from seriatim.workers.config.source import ModelSource
 from seriatim.workers.errors import StartupError
-from seriatim.workers.weights.source import ModelSource
 from tests.support.checkpoints import sentencepiece_tokenizer
 from tests.support.client import user
 

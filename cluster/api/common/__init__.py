@@ -1,0 +1,1 @@
+"""What the endpoints share on the way out: handlers, limits, event ids and statistics."""

@@ -1,0 +1,46 @@
+"""API keys."""
+
+import hashlib
+import hmac
+import os
+
+from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.protocol.errors import RequestError
+from seriatim.cluster.runtime.log import logger
+
+KEY_VARIABLES = ("SERIATIM_API_KEY", "VLLM_API_KEY")
+
+
+def key_variable() -> str | None:
+    """The one that gives the key, when the settings have none."""
+    return next((name for name in KEY_VARIABLES if os.environ.get(name, "").strip()), None)
+
+
+class ApiKeys:
+    """Digests are compared, and all of them, so the time tells nothing of a key or its length."""
+
+    def __init__(self, settings: Settings) -> None:
+        keys = [os.fsencode(key.get_secret_value()) for key in settings.api_key]
+        if not keys and (name := key_variable()):
+            keys = [os.fsencode(os.environ[name].strip())]
+        for name in KEY_VARIABLES:
+            if not keys and name in os.environ:
+                logger.warning("%s is empty, so no API key is required", name)
+        self._digests = [hashlib.sha256(key).digest() for key in keys]
+
+    def __len__(self) -> int:
+        return len(set(self._digests))
+
+    def tenant_of(self, authorization: bytes) -> str:
+        """A name for the key that is the same on every replica. It raises unless the key is one of ours."""
+        if not self._digests:
+            return ""
+        scheme, _, token = authorization.strip().partition(b" ")
+        digest = hashlib.sha256(token.strip()).digest()
+        matches = sum(hmac.compare_digest(digest, each) for each in self._digests)
+        if scheme.lower() != b"bearer":
+            problem = "this server needs an API key, in the header Authorization: Bearer KEY"
+            raise RequestError(problem, status=401, code="invalid_api_key")
+        if not matches:
+            raise RequestError("the API key is wrong", status=401, code="invalid_api_key")
+        return hashlib.sha256(b"tenant" + digest).hexdigest()[:16]

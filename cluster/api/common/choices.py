@@ -1,0 +1,195 @@
+"""What chat, completions and generate share: a reply's events, shown as a stream of choices or collected."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing
+from functools import cached_property
+from typing import ClassVar, NamedTuple, TypeVar
+
+from seriatim.cluster.api.common.event_ids import Event
+from seriatim.cluster.api.common.handler import Events, Json, View, logprob_bytes
+from seriatim.cluster.api.common.reply_memory import TOKEN_BYTES
+from seriatim.cluster.api.inputs.fields import StreamOptions
+from seriatim.cluster.protocol.json_text import JsonArray
+from seriatim.cluster.text.pipeline import Delta, join
+
+Arrays = dict[str, JsonArray]
+_T = TypeVar("_T")
+_EVENTS_KEPT = 32  # Of a choice that is being collected, before they are written out.
+_MANY_EVENTS = 256
+
+
+class Written(NamedTuple):
+    """Some of a choice's events as one, with all that is listed by token written as JSON."""
+
+    delta: Delta
+    arrays: Arrays
+
+
+def joined(parts: Iterable[Arrays]) -> Arrays:
+    total: Arrays = {}
+    for part in parts:
+        for name, array in part.items():
+            total.setdefault(name, JsonArray()).extend(array)
+    return total
+
+
+class ChoicesView(View, ABC):
+    """An endpoint says only how to list tokens, and how to lay out its choices."""
+
+    repeats_prompt: ClassVar[bool] = False  # Each choice tells of its prompt, and not only the first.
+
+    @abstractmethod
+    def _body(self, choices: list[Written], streamed: bool) -> Json:
+        """The endpoint's own fields, for a chunk's one event or for every choice joined."""
+
+    def _token_arrays(self, delta: Delta) -> Arrays:
+        if not self._fields.return_token_ids:
+            return {}
+        return {"token_ids": JsonArray(token.record.token_id for token in delta.tokens)}
+
+    def _prompt_arrays(self, opening: Delta) -> Arrays:
+        arrays: Arrays = {}
+        if self._fields.return_token_ids:
+            arrays["prompt_token_ids"] = JsonArray(self._choices[opening.choice].prompt)
+        if (count := self._fields.prompt_logprobs) is not None:
+            arrays["prompt_logprobs"] = JsonArray(self._formats.prompt(opening.prompt or (), count))
+        return arrays
+
+    def _shows(self, delta: Delta) -> bool:
+        return True
+
+    async def whole(self, events: Events) -> Json:
+        kept: list[list[Delta]] = [[] for _ in self._choices]
+        written: list[list[Written]] = [[] for _ in self._choices]
+
+        def collect(deltas: list[Delta]) -> None:
+            for delta in deltas:
+                self._count(delta)
+                own = kept[delta.choice]
+                own.append(delta)
+                if len(own) >= _EVENTS_KEPT or delta.prompt or delta.finish_reason:
+                    part = join(own)
+                    bare = part._replace(tokens=(), prompt=None if part.prompt is None else ())
+                    written[delta.choice].append(Written(bare, self._arrays(part)))
+                    own.clear()
+
+        async with aclosing(events):
+            async for deltas in events:
+                await self._without_stalling(collect, deltas)
+        choices = [
+            Written(join(part.delta for part in parts), joined(part.arrays for part in parts))
+            for parts in written
+        ]
+        usage = self._usage(sum(self.reply.num_cached_tokens[:: self._fields.n]))
+        return {**self._envelope(), **self._body(choices, False), "usage": usage}
+
+    async def stream(self, events: Events) -> AsyncGenerator[list[Event], None]:
+        """One chunk an event, so a choice's chunks do not depend on how its tokens were grouped."""
+        async with aclosing(events):
+            async for deltas in events:
+                chunks = await self._without_stalling(self._chunks, deltas)
+                if chunks or self.context.resumed:  # A replay can take long, and its status need not wait.
+                    yield chunks
+        if self._options.include_usage and (event_id := self.cursor.advance(len(self._choices), True)):
+            usage = self._usage(self.cursor.num_cached_tokens)
+            yield [Event(event_id, {**self._envelope(), **self._body([], True), "usage": usage})]
+
+    async def _without_stalling(self, work: Callable[[list[Delta]], _T], deltas: list[Delta]) -> _T:
+        """Logprobs can take seconds to write out, and other streams must keep flowing."""
+        is_long = len(deltas) > _MANY_EVENTS and self._choices[0].params.logprobs is not None
+        if is_long or any(delta.prompt for delta in deltas):
+            return await asyncio.to_thread(work, deltas)
+        return work(deltas)
+
+    @cached_property
+    def _options(self) -> StreamOptions:
+        if self._model.settings.enable_force_include_usage:
+            return StreamOptions(include_usage=True, continuous_usage_stats=True)
+        return self._fields.stream_options or StreamOptions()
+
+    def _chunks(self, deltas: list[Delta]) -> list[Event]:
+        envelope = self._envelope()
+        self.cursor.begin(envelope["system_fingerprint"])
+        chunks = []
+        for delta in deltas:
+            self._count(delta)
+            if not self._shows(delta):
+                continue
+            cached = 0 if delta.choice % self._fields.n else self.reply.num_cached_tokens[delta.choice]
+            if event_id := self.cursor.advance(delta.choice, delta.finish_reason is not None, cached):
+                chunks.append(Event(event_id, envelope | self._chunk(delta)))
+        return chunks
+
+    def _chunk(self, delta: Delta) -> Json:
+        chunk = self._body([Written(delta, self._arrays(delta))], True)
+        if self._options.include_usage:
+            so_far = _counts(len(self._choices[delta.choice].prompt), self._num_tokens[delta.choice])
+            chunk["usage"] = so_far if self._options.continuous_usage_stats else None
+        return chunk
+
+    def _arrays(self, delta: Delta) -> Arrays:
+        """A prompt is written once, however many choices tell of it."""
+        arrays = self._token_arrays(delta)
+        if delta.prompt is None or (delta.choice and not self.repeats_prompt):
+            return arrays
+        prompt = delta.choice // self._fields.n
+        shared, num_users = self._written_prompts.pop(prompt, ({}, 0))
+        shared = shared or self._prompt_arrays(delta)
+        if self.repeats_prompt and num_users + 1 < self._fields.n:
+            self._written_prompts[prompt] = shared, num_users + 1
+        return joined([shared, arrays])
+
+    @cached_property
+    def _written_prompts(self) -> dict[int, tuple[Arrays, int]]:
+        return {}
+
+    def _prompt_bytes(self) -> int:
+        telling = self._choices if self.repeats_prompt else self._choices[:1]
+        return self._bytes_per_prompt_token() * sum(len(choice.prompt) for choice in telling)
+
+    def _bytes_per_prompt_token(self) -> int:
+        return TOKEN_BYTES * self._fields.return_token_ids + logprob_bytes(self._fields.prompt_logprobs)
+
+    def _num_counts(self) -> int:
+        """The chunk with the usage has one of its own."""
+        return len(self._choices) + 1
+
+    def _choice(self, written: Written) -> Json:
+        delta = written.delta
+        choice = {
+            "index": delta.choice,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+        }
+        return choice | picked(written.arrays, "token_ids")
+
+    def _prompt_fields(self, choices: list[Written]) -> Json:
+        """What the first of these choices tells of its prompt."""
+        return picked(choices[0].arrays, "prompt_token_ids", "prompt_logprobs") if choices else {}
+
+    def _envelope(self) -> Json:
+        return {
+            "id": self._id,
+            "created": self.context.origin.created,
+            "model": self._model.names[0],
+            "system_fingerprint": self._fingerprint(),
+            "seed": self._choices[0].params.seed,
+        }
+
+    def _usage(self, num_cached_tokens: int) -> Json:
+        """Each prompt counts once, whatever n is."""
+        prompt_tokens = sum(len(choice.prompt) for choice in self._choices[:: self._fields.n])
+        counts = _counts(prompt_tokens, sum(self._num_tokens))
+        if self._model.dialect.reasoning and self.is_dialogue:
+            counts["completion_tokens_details"] = {"reasoning_tokens": self._num_reasoning_tokens}
+        return {**counts, "prompt_tokens_details": {"cached_tokens": num_cached_tokens}}
+
+
+def picked(arrays: Arrays, *names: str) -> Json:
+    return {name: arrays[name] for name in names if name in arrays} if arrays else {}
+
+
+def _counts(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

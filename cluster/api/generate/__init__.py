@@ -1,0 +1,1 @@
+"""Tokens in, tokens out: generate and render."""

@@ -1,0 +1,203 @@
+"""The bodies of /v1/responses."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Tag
+
+from seriatim.cluster.api.chat.protocol import UNSUPPORTED_IN_PROMPTS, Effort, PromptOptions
+from seriatim.cluster.api.inputs.fields import (
+    BOOKKEEPING,
+    UNSUPPORTED,
+    Fields,
+    GenerationRequest,
+    ImageLink,
+    Int,
+    Items,
+    TokenCount,
+    text_or_image,
+)
+from seriatim.cluster.api.inputs.history import plain_part
+from seriatim.cluster.api.inputs.tools import MAX_TOOLS, ResponsesTool, ToolChoice, only_functions
+
+_ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
+
+
+def _known_part(given: Any) -> Any:
+    if not isinstance(part := plain_part(given), dict):
+        return part
+    if part.get("type") == "image_url":  # As chat has it.
+        link = part.get("image_url")
+        return {"type": "input_image", "image_url": link.get("url") if isinstance(link, dict) else link}
+    if part.get("type", "text") not in ("text", "reasoning", "input_image"):
+        raise ValueError(f"content of type {part['type']!r} is not supported, only text and input_image")
+    if part.get("file_id") is not None:
+        raise ValueError("file_id is not supported, since no files are stored; give image_url")
+    return part
+
+
+def _known_item(item: Any) -> Any:
+    if not isinstance(item, dict):
+        return item
+    if item.get("type") not in (None, *_ITEM_TYPES):
+        raise ValueError(f"an item of type {item['type']!r} is not supported")
+    return {"type": "item_reference", **item} if item.keys() == {"id"} else item
+
+
+class ContentPart(Fields):
+    bookkeeping = frozenset({"annotations", "logprobs", "parsed"})
+
+    type: Literal["text", "reasoning"] = "text"
+    text: str
+
+
+class InputImage(ImageLink):
+    type: Literal["input_image"] = "input_image"
+    url: str = Field(alias="image_url")
+
+
+Part = ContentPart | InputImage
+Parts = Items[
+    Annotated[
+        Annotated[ContentPart, Tag("<text>")] | Annotated[InputImage, Tag("<image>")],
+        text_or_image("input_image"),
+        BeforeValidator(_known_part),
+    ]
+]
+
+
+class InputItem(Fields):
+    """Which fields it needs depends on its type."""
+
+    bookkeeping = frozenset({"status", "phase", "encrypted_content", "parsed_arguments"})
+
+    type: Literal["message", "reasoning", "function_call", "function_call_output", "item_reference"] = (
+        "message"
+    )
+    id: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | Parts | None = None
+    summary: Parts = []
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: str | Parts | None = None
+
+    def parts(self, index: int) -> dict[str, str | Part]:
+        """What a message or a function's output says. Each part is keyed by the path of its image, if any."""
+        field = "output" if self.type == "function_call_output" else "content"
+        said, path = getattr(self, field) or "", f"input[{index}].{field}"
+        if isinstance(said, str):
+            return {path: said}
+        return {f"{path}[{place}].image_url": part for place, part in enumerate(said)}
+
+
+class TextFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "answer"
+    description: str | None = None
+    strict: bool | None = None  # Every schema is enforced strictly.
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+    def described(self) -> dict[str, Any]:
+        own = {"name", "description", "strict", "schema_"} if self.type == "json_schema" else set()
+        return self.model_dump(include={"type", *own})
+
+
+class TextConfig(Fields):
+    unsupported = {"verbosity": ("medium",)}
+
+    format: TextFormat = TextFormat(schema=None)
+
+
+class ReasoningConfig(Fields):
+    bookkeeping = frozenset({"summary", "generate_summary"})  # Reasoning is given whole.
+
+    effort: Effort | None = None
+
+
+class ResponsesRequest(GenerationRequest, PromptOptions):
+    unsupported = {
+        **UNSUPPORTED,
+        **UNSUPPORTED_IN_PROMPTS,
+        "conversation": (),
+        "prompt": (),
+        "context_management": ([],),
+        "moderation": (),
+        "messages": (),
+        "max_tokens": (),
+        "reasoning_effort": (),
+    }
+    bookkeeping = BOOKKEEPING | {"max_tool_calls", "prompt_cache_options"}
+
+    input: str | Items[Annotated[InputItem, BeforeValidator(_known_item)]] = []
+    instructions: str | None = None
+    tools: Items[Annotated[ResponsesTool, BeforeValidator(only_functions)]] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: ReasoningConfig = Field(default_factory=ReasoningConfig)
+    text: TextConfig = Field(default_factory=TextConfig)
+    max_output_tokens: TokenCount | None = Field(None, ge=1)
+    include: Items[str] = []
+    include_reasoning: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
+    top_logprobs: Int = Field(0, ge=0)
+    previous_response_id: str | None = None
+    store: bool = True
+    background: bool = False
+    metadata: dict[str, str] = {}
+
+    def image_links(self) -> dict[str, ImageLink]:
+        items = [] if isinstance(self.input, str) else self.input
+        parts = (pair for index, item in enumerate(items) for pair in item.parts(index).items())
+        return {path: part for path, part in parts if isinstance(part, InputImage)}
+
+
+class _Open(BaseModel):
+    """OpenAI's object of that name. Fields that are not declared are attributes too."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class OutputText(_Open):
+    type: Literal["output_text", "reasoning_text"]
+    text: str
+
+
+class OutputItem(_Open):
+    type: Literal["message", "reasoning", "function_call"]
+    id: str
+    status: Literal["in_progress", "completed", "incomplete"]
+    content: list[OutputText] = []
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+
+
+class ResponseUsage(_Open):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+
+
+class Response(_Open):
+    id: str
+    object: Literal["response"]
+    status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
+    output: list[OutputItem]
+    usage: ResponseUsage | None
+    error: dict[str, Any] | None
+    seed: int
+    template_date: str
+    system_fingerprint: str | None
+
+    @property
+    def output_text(self) -> str:
+        return "".join(part.text for item in self.output if item.type == "message" for part in item.content)
+
+
+class ResponseEvent(_Open):
+    type: str
+    sequence_number: int
+    delta: str | None = None
+    item: OutputItem | None = None
+    response: Response | None = None

@@ -1,0 +1,232 @@
+"""The Responses endpoints, apart from how they are reached: running a response, and keeping it."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any
+
+import orjson
+
+from seriatim.cluster.api.common.event_ids import Event
+from seriatim.cluster.api.common.handler import Json
+from seriatim.cluster.api.common.quota import Quota
+from seriatim.cluster.api.common.service import Service, as_request_error
+from seriatim.cluster.api.inputs.context import RequestContext
+from seriatim.cluster.api.responses.handler import ResponseView
+from seriatim.cluster.api.responses.log import home_of
+from seriatim.cluster.api.responses.protocol import InputItem, ResponsesRequest
+from seriatim.cluster.api.responses.store import LEASE_S
+from seriatim.cluster.api.server.http import MAX_BODY_BYTES
+from seriatim.cluster.protocol.errors import RequestError, bad_field, brief, shutting_down
+from seriatim.cluster.protocol.json_text import dumps
+from seriatim.cluster.runtime.background import Background
+from seriatim.cluster.runtime.log import logger
+
+MAX_BACKGROUND_RESPONSES = 1024  # That one ingress replica runs at once.
+RENEW_S = 1.0  # This is also how long a cancelled response that has no token yet may go on waiting.
+Batches = AsyncGenerator[list[Json], None]
+Stream = AsyncGenerator[list[Event], None]
+StoreCall = Callable[..., Awaitable[Any]]  # The name of a method of the store, then its arguments.
+
+
+class ResponsesService:
+    """Make it outside any request."""
+
+    def __init__(self, service: Service, call_store: StoreCall) -> None:
+        self._service, self._call_store = service, call_store
+        self._background = Background()
+        self._running = Quota(MAX_BACKGROUND_RESPONSES, len(service.keys))
+
+    async def accept(self, body: Any, context: RequestContext) -> tuple[ResponseView, list[str]]:
+        (request, context), unknown = await self._service.accept(
+            ResponsesRequest, lambda model, request, context: (request, context), body, context
+        )
+        earlier: list[Json] = []
+        if request.previous_response_id is not None:
+            history, response = await self._store(
+                "conversation", context.tenant, request.previous_response_id
+            )
+            earlier = [*orjson.loads(history), *orjson.loads(response)["output"]]
+        given = await self._items(request, context.tenant)
+        parts = request, context, earlier, given
+        return await self._service.in_thread(parts, ResponseView, self._service.model, *parts), unknown
+
+    async def whole(self, view: ResponseView) -> Json:
+        if view.request.background:
+            return await self._start(view)
+        async for _ in view.stream(self._service.events(view)):
+            pass
+        response: Json = (await self._keep(view, view.last_event()))["response"]
+        return response
+
+    async def stream(self, view: ResponseView) -> Stream:
+        """It raises only before its first event. After that, a failure is the last event."""
+        if not view.request.background:
+            batches = self._in_foreground(view)
+        else:
+            if not view.context.resumed:
+                await self._start(view)
+            batches = self._stored_events(view.context.tenant, view.log.id, -1)
+        async with aclosing(batches):
+            async for batch in batches:
+                view.cursor.begin(self._service.model.system_fingerprint(view.reply.fingerprint or ""))
+                events = []
+                for data in batch:
+                    if data["type"] == "error" or (
+                        data["type"] == "response.failed" and not view.request.background
+                    ):
+                        events.append(Event(None, data))
+                    elif event_id := view.cursor.advance(0, False, view.reply.num_cached_tokens[0]):
+                        events.append(Event(event_id, data))
+                yield events
+
+    async def retrieve(self, tenant: str, response_id: str) -> Json:
+        return dict(orjson.loads(await self._store("get", tenant, response_id)))
+
+    async def resume(self, tenant: str, response_id: str, starting_after: int) -> Stream:
+        """A background response's events, whose ids here are their numbers."""
+        async with aclosing(self._stored_events(tenant, response_id, starting_after)) as batches:
+            async for batch in batches:
+                yield [
+                    Event(None if data["type"] == "error" else str(data["sequence_number"]), data)
+                    for data in batch
+                ]
+
+    async def cancel(self, tenant: str, response_id: str) -> Json:
+        return dict(orjson.loads(await self._store("cancel", tenant, response_id)))
+
+    async def delete(self, tenant: str, response_id: str) -> Json:
+        await self._store("delete", tenant, response_id)
+        return {"id": response_id, "object": "response", "deleted": True}
+
+    async def _stored_events(self, tenant: str, response_id: str, starting_after: int) -> Batches:
+        """A batch may be empty. If the store is lost or this replica stops, the last event is an `error`."""
+        first = starting_after + 1
+        is_all = has_begun = False
+        while not is_all:
+            try:
+                if self._service.has_stopped:
+                    raise shutting_down()
+                events, is_all = await self._store("read", tenant, response_id, first)
+            except RequestError as error:
+                if not has_begun:
+                    raise
+                yield [{**error.body()["error"], "type": "error", "sequence_number": first}]
+                return
+            first += len(events)
+            has_begun = True
+            yield list(map(orjson.loads, events))
+
+    async def _store(self, method: str, *arguments: Any) -> Any:
+        try:
+            async with asyncio.timeout(LEASE_S):
+                result = await self._call_store(method, *arguments)
+        except Exception as error:
+            raise RequestError(f"the response store did not answer ({brief(error)})", status=503) from None
+        if isinstance(result, RequestError):
+            raise result
+        return result
+
+    async def _items(self, request: ResponsesRequest, tenant: str) -> list[InputItem]:
+        """With each reference replaced by the output item that it names."""
+        if isinstance(request.input, str):
+            return [InputItem(role="user", content=request.input)]
+        items, outputs, size = list(request.input), dict[str, list[Json]](), 0
+        for index, item in enumerate(items):
+            if item.type == "item_reference":
+                home, place = home_of(item.id or "") or ("", 0)
+                try:
+                    outputs[home] = outputs.get(home) or (await self.retrieve(tenant, home))["output"]
+                    items[index] = InputItem.model_validate(outputs[home][place])
+                except (RequestError, IndexError) as error:
+                    if isinstance(error, RequestError) and error.status != 404:
+                        raise
+                    problem = f"input[{index}].id: names no item of a response that is still stored"
+                    raise RequestError(problem, f"input[{index}].id", 404, "response_not_found") from None
+                if (size := size + len(orjson.dumps(outputs[home][place]))) > MAX_BODY_BYTES:
+                    raise bad_field("input", f"refers to more than {MAX_BODY_BYTES} bytes of items")
+        return items
+
+    async def _in_foreground(self, view: ResponseView) -> Batches:
+        try:
+            async with aclosing(view.stream(self._service.events(view))) as batches:
+                async for batch in batches:
+                    yield batch
+            last = view.last_event()
+        except Exception as error:
+            if not view.log.num_events:
+                raise
+            last = _failure(view, error)
+        yield [await self._keep(view, last)]
+
+    async def _keep(self, view: ResponseView, last: Json) -> Json:
+        """It is stored before the client can know that it ended. If it cannot be, its `store` says false."""
+        if not view.request.store:
+            return last
+        try:
+            if await self._store(
+                "put", view.context.tenant, view.log.id, dumps(last["response"]), orjson.dumps(view.history)
+            ):
+                return last
+            logger.warning("A response was not stored: there is no room for it within --response-store-bytes")
+        except RequestError as error:
+            logger.warning("A response was not stored: %s", error)
+        return last | {"response": last["response"] | {"store": False}}
+
+    async def _start(self, view: ResponseView) -> Json:
+        """Whatever is wrong with the request is still raised here, before it is queued."""
+        self._service.reply_memory.check(view.size.expected_bytes)
+        await self._service.compile(view)
+        tenant = view.context.tenant
+        if not self._running.has_room(tenant):
+            raise RequestError(
+                f"{self._running.used} background responses are running already; try later",
+                "background",
+                429,
+                "rate_limit_exceeded",
+            )
+        self._running.add(tenant)
+        try:
+            await self._store("open", tenant, events := view.log.queue(), orjson.dumps(view.history))
+        except BaseException:
+            self._running.add(tenant, -1)
+            raise
+        self._background.start(self._in_background(view))
+        return dict(events[-1]["response"])
+
+    async def _in_background(self, view: ResponseView) -> None:
+        """One call to the store at a time keeps events in order, and those made meanwhile go in the next."""
+        unsent: list[Json] = []
+        news = asyncio.Event()
+
+        async def generate() -> None:
+            try:
+                async with aclosing(view.stream(self._service.events(view))) as batches:
+                    async for batch in batches:
+                        unsent.extend(batch)
+                        news.set()
+                unsent.append(view.last_event())
+            except Exception as error:
+                unsent.append(_failure(view, error))
+            news.set()
+
+        generating, wanted = asyncio.create_task(generate()), True
+        try:
+            with self._service.gate.busy():
+                while wanted:
+                    timer = asyncio.get_running_loop().call_later(RENEW_S, news.set)
+                    await news.wait()
+                    timer.cancel()
+                    news.clear()
+                    batch, unsent[:] = unsent[:], []
+                    wanted = await self._store("append", view.context.tenant, view.log.id, batch)
+        except RequestError as error:
+            logger.warning("A background response was given up: %s", error)
+        finally:
+            generating.cancel()
+            self._running.add(view.context.tenant, -1)
+
+
+def _failure(view: ResponseView, error: Exception) -> Json:
+    failure = as_request_error(error)
+    return view.log.fail(failure.message, failure.status)

@@ -1,0 +1,1 @@
+"""The HTTP side of the API: routes, middleware, and reading and writing bodies."""

@@ -1,0 +1,131 @@
+"""The models whose shapes the sections use, and the sizes of their work."""
+
+from typing import Any
+
+from seriatim.workers.config.model import ExpertSpec, ModelSpec
+from seriatim.workers.config.source import ModelSource
+from seriatim.workers.config.worker import WorkerConfig
+from seriatim.workers.loader.quantization.methods import Gptq
+from seriatim.workers.models.read_spec import read_spec
+
+_FOUR_BIT_BYTES = 4.25 / 8
+_QWEN3_8B = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+}
+_GPT_OSS_20B = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+_QWEN25_7B_GPTQ = {
+    "architectures": ["Qwen2ForCausalLM"],
+    "model_type": "qwen2",
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "rope_theta": 1e6,
+    "quantization_config": {
+        "quant_method": "gptq",
+        "bits": 4,
+        "group_size": 128,
+        "sym": True,
+        "desc_act": False,
+    },
+}
+# Small enough for Triton's interpreter, which is how the check's own code is tested.
+_SMALL = {
+    "vocab_size": 200,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "max_position_embeddings": 80,
+}
+_FEW_EXPERTS = {"num_hidden_layers": 2, "sliding_window": 4, "num_local_experts": 8, "num_experts_per_tok": 2}
+# Each model's config.json.
+CONFIGS: dict[str, dict[str, Any]] = {
+    "qwen3-8b": _QWEN3_8B,
+    "gpt-oss-20b": _GPT_OSS_20B,
+    "qwen2.5-7b-gptq": _QWEN25_7B_GPTQ,
+    "toy": _QWEN3_8B | _SMALL | {"num_hidden_layers": 1},
+    "toy-experts": _GPT_OSS_20B | _SMALL | _FEW_EXPERTS,
+}
+MODELS = {name: read_spec(config) for name, config in CONFIGS.items()}
+
+
+def is_toy(spec: ModelSpec) -> bool:
+    return spec.vocab_size == _SMALL["vocab_size"]
+
+
+def expert_model(spec: ModelSpec) -> ModelSpec:
+    """Whose shapes the kernels that a dense model lacks are tried at."""
+    return MODELS["toy-experts" if is_toy(spec) else "gpt-oss-20b"]
+
+
+def experts_of(spec: ModelSpec) -> ExpertSpec:
+    if spec.experts is None:
+        raise ValueError("the model has no experts")
+    return spec.experts
+
+
+def scaled(spec: ModelSpec, size: int) -> int:
+    """A size of batch or context as given, or far smaller for a toy."""
+    return min(size, 2 + size.bit_length() // 2) if is_toy(spec) else size
+
+
+def all_scaled(spec: ModelSpec, *sizes: int) -> list[int]:
+    return list(dict.fromkeys(scaled(spec, size) for size in sizes))
+
+
+def linear_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:
+    """Outputs and inputs, at one rank."""
+    queries = spec.num_heads * spec.head_dim
+    return {
+        "qkv": (queries + 2 * spec.num_kv_heads * spec.head_dim, spec.hidden_size),
+        "output": (spec.hidden_size, queries),
+        "gate_up": (2 * spec.intermediate_size, spec.hidden_size),
+        "down": (spec.hidden_size, spec.intermediate_size),
+        "logits": (spec.vocab_size, spec.hidden_size),
+    }
+
+
+def busy_experts(count: int, per_token: int, tokens: int) -> float:
+    """How many of them are expected to get a token, if tokens pick at random."""
+    return count * (1 - (1 - per_token / count) ** tokens)
+
+
+def step_bytes(spec: ModelSpec, tokens: int) -> float:
+    """The weights that a step reads. It skips most of the embedding."""
+    sizes = {name: columns * depth for name, (columns, depth) in linear_shapes(spec).items()}
+    attention: float = sizes["qkv"] + sizes["output"]
+    mlp: float = sizes["gate_up"] + sizes["down"]
+    if experts := spec.experts:
+        mlp *= busy_experts(experts.count, experts.per_token, tokens)
+    attention *= _FOUR_BIT_BYTES if isinstance(spec.quantization, Gptq) else 2
+    mlp *= _FOUR_BIT_BYTES if spec.quantization else 2
+    return 2 * sizes["logits"] + spec.num_layers * (attention + mlp)
+
+
+def worker_config(spec: ModelSpec, dtype: str = "bfloat16", **settings: Any) -> WorkerConfig:
+    defaults: dict[str, Any] = {"max_model_len": spec.max_positions, "device": "cuda", "cuda_graphs": True}
+    return WorkerConfig(ModelSource("seeded"), spec, dtype, **(defaults | settings))

@@ -1,0 +1,1 @@
+"""`seriatim serve`: its flags, and the Ray that it starts or joins."""

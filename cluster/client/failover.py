@@ -1,0 +1,93 @@
+"""One request across its attempts: what has arrived, what to ask for next, and when to give up."""
+
+from dataclasses import dataclass, field, replace
+
+from seriatim.cluster.output.reorder import IntegrityError, check_repeat
+from seriatim.cluster.protocol.chunk import Chunk
+from seriatim.cluster.protocol.errors import RequestError, unavailable
+from seriatim.cluster.protocol.outcome import Setback
+from seriatim.cluster.protocol.request import Choice, EngineRequest
+from seriatim.workers.protocol.scheduler_output import TokenRecord
+
+STRIKES_TO_RUN_ALONE = 2
+MAX_BLAMELESS_SETBACKS = 32
+
+
+@dataclass(slots=True)
+class _Log:
+    token_ids: list[int] = field(default_factory=list)  # Of a scored prompt's records too.
+    last: TokenRecord | None = None
+    num_cached_tokens: int = 0
+
+
+class Failover:
+    def __init__(self, request: EngineRequest, max_failovers: int) -> None:
+        self._request, self._max_failovers = request, max_failovers
+        # Those that still need records. A later attempt leaves out the rest.
+        self.open_choices = {i: _Log() for i, choice in enumerate(request.choices) if choice.needs_model}
+        self.fingerprint: str | None = None  # Any engine will do until a record has come.
+        self.attempt = self._num_setbacks = self._num_strikes = 0
+
+    def resubmission(self) -> EngineRequest:
+        """The current attempt. Each choice starts one record back, so that the engines can be compared."""
+        if not self._num_setbacks:
+            return replace(self._request, attempt=self.attempt)
+        choices = tuple(self._resumed(index, choice) for index, choice in enumerate(self._request.choices))
+        is_suspect = self._num_strikes >= STRIKES_TO_RUN_ALONE
+        return replace(
+            self._request, choices=choices, attempt=self.attempt, is_resumed=True, is_suspect=is_suspect
+        )
+
+    def _resumed(self, index: int, choice: Choice) -> Choice:
+        if (log := self.open_choices.get(index)) is None:
+            return replace(choice, has_ended=True)
+        kept = log.token_ids[:-1]
+        return replace(choice, num_records=len(kept), output=tuple(kept[choice.num_prompt_records :]))
+
+    def accept(self, chunk: Chunk) -> Chunk | None:
+        """What is new in a chunk that the output actor released. It raises IntegrityError."""
+        if chunk.attempt != self.attempt or (log := self.open_choices.get(chunk.choice)) is None:
+            return None
+        if self.fingerprint not in (None, chunk.fingerprint):
+            raise IntegrityError("its records came from engines with different fingerprints")
+        self.fingerprint = chunk.fingerprint
+        if log.last is None:
+            log.num_cached_tokens = chunk.num_cached_tokens
+        elif self.attempt:
+            num_repeats = len(log.token_ids) - chunk.start
+            if num_repeats:
+                check_repeat(chunk.start, log.last, chunk.records[0])
+            chunk = chunk._replace(
+                start=len(log.token_ids),
+                records=chunk.records[num_repeats:],
+                num_cached_tokens=log.num_cached_tokens,
+            )
+        if not chunk.records:
+            return None
+        log.token_ids += (record.token_id for record in chunk.records)
+        log.last = chunk.records[-1]
+        if log.last.is_last:
+            del self.open_choices[chunk.choice]
+        return chunk
+
+    def redirect(self) -> None:
+        """Move on to the next attempt, since this one was turned away unseen."""
+        self.attempt += 1
+
+    def retry(self, setback: Setback) -> None:
+        """Move on to the next attempt, or raise the error that ends the request."""
+        self.attempt += 1
+        self._num_setbacks += 1
+        self._num_strikes += setback.blame in ("shared", "sole")
+        if setback.blame == "sole":
+            problem = f"engines failed {self._num_strikes} times under this request, the last with it alone"
+            raise RequestError(f"{problem}: {setback.reason}", status=500, code="request_fails_engines")
+        if not self._max_failovers and setback.blame != "declined":
+            raise unavailable(f"{setback.reason}, and max_failovers is 0")
+        if self._num_strikes > self._max_failovers:
+            problem = (
+                f"engines failed {self._num_strikes} times under this request, which is past max_failovers"
+            )
+            raise RequestError(f"{problem}: {setback.reason}", status=503, code="too_many_failovers")
+        if self._num_setbacks - self._num_strikes > MAX_BLAMELESS_SETBACKS:
+            raise unavailable(f"{setback.reason}, and the request has been sent {self.attempt} times")

@@ -1,0 +1,170 @@
+"""Getting a request's records: attempt after attempt, each one open call to an engine."""
+
+import asyncio
+from dataclasses import replace
+from typing import Any
+
+from seriatim.cluster.client.failover import Failover
+from seriatim.cluster.client.routing.prefixes import marks_of
+from seriatim.cluster.client.routing.replica import Member
+from seriatim.cluster.client.routing.router import Fleet
+from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.metrics.incidents import Incidents
+from seriatim.cluster.output.receiver import Line, Receiver
+from seriatim.cluster.output.reorder import IntegrityError
+from seriatim.cluster.protocol.chunk import Chunk
+from seriatim.cluster.protocol.errors import RequestError, brief, inconsistent, overloaded
+from seriatim.cluster.protocol.outcome import GrammarWanted, Outcome, QueueFull, Setback
+from seriatim.cluster.protocol.request import EngineRequest
+from seriatim.cluster.runtime.log import logger, request_id, set_request_id
+from seriatim.cluster.runtime.timeouts import answer_to, is_done_within
+
+# Chunks may trail the engine's word that it has sent them all by this many health timeouts.
+_SHORTFALL = 3
+
+
+class Journey:
+    """`run` goes on whether or not anyone takes the chunks, which max_tokens bounds.
+
+    Given a `fingerprint`, it uses only engines that have it.
+    """
+
+    def __init__(
+        self,
+        request: EngineRequest,
+        fingerprint: str | None,
+        fleet: Fleet,
+        receiver: Receiver,
+        incidents: Incidents,
+        settings: Settings,
+    ) -> None:
+        self._fleet, self._receiver, self._timeout_s = fleet, receiver, settings.health_timeout_s
+        self._request_id, self._marks = request.request_id, marks_of(request)
+        self._length = max((len(each.prompt) + each.params.max_tokens for each in request.choices), default=0)
+        self._incidents, self._log_id = incidents, request_id()
+        self.engine: str | None = None  # That of the latest attempt.
+        self._failover = Failover(request, settings.max_failovers)
+        self._failover.fingerprint = fingerprint
+        self._chunks: list[Chunk] = []
+        self._error: Exception | None = None
+        self._news = asyncio.Event()
+        self._is_cut = False  # The text has ended a choice, so the engine may still be working.
+        self._line: Line | None = None
+        self._call: Any = None
+
+    async def take(self) -> list[Chunk]:
+        """Everything that has come. An error is raised only after the chunks before it are taken."""
+        while not self._chunks:
+            if self._error:
+                raise self._error
+            self._news.clear()
+            await self._news.wait()
+        chunks, self._chunks = self._chunks, []
+        return chunks
+
+    async def take_by(self, deadline: float) -> list[Chunk]:
+        """The same, but it gives nothing at that time on the loop's clock, and in place of an error."""
+        if not self._chunks and not self._error:
+            self._news.clear()
+            timer = asyncio.get_running_loop().call_at(deadline, self._news.set)
+            try:
+                await self._news.wait()
+            finally:
+                timer.cancel()
+        chunks, self._chunks = self._chunks, []
+        return chunks
+
+    def fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._news.set()
+
+    def close_choice(self, choice: int) -> None:
+        if self._failover.open_choices.pop(choice, None):
+            self._is_cut = True
+            if self._line and self._failover.open_choices:
+                self._receiver.close_choice(self._line, choice)
+
+    async def run(self) -> None:
+        set_request_id(self._log_id)
+        failover, since = self._failover, 0
+        full: list[Member] = []
+        try:
+            while failover.open_choices:
+                member = await self._fleet.choose(
+                    self._marks, failover.fingerprint, since, full, self._length
+                )
+                if member is None:
+                    raise overloaded("the queue of every engine is full (see --max-queued-seqs)")
+                self.engine = member.name
+                ending = await self._attempt(member) if failover.open_choices else None
+                if isinstance(ending, RequestError):
+                    raise ending
+                if isinstance(ending, QueueFull):
+                    full.append(member)
+                    failover.redirect()
+                elif ending and failover.open_choices:
+                    logger.warning(
+                        "%s was interrupted on %s: %s", self._request_id, member.name, ending.reason
+                    )
+                    failover.retry(ending)
+                    self._incidents.num_moves += ending.blame == "declined"
+                    self._incidents.num_failovers += ending.blame != "declined"
+                    since, full = self._fleet.recheck(), []
+        except Exception as error:
+            self.fail(error)
+
+    async def _attempt(self, member: Member) -> Setback | RequestError | QueueFull | None:
+        """It gives None once every choice has all of its records."""
+        failover, request = self._failover, self._failover.resubmission()
+        ending: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
+        def end(outcome: Setback | RequestError | QueueFull | None) -> None:
+            if not ending.done():
+                ending.set_result(outcome)
+
+        def put(chunk: Chunk) -> None:
+            member.silent_beats = 0
+            try:
+                if not ending.done() and (new := failover.accept(chunk)):
+                    self._chunks.append(new)
+                    self._news.set()
+            except IntegrityError as error:
+                end(inconsistent(f"choice {chunk.choice}: {error}"))
+            if not failover.open_choices:
+                end(None)
+
+        async def send(line: Line) -> None:
+            try:
+                await answer_to(asyncio.shield(line.opened))
+            except Exception as error:
+                end(Setback(f"the output actor was lost ({brief(error)})", "none"))
+                return
+            if isinstance(outcome := await self._send(member, request, line.actor), tuple):
+                await is_done_within(ending, _SHORTFALL * self._timeout_s)
+                outcome = Setback(f"the engine sent {sum(outcome)} records, and not all arrived", "none")
+            end(outcome)
+
+        with member.running(len(failover.open_choices), end), self._receiver.line(request, put, end) as line:
+            self._line, sending = line, asyncio.create_task(send(line))
+            try:
+                return await ending  # type: ignore[no-any-return]
+            finally:
+                if self._call is not None and (failover.open_choices or self._is_cut):
+                    self._call.cancel()
+                sending.cancel()
+                self._line = self._call = None
+
+    async def _send(
+        self, member: Member, request: EngineRequest, output: Any
+    ) -> tuple[int, ...] | Setback | RequestError | QueueFull:
+        """A grammar can take megabytes, so it is sent only to an engine that asks for it."""
+        for version in (replace(request, grammar=None), request):
+            try:
+                self._call = self._fleet.replicas.call(member.name, "generate", version, self._marks, output)
+                outcome: Outcome = await answer_to(self._call)
+            except Exception as error:
+                return member.setback(f"the engine was lost ({brief(error)})")
+            self._call = None
+            if not isinstance(outcome, GrammarWanted):
+                return outcome
+        return RequestError("the engine did not take the request's grammar", status=500)

@@ -1,0 +1,1 @@
+"""Settings, and how they meet a checkpoint's own files."""

@@ -1,0 +1,1 @@
+"""The Serve application: its deployments, and the handle that calls them."""

@@ -1,0 +1,271 @@
+"""Keeping the workers fed, and sending what they produce to the output actors."""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Coroutine, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray.exceptions import RayActorError, RayError
+
+from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.engine.executor.health import watch
+from seriatim.cluster.engine.executor.ray_executor import WorkerGroup
+from seriatim.cluster.engine.grammar_cache import GrammarCache
+from seriatim.cluster.engine.image_cache import ImageCache
+from seriatim.cluster.engine.scheduler.scheduler import Progress, Scheduler
+from seriatim.cluster.protocol.chunk import Chunk, Chunks, Waits
+from seriatim.cluster.protocol.errors import RequestError, bad_field, brief, unavailable
+from seriatim.cluster.protocol.outcome import Blame, GrammarWanted, Outcome, Setback
+from seriatim.cluster.protocol.request import EngineRequest
+from seriatim.cluster.runtime.background import Background
+from seriatim.cluster.runtime.log import logger
+from seriatim.cluster.runtime.timeouts import beat_s
+from seriatim.workers.protocol.images import BadImage
+from seriatim.workers.protocol.scheduler_output import Plan, PlanResult
+
+# Decode steps are grouped into plans of about this long: enough to spread Ray's cost per call, and little
+# enough that a stream looks smooth and a new request is not kept waiting. A GPU works through the calls.
+_PLAN_SECONDS = {"cpu": 0.2, "cuda": 0.02}
+
+
+@dataclass
+class _Call:
+    request: EngineRequest
+    output: Any  # The caller's OrderedOutput actor.
+    outcome: asyncio.Future[Outcome]
+    arrived: float
+    seated: dict[int, float] = field(default_factory=dict)  # By choice, until its first chunk.
+    freed: asyncio.Event = field(default_factory=asyncio.Event)
+    is_loading_grammar: bool = False
+
+
+class StepLoop:
+    def __init__(self, scheduler: Scheduler, workers: WorkerGroup, settings: Settings) -> None:
+        self._scheduler, self._workers, self._settings = scheduler, workers, settings
+        self._depth, self._max_passes = settings.plans_in_flight, settings.max_decode_steps
+        self._calls: dict[str, _Call] = {}
+        self._num_unready = 0  # Sequences that wait for a grammar or an image.
+        self._results: deque[Coroutine[Any, Any, PlanResult | None]] = deque()
+        self._launched = asyncio.Event()
+        self._passes = 1
+        self._background = Background()
+        self._grammars = GrammarCache(workers, self._background)
+        self.images = ImageCache(
+            workers, self._background, settings.image_cache_bytes, workers.embedding_bytes
+        )
+        self.failure: str | None = None
+        self._tasks = [
+            self._background.start(self._or_fail(work))
+            for work in (self._run(), watch(workers, settings), self._check_callers())
+        ]
+
+    async def generate(self, request: EngineRequest, output: Any) -> Outcome:
+        """Open for the attempt's life. Cancelling it frees the request, and so does a later attempt."""
+        while earlier := self._calls.get(request.request_id):
+            if earlier.request.attempt >= request.attempt:
+                return RequestError(f"the request {request.request_id} is already running")
+            self._end(request.request_id, Setback("a later attempt took its place", "declined"))
+            await earlier.freed.wait()
+        if self.failure:
+            return Setback(self.failure, "declined")
+        loop = asyncio.get_running_loop()
+        call = self._calls[request.request_id] = _Call(request, output, loop.create_future(), loop.time())
+        try:
+            async with AsyncExitStack() as held:
+                if request.grammar_key is not None or request.images:
+                    with self._counted(request):
+                        await self._until_ended(call, self._hold(call, held))
+                if not call.outcome.done():
+                    self._schedule(request, held)
+                return await call.outcome
+        finally:
+            del self._calls[request.request_id]
+            call.freed.set()
+
+    def count_waiting(self) -> int:
+        """The sequences with no seat."""
+        return self._num_unready + self._scheduler.num_waiting
+
+    def count_ahead_of(self, request: EngineRequest) -> int:
+        """Those of them that would be seated before all of a new request's own."""
+        total = 0
+        for other in (call.request for call in self._calls.values()):
+            if other.tenant == request.tenant and other.priority <= request.priority:
+                waiting = self._scheduler.count_waiting(other.request_id)
+                total += min(len(other.choices) if waiting is None else waiting, len(request.choices))
+        return total
+
+    @contextmanager
+    def _counted(self, request: EngineRequest) -> Iterator[None]:
+        own = sum(choice.needs_model for choice in request.choices)
+        self._num_unready += own
+        try:
+            yield
+        finally:
+            self._num_unready -= own
+
+    async def _until_ended(self, call: _Call, work: Coroutine[Any, Any, None]) -> None:
+        """Do the work, unless the call is ended first, as it is when the engine stops."""
+        task: asyncio.Future[Any] = asyncio.create_task(work)
+        try:
+            await asyncio.wait([task, call.outcome], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+
+    async def _hold(self, call: _Call, held: AsyncExitStack) -> None:
+        """Have the workers hold the request's grammar and images, or end it."""
+        request = call.request
+        try:
+            if (key := request.grammar_key) is not None:
+                if request.grammar is not None:
+                    self._grammars.add(request.grammar)
+                if key not in self._grammars:
+                    self._end(request.request_id, GrammarWanted())
+                    return
+                call.is_loading_grammar = True
+                await held.enter_async_context(self._grammars.held(key))
+                call.is_loading_grammar = False
+            if request.images:
+                await held.enter_async_context(self.images.held(request.images))
+        except RayActorError as error:
+            self._fail(error)
+        except RayError as error:
+            self._end(
+                request.request_id, unavailable(f"the workers could not load the grammar ({brief(error)})")
+            )
+        except BadImage as error:  # Another request may have sent the same image first, in another field.
+            param = next(image.param for image in request.images if image.key == error.key)
+            self._end(request.request_id, bad_field(param, str(error)))
+        except RequestError as error:
+            self._end(request.request_id, error)
+
+    def _schedule(self, request: EngineRequest, held: AsyncExitStack) -> None:
+        try:
+            self._scheduler.add(request)
+        except ValueError as error:
+            self._end(request.request_id, RequestError(str(error)))
+        else:
+            held.callback(self._abort, request.request_id)
+            self._launch()
+
+    def _abort(self, request_id: str) -> None:
+        self._scheduler.abort(request_id)
+        self._launch()  # If it was on trial, the others were waiting for it.
+
+    async def _or_fail(self, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            await work
+        except Exception as error:
+            self._fail(error)
+
+    async def _run(self) -> None:
+        now = asyncio.get_running_loop().time
+        while True:
+            while not self._scheduler.in_flight:
+                self._launched.clear()
+                await self._launched.wait()
+            passes, started = max(row.num_passes for row in self._scheduler.in_flight[0].rows), now()
+            progress = self._scheduler.commit(await self._next_result())
+            fitting = round(passes * _PLAN_SECONDS[self._workers.device] / max(now() - started, 1e-6))
+            self._passes = max(1, min(self._max_passes, fitting, 2 * self._passes))
+            self._launch()
+            self._settle(progress)
+
+    async def _next_result(self) -> PlanResult:
+        """A GPU worker answers each plan with the result of the one before. The last has to be asked for."""
+        while True:
+            if not self._results:
+                self._results.append(self._background.call(self._workers.execute, None))
+            if result := await self._results.popleft():
+                return result
+
+    def _launch(self) -> None:
+        scheduler = self._scheduler
+        try:
+            while not self.failure and len(scheduler.in_flight) < self._depth:
+                if not (plan := scheduler.plan(self._passes)):
+                    return
+                self._results.append(self._background.call(self._workers.execute, plan))
+                self._note_seated(plan)
+                self._launched.set()
+        except Exception as error:
+            self._fail(error)
+
+    def _note_seated(self, plan: Plan) -> None:
+        for admission in plan.admissions:
+            if admission.epoch == 1:
+                sequence = self._scheduler.running[admission.sequence]
+                self._calls[sequence.request.request_id].seated[sequence.index] = (
+                    asyncio.get_running_loop().time()
+                )
+
+    def _settle(self, progress: Progress) -> None:
+        by_output: dict[Any, Chunks] = defaultdict(Chunks)
+        for chunk in progress.chunks:
+            call = self._calls[chunk.request_id]
+            if (seated := call.seated.pop(chunk.choice, None)) is not None:
+                chunk = chunk._replace(
+                    waits=Waits(seated - call.arrived, asyncio.get_running_loop().time() - seated)
+                )
+            by_output[call.output].append(chunk)
+        for output, chunks in by_output.items():
+            self._background.start(self._deliver(output, chunks))
+        for request_id, lengths in progress.finished.items():
+            self._end(request_id, lengths)
+
+    async def _deliver(self, output: Any, chunks: list[Chunk]) -> None:
+        """The reply names choices that nobody reads any more, which is how a stop string reaches us."""
+        try:
+            unwanted = await output.put.remote(chunks)
+        except RayError as error:
+            for request_id, call in self._calls.items():
+                if call.output == output:
+                    self._end(request_id, Setback(f"the output actor was lost ({brief(error)})", "none"))
+            return
+        for request_id, attempt, choice in unwanted:
+            if request_id in self._calls and self._calls[request_id].request.attempt == attempt:
+                self._settle(self._scheduler.stop_choice(request_id, choice))
+        if unwanted:
+            self._launch()
+
+    async def _check_callers(self) -> None:
+        """A dead ingress cancels nothing. Its output actor goes with it, which an empty message finds out."""
+        while True:
+            await asyncio.sleep(beat_s(self._settings.health_timeout_s))
+            for output in dict.fromkeys(call.output for call in self._calls.values()):
+                self._background.start(self._deliver(output, []))
+
+    def _end(self, request_id: str, outcome: Outcome) -> None:
+        if (call := self._calls.get(request_id)) and not call.outcome.done():
+            call.outcome.set_result(outcome)
+
+    def _fail(self, error: BaseException) -> None:
+        if self.failure:
+            return
+        self.failure = f"the engine's workers failed ({brief(error)})"
+        by_workers = isinstance(error, RayError | TimeoutError)
+        logger.error("The workers failed: %s", brief(error), exc_info=None if by_workers else error)
+        for request_id, blame in self._blame(by_workers).items():
+            self._end(request_id, Setback(self.failure, blame))
+        while self._results:
+            self._results.pop().close()
+        for task in self._tasks:
+            task.cancel()
+        self._workers.close()
+
+    def _blame(self, by_workers: bool) -> dict[str, Blame]:
+        """A request that the workers had not seen cannot have harmed them. Any can have harmed the engine."""
+        if not by_workers:
+            return dict.fromkeys(self._calls, "shared")
+        on_trial = self._scheduler.on_trial
+        loading = [call.request for call in self._calls.values() if call.is_loading_grammar]
+        seen = {request.request_id for request in loading} | ({on_trial} if on_trial else set())
+        # A suspect's grammar is the likelier cause, and it cannot be loaded while nothing else runs.
+        if not on_trial and not any(request.is_suspect for request in loading):
+            seen |= self._scheduler.requests_at_workers()
+        blame: Blame = "sole" if seen == {on_trial} else "shared"
+        return {request_id: blame if request_id in seen else "none" for request_id in self._calls}

@@ -1,0 +1,1 @@
+"""Executors, which carry an engine's calls to its workers."""

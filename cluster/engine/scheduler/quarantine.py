@@ -1,0 +1,35 @@
+"""Giving suspect requests the workers to themselves, in turn, so that one more failure names its cause."""
+
+from seriatim.cluster.engine.scheduler.sequence import Sequence
+
+# How far a suspect must get alone. Its earlier attempts delivered all but the plans that were in flight.
+TRIAL_TOKENS = 16
+
+
+class Trials:
+    """After each trial the other requests get as many plans as it took, so many suspects starve nobody."""
+
+    def __init__(self) -> None:
+        self.suspects: dict[str, list[Sequence]] = {}  # Oldest first. They are in no other queue.
+        self.current: list[Sequence] = []
+        self._plans_owed = 0
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self.suspects) and not self.current and not self._plans_owed
+
+    @property
+    def is_passed(self) -> bool:
+        """Choices that wait for a seat do not count: they might have to wait for the others' ends."""
+        seated = [each for each in self.current if each.seat is not None]
+        return all(each.ended for each in self.current) or (bool(seated) and all(map(_has_passed, seated)))
+
+    def begin(self) -> None:
+        self.current, self._plans_owed = self.suspects.pop(next(iter(self.suspects))), 0
+
+    def count_plan(self) -> None:
+        self._plans_owed = self._plans_owed + 1 if self.current else max(0, self._plans_owed - 1)
+
+
+def _has_passed(sequence: Sequence) -> bool:
+    return len(sequence.tokens) >= len(sequence.choice.prompt) + len(sequence.choice.output) + TRIAL_TOKENS

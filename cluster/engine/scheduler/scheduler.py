@@ -1,0 +1,399 @@
+"""Deciding what each step computes. Integers only: no tensors, no clock and no I/O.
+
+There is no prefill or decode phase. A plan spends one token budget on whichever sequences are behind,
+in the order of `FairShare`. A sequence that lacks a seat or blocks takes them from the last in that order,
+which is preempted and later computed again.
+
+Workers run plans in order. So a block can be handed to a new owner while a plan that writes to it is
+still in flight: the new owner's writes come later, and it reads nothing that it did not write.
+"""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from itertools import chain, count, islice
+
+from seriatim.cluster.engine.scheduler.block_pool import BlockPool, root_key
+from seriatim.cluster.engine.scheduler.block_table import BlockTable
+from seriatim.cluster.engine.scheduler.fair_share import FairShare
+from seriatim.cluster.engine.scheduler.quarantine import Trials
+from seriatim.cluster.engine.scheduler.sequence import RequestState, Sequence
+from seriatim.cluster.engine.scheduler.token_budget import divide
+from seriatim.cluster.protocol.chunk import Chunk
+from seriatim.cluster.protocol.request import EngineRequest
+from seriatim.workers.config.worker import WorkerConfig
+from seriatim.workers.protocol.scheduler_output import (
+    Admission,
+    DraftCounts,
+    Plan,
+    PlanResult,
+    Row,
+    RowResult,
+)
+
+# How many leading blocks a sequence can skip, and those of them that each of its tables then needs.
+_Reuse = tuple[int, list[list[int]]]
+
+
+@dataclass
+class Progress:
+    chunks: list[Chunk] = field(default_factory=list)
+    finished: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Each choice's number of records.
+
+
+@dataclass(slots=True)
+class _Outline:
+    """A plan while it is being made."""
+
+    budget: int
+    later: deque[Sequence]  # The running sequences that have yet to be visited. Only they can be preempted.
+    shares: dict[Sequence, int] = field(default_factory=dict)
+    behind: set[RequestState] = field(
+        default_factory=set
+    )  # They have a prompt that the plan leaves unfinished.
+    blocked: set[object] = field(default_factory=set)  # Traffic classes whose next sequence lacks blocks.
+    admissions: list[Admission] = field(default_factory=list)
+    is_crowded: bool = False  # A running sequence lacked blocks, so a newcomer would only lose its own.
+
+
+class Scheduler:
+    def __init__(
+        self, config: WorkerConfig, num_blocks: int, fingerprint: str, prefix_caching: bool = True
+    ) -> None:
+        self._config, self._fingerprint, self._prefix_caching = config, fingerprint, prefix_caching
+        self.pool, self._windows = BlockPool(num_blocks), config.spec.table_windows
+        self._fair_share = FairShare(config.max_num_seqs, num_blocks * config.block_size)
+        self._trials = Trials()
+        self.running: dict[int, Sequence] = {}
+        self.num_waiting = 0
+        self.in_flight: deque[Plan] = deque()
+        self.num_preemptions, self.draft_counts = 0, DraftCounts()
+        self._requests: dict[str, RequestState] = {}
+        self._free_seats = list(reversed(range(config.max_num_seqs)))
+        self._sequence_numbers, self._plan_numbers = count(), count()
+
+    def add(self, request: EngineRequest) -> None:
+        request.check(self._config)
+        if request.request_id in self._requests:
+            raise ValueError(f"the request {request.request_id} is already running")
+        if not any(choice.needs_model for choice in request.choices):
+            raise ValueError("the request asks for no token and no logprob")
+        root = root_key(self._fingerprint, request.tenant, request.cache_salt)
+        state = RequestState(request, self._sequence_numbers, root, self._config.block_size)
+        self._requests[request.request_id] = state
+        self.num_waiting += len(state.live)
+        if request.is_suspect:
+            self._trials.suspects[request.request_id] = state.sequences
+        else:
+            self._fair_share.add(state)
+
+    @property
+    def on_trial(self) -> str | None:
+        """The request that has the workers to itself."""
+        return self._trials.current[0].request.request_id if self._trials.current else None
+
+    def requests_at_workers(self) -> set[str]:
+        """Those with a seat, and those that have lost theirs since a plan that is still in flight."""
+        numbers = {row.sequence for plan in self.in_flight for row in plan.rows} | self.running.keys()
+        return {
+            name
+            for name, own in self._requests.items()
+            if any(each.number in numbers for each in own.sequences)
+        }
+
+    def count_waiting(self, request_id: str) -> int | None:
+        """A request's sequences that have no seat, or None if it is not here."""
+        return self._requests[request_id].num_waiting if request_id in self._requests else None
+
+    def abort(self, request_id: str) -> None:
+        self._trials.suspects.pop(request_id, None)
+        if state := self._requests.pop(request_id, None):
+            for sequence in state.sequences:
+                self._end(sequence)
+
+    def stop_choice(self, request_id: str, index: int) -> Progress:
+        progress = Progress()
+        if request_id in self._requests:
+            self._finish(self._requests[request_id].sequences[index], progress)
+        return progress
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Free a running sequence's seat and blocks. It keeps its place in the order."""
+        self._unseat(sequence)
+        self.num_preemptions += 1
+
+    def plan(self, max_passes: int = 1) -> Plan | None:
+        """The next plan, or None if nothing can run until a result or a request arrives."""
+        trials = self._trials
+        if trials.current and trials.is_passed:
+            self._end_trial(trials.current[0].state)
+            trials.current = []
+        if trials.is_due or (trials.suspects and not (trials.current or self._fair_share.first())):
+            if self.in_flight:
+                return None
+            trials.begin()
+
+        outline = self._outline()
+        if not outline.shares:
+            return None
+        # Further passes would hold back a first token, or a prompt's next chunk.
+        speculation, longest = self._config.speculation, 0
+        if any(sequence.num_planned < sequence.num_admitted_tokens for sequence in outline.shares):
+            max_passes = 1
+        elif speculation and len(outline.shares) < self._config.max_draft_rows:
+            longest = speculation.num_tokens
+        rows = tuple(
+            self._row(sequence, share, max_passes, longest) for sequence, share in outline.shares.items()
+        )
+        self.in_flight.append(Plan(next(self._plan_numbers), tuple(outline.admissions), rows))
+        trials.count_plan()
+        return self.in_flight[-1]
+
+    def commit(self, result: PlanResult) -> Progress:
+        """Settle the oldest plan in flight."""
+        plan = self.in_flight.popleft()
+        if result.number != plan.number:
+            raise RuntimeError(f"the result of plan {result.number} came when plan {plan.number} was due")
+        progress, self.draft_counts = Progress(), result.drafts or self.draft_counts
+        for row, outcome in zip(plan.rows, result.rows, strict=True):
+            sequence = self.running.get(outcome.sequence)
+            if sequence is None or sequence.epoch != outcome.epoch:
+                continue  # It ended or was preempted after this plan was made.
+            sequence.num_in_flight -= row.num_slots
+            sequence.num_spare -= row.num_spare
+            self._advance(sequence, outcome, progress)
+        return progress
+
+    def _end_trial(self, state: RequestState) -> None:
+        if state.live:
+            self._fair_share.add(state)
+            self._fair_share.note_started(state)
+
+    def _outline(self) -> _Outline:
+        """Visit the sequences in order. Each may take any of the budget that is not kept for a later one."""
+        if self._trials.current:
+            first = list(islice(self._trials.current[0].state.live.values(), self._config.max_num_seqs))
+        else:
+            first = self._fair_share.first()
+        chosen = set(first)
+        rest = [each for each in self.running.values() if each not in chosen]
+        later = deque(each for each in chain(first, rest) if each.seat is not None)
+        outline = _Outline(self._config.max_num_batched_tokens, later)
+        order = first if self._trials.current else first + rest
+
+        kept = divide(outline.budget, self._wants(order))
+        num_kept = sum(kept.values())
+        for sequence in order:
+            num_kept -= kept.get(sequence, 0)
+            if sequence.seat is not None:
+                self._continue(later.popleft(), outline.budget - num_kept, outline)
+            elif sequence in chosen:
+                self._start(sequence, outline.budget - num_kept, outline)
+        if outline.behind:
+            self._spend_the_rest(order, outline)
+        return outline
+
+    def _wants(self, order: list[Sequence]) -> dict[Sequence, int]:
+        """Tokens, for every decode and for each request's first prompt that is still to be computed."""
+        wants: dict[Sequence, int] = {}
+        behind: set[RequestState] = set()
+        for sequence in order:
+            is_waiting = sequence.seat is None
+            if not is_waiting and sequence.num_wanted <= 1:
+                wants[sequence] = sequence.num_wanted
+            elif sequence.state not in behind:
+                behind.add(sequence.state)
+                wants[sequence] = self._estimate_uncached(sequence) if is_waiting else sequence.num_wanted
+        return wants
+
+    def _estimate_uncached(self, sequence: Sequence) -> int:
+        if sequence.num_uncached is None:
+            num_skipped, _ = self._reusable(sequence, self._new_tables(), {})
+            num_inputs = min(len(sequence.tokens), sequence.max_inputs)
+            sequence.num_uncached = num_inputs - num_skipped * self._config.block_size
+        return sequence.num_uncached
+
+    def _continue(self, sequence: Sequence, budget: int, outline: _Outline) -> None:
+        share = min(sequence.num_wanted, budget)
+        if share and not self._reserve_or_preempt(sequence, share, outline):
+            outline.is_crowded = True
+            share = 0
+        self._give(sequence, share, outline)
+
+    def _start(self, sequence: Sequence, budget: int, outline: _Outline) -> None:
+        """A request's prompts are computed one after another, so that its choices can share each."""
+        state = sequence.state
+        if outline.is_crowded or state in outline.behind or state.traffic_class in outline.blocked:
+            return
+        if not budget:
+            outline.behind.add(state)
+        elif admission := self._admit(sequence, budget, outline):
+            outline.admissions.append(admission)
+            self._give(sequence, min(sequence.num_wanted, budget), outline)
+        else:
+            outline.blocked.add(state.traffic_class)
+
+    def _give(self, sequence: Sequence, share: int, outline: _Outline) -> None:
+        if share:
+            outline.shares[sequence] = share
+            outline.budget -= share
+        if share < sequence.num_wanted:
+            outline.behind.add(sequence.state)
+
+    def _spend_the_rest(self, order: list[Sequence], outline: _Outline) -> None:
+        """What was kept for a sequence that could not use it goes to those that run."""
+        for sequence in order:
+            if outline.budget and sequence.seat is not None:
+                share = outline.shares.get(sequence, 0)
+                more = min(sequence.num_wanted - share, outline.budget)
+                if more and self._reserve(sequence, share + more):
+                    outline.shares[sequence] = share + more
+                    outline.budget -= more
+
+    def _reserve(self, sequence: Sequence, num_slots: int) -> bool:
+        end = min(sequence.num_planned + sequence.num_spare + num_slots, sequence.max_inputs)
+        if missing := sum(table.missing(end) for table in sequence.tables):
+            if missing > self.pool.num_free:
+                return False
+            for table in sequence.tables:
+                table.extend(end)
+        return True
+
+    def _reserve_or_preempt(self, sequence: Sequence, num_slots: int, outline: _Outline) -> bool:
+        while not self._reserve(sequence, num_slots):
+            if sequence.num_spare:
+                return False  # It may need less, once the drafts in flight are judged.
+            if not outline.later:
+                return False  # It keeps its blocks, and waits for an earlier one to end or to take them.
+            self.preempt(outline.later.pop())
+            outline.is_crowded = True
+        return True
+
+    def _new_tables(self) -> list[BlockTable]:
+        return [BlockTable(self.pool, self._config.block_size, window) for window in self._windows]
+
+    def _admit(self, sequence: Sequence, budget: int, outline: _Outline) -> Admission | None:
+        """Seat it, if there are blocks for all of its known tokens, or later sequences hold them.
+
+        A windowed table takes only those of this plan, since later ones can reuse what it gives back.
+        """
+        block_size = self._config.block_size
+        tables = self._new_tables()
+        known = len(sequence.tokens)
+        while True:
+            num_skipped, reused = self._reusable(sequence, tables, outline.shares)
+            num_cached = num_skipped * block_size
+            ends = [min(known, num_cached + budget) if table.window else known for table in tables]
+            num_new = sum(-(-end // block_size) - num_skipped for end in ends)
+            num_missing = sum(map(self.pool.count_unheld, reused)) + num_new - self.pool.num_free
+            if num_missing <= 0 and self._free_seats:
+                break
+            if not self._make_room(num_missing, set(chain(*reused)), outline.later):
+                return None
+        for table, blocks in zip(tables, reused, strict=True):
+            table.start_from(num_skipped, blocks)
+        for table, end in zip(tables, ends, strict=True):
+            table.extend(end)
+        self.running[sequence.number] = sequence
+        self.num_waiting -= 1
+        sequence.state.num_running += 1
+        self._fair_share.note_started(sequence.state)
+        return sequence.admit(self._free_seats.pop(), tables, num_cached)
+
+    def _make_room(self, num_blocks: int, reused: set[int], later: deque[Sequence]) -> bool:
+        """Preempt the last few of `later`, if that frees so many blocks beside `reused`, or else none."""
+        releases: Counter[int] = Counter()
+        for num_victims, victim in enumerate(reversed(later), 1):
+            for block in chain.from_iterable(table.held for table in victim.tables):
+                releases[block] += 1
+                num_blocks -= releases[block] == self.pool.count_holders(block) and block not in reused
+            if num_blocks <= 0:
+                for _ in range(num_victims):
+                    self.preempt(later.pop())
+                return True
+        return False
+
+    def _reusable(self, sequence: Sequence, tables: list[BlockTable], shares: dict[Sequence, int]) -> _Reuse:
+        return max(self._cached(sequence, tables), self._borrowed(sequence, shares), key=lambda each: each[0])
+
+    def _cached(self, sequence: Sequence, tables: list[BlockTable]) -> _Reuse:
+        # The token before the next record must be computed, for its logits.
+        reusable = (sequence.next_record - 1) // self._config.block_size if self._prefix_caching else 0
+        keys = [sequence.block_key(index) for index in range(reusable)]
+        for table in tables:  # The full one comes first: any part of its hit is a hit too.
+            keys = keys[: table.longest_hit(keys)]
+        return len(keys), [table.cached(keys) for table in tables]
+
+    def _borrowed(self, sequence: Sequence, shares: dict[Sequence, int]) -> _Reuse:
+        """The prompt's full blocks, from a running choice of the same prompt.
+
+        They need only be planned, if only in this plan's `shares`, since in a pass each layer stores all its
+        keys and values before it reads any.
+        """
+        block_size = self._config.block_size
+        count = (min(sequence.next_record, len(sequence.choice.prompt)) - 1) // block_size
+        if not count or not sequence.state.num_running:
+            return 0, []
+        for twin in reversed(self.running.values()):
+            is_twin = twin.state is sequence.state and twin.choice.has_prompt_of(sequence.choice)
+            if is_twin and twin.num_planned + shares.get(twin, 0) >= count * block_size:
+                lent = [blocks for table in twin.tables if (blocks := table.lend(count)) is not None]
+                if len(lent) == len(twin.tables):
+                    return count, lent
+        return 0, []
+
+    def _row(self, sequence: Sequence, num_tokens: int, max_passes: int, longest_draft: int) -> Row:
+        if sequence.seat is None:
+            raise RuntimeError(f"sequence {sequence.number} was planned without a seat")
+        passes = min(max_passes, sequence.num_unplanned - num_tokens + 1)
+        if not self._reserve(sequence, num_tokens + passes - 1):
+            passes = 1  # Running ahead is not worth a preemption.
+        spare = passes * longest_draft
+        if spare and not self._reserve(sequence, num_tokens + passes - 1 + spare):
+            spare = 0
+        new_blocks = tuple(map(BlockTable.take_unsent, sequence.tables))
+        row = Row(sequence.seat, sequence.number, sequence.epoch, num_tokens, passes, new_blocks, spare)
+        sequence.num_spare += spare
+        sequence.num_in_flight += row.num_slots
+        return row
+
+    def _advance(self, sequence: Sequence, outcome: RowResult, progress: Progress) -> None:
+        request, records, start = sequence.request, outcome.records, sequence.num_records
+        num_scored = len(sequence.tokens) - sequence.next_record
+        sequence.tokens += (record.token_id for record in records[num_scored:])
+        sequence.num_records += len(records)
+        sequence.num_computed = outcome.num_computed
+        for table in sequence.tables:
+            table.settle(sequence.num_computed, sequence.block_key if self._prefix_caching else None)
+        if records:
+            origin = (sequence.num_cached_tokens, self._fingerprint)
+            progress.chunks.append(
+                Chunk(request.request_id, request.attempt, sequence.index, start, records, *origin)
+            )
+            if records[-1].is_last:
+                self._finish(sequence, progress)
+
+    def _finish(self, sequence: Sequence, progress: Progress) -> None:
+        self._end(sequence)
+        request_id = sequence.request.request_id
+        if not sequence.state.live:
+            self._trials.suspects.pop(request_id, None)
+            siblings = self._requests.pop(request_id).sequences
+            progress.finished[request_id] = tuple(sibling.num_records for sibling in siblings)
+
+    def _end(self, sequence: Sequence) -> None:
+        if not sequence.ended:
+            sequence.ended = True
+            self._unseat(sequence)
+            self.num_waiting -= 1
+            del sequence.state.live[sequence.index]
+            self._fair_share.note_ended(sequence.state)
+
+    def _unseat(self, sequence: Sequence) -> None:
+        if sequence.seat is not None:
+            del self.running[sequence.number]
+            self.num_waiting += 1
+            sequence.state.num_running -= 1
+            self._free_seats.append(sequence.seat)
+            for table in sequence.tables:
+                table.release()
+            sequence.seat, sequence.tables = None, []

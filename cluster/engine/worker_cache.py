@@ -1,0 +1,73 @@
+"""What an engine's workers hold between requests. The engine alone evicts, so every rank holds the same."""
+
+import asyncio
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from seriatim.cluster.runtime.background import Background
+
+
+class _Entry(NamedTuple):
+    loading: asyncio.Task[None]
+    size: int
+
+    @property
+    def failed(self) -> bool:
+        task = self.loading
+        return bool(task.cancelling() or task.cancelled() or (task.done() and task.exception()))
+
+
+class Residents:
+    """`max_bytes` is passed only while open requests need more."""
+
+    def __init__(self, drop: Callable[[Sequence[str]], None], background: Background, max_bytes: int) -> None:
+        self._drop, self._background, self._max_bytes = drop, background, max_bytes
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()  # Least recently used first.
+        self._pins: Counter[str] = Counter()
+        self._size = 0
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._entries and not self._entries[key].failed
+
+    def is_pinned(self, key: str) -> bool:
+        return key in self._pins
+
+    def add(self, key: str, size: int, load: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """The load outlives any request. Unless the key is pinned by its end, it may be evicted at once."""
+        if failed := self._entries.pop(key, None):
+            self._size -= failed.size
+        self._entries[key] = entry = _Entry(self._background.start(load), size)
+        self._size += size
+        entry.loading.add_done_callback(lambda _: self._tidy([key]))
+        return entry.loading
+
+    @contextmanager
+    def pinned(self, keys: Sequence[str]) -> Iterator[None]:
+        """They need not have been added yet."""
+        self._pins.update(keys)
+        try:
+            yield
+        finally:
+            for key in keys:
+                self._pins[key] -= 1
+                if not self._pins[key]:
+                    del self._pins[key]
+            self._tidy(keys)
+
+    async def ready(self, key: str) -> None:
+        """Wait until every rank has a pinned key, so that no step does. It raises what loading raised."""
+        self._entries.move_to_end(key)
+        await asyncio.shield(self._entries[key].loading)
+
+    def _tidy(self, changed: Sequence[str]) -> None:
+        dropped = []
+        for key in list(self._entries) if self._size > self._max_bytes else changed:
+            entry = self._entries.get(key)
+            is_idle = entry and key not in self._pins and entry.loading.done()
+            if entry and (entry.failed or self._size > self._max_bytes) and is_idle:
+                self._size -= self._entries.pop(key).size
+                dropped.append(key)
+        if dropped:
+            self._background.call(self._drop, dropped)

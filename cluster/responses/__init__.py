@@ -1,1 +1,0 @@
-"""Responses as numbered events, and the store that every ingress replica shares."""

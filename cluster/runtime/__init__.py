@@ -1,0 +1,1 @@
+"""Running on Ray: starting it, guarding it, logs, ports and timeouts."""

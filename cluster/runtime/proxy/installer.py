@@ -1,0 +1,63 @@
+"""Installs the guard in each of Serve's proxies, and in any new one. Each ingress replica does so."""
+
+import asyncio
+import pickle
+from typing import Any
+
+from ray import cloudpickle
+from ray.exceptions import RayError, RayTaskError
+
+from seriatim.cluster.protocol.errors import brief
+from seriatim.cluster.runtime import proxy
+from seriatim.cluster.runtime.log import logger
+from seriatim.cluster.runtime.proxy.guard import install
+from seriatim.cluster.runtime.serve_internals import moved, serve_controller
+
+_POLL_S = 1
+_ANSWER_S = 30
+
+
+class GuardInstaller:
+    """The guard's code is sent by value, since a proxy does not have its application's packages."""
+
+    def __init__(self, app_name: str) -> None:
+        self._app_name = app_name
+        self._controller = serve_controller()
+        self._guarded: set[Any] = set()
+        cloudpickle.register_pickle_by_value(proxy)
+        try:
+            self._code = cloudpickle.dumps(install)
+        finally:
+            cloudpickle.unregister_pickle_by_value(proxy)
+
+    async def start(self) -> None:
+        if failure := await self._install():
+            raise moved(f"its proxy cannot be guarded ({failure})")
+
+    async def follow(self) -> None:
+        """For ever."""
+        while True:
+            await asyncio.sleep(_POLL_S)
+            if failure := await self._install():
+                logger.error("A proxy cannot be guarded against bursts and slow readers (%s)", failure)
+
+    async def _install(self) -> str | None:
+        """Says what went wrong in a proxy. One that cannot be reached is left for the next time."""
+        code, app_name = self._code, self._app_name
+        try:
+            proxies = set((await self._controller.get_proxies.remote()).values())
+        except RayError:
+            return None
+        self._guarded &= proxies
+        for actor in proxies - self._guarded:
+            try:
+                async with asyncio.timeout(_ANSWER_S):
+                    await actor.ready.remote()
+                    await actor.__ray_call__.remote(lambda own: pickle.loads(code)(own, app_name))
+            except (RayError, TimeoutError) as error:
+                if not isinstance(error, RayTaskError) or "Failed to bind" in str(error):
+                    continue
+                self._guarded.add(actor)
+                return brief(error)
+            self._guarded.add(actor)
+        return None

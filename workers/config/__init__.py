@@ -1,0 +1,1 @@
+"""Descriptions of a model and of a worker. They need no torch."""

@@ -1,0 +1,57 @@
+"""How many KV blocks a rank can hold."""
+
+from dataclasses import dataclass
+
+from seriatim.workers.config.worker import WorkerConfig
+from seriatim.workers.errors import StartupError
+
+DEFAULT_CPU_CACHE_BYTES = 4 << 30
+# A toy model would fill a GPU with more blocks than the scheduler should have to list.
+_MOST_BLOCKS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Room:
+    """The memory that a cache may take, how it came to that, and the flags that would raise it."""
+
+    free_bytes: int
+    figures: str = ""
+    flags: str = "--kv-cache-memory-bytes"
+
+
+def gibibytes(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def block_bytes(config: WorkerConfig, num_kv_heads: int) -> int:
+    spec = config.spec
+    return 2 * spec.num_caches * num_kv_heads * spec.head_dim * config.block_size * config.element_bytes
+
+
+def count_blocks(config: WorkerConfig, num_kv_heads: int, room: Room) -> int:
+    """The number of usable blocks. One sequence of the longest length must fit, or it could never finish."""
+    each, needed = block_bytes(config, num_kv_heads), config.min_cache_blocks
+    fitting, figures = room.free_bytes // each, f"{room.figures}. " if room.figures else ""
+    if config.num_blocks is not None:
+        blocks, flag = config.num_blocks, "--num-gpu-blocks-override"
+    elif config.kv_cache_bytes is not None:
+        blocks, flag = config.kv_cache_bytes // each, "--kv-cache-memory-bytes"
+    elif config.device == "cuda":
+        blocks, flag = min(max(0, fitting - 1), max(needed, _MOST_BLOCKS)), room.flags
+    else:
+        wanted = max(needed, min(DEFAULT_CPU_CACHE_BYTES // each, config.max_num_seqs * needed))
+        blocks, flag = min(wanted, fitting // 2), room.flags
+    if blocks < config.fitted_to(blocks).min_cache_blocks:
+        also = ", lower --max-num-batched-tokens" if config.spec.window else ""
+        hint = "" if config.auto_model_len else ". --max-model-len auto takes the most that fits"
+        raise StartupError(
+            f"the KV cache holds {config.tokens_in(blocks)} tokens ({blocks} blocks), but one sequence of "
+            f"--max-model-len {config.max_model_len} needs {needed} blocks ({needed * each} bytes). "
+            f"{figures}Lower --max-model-len{also} or raise {flag}{hint}"
+        )
+    if blocks > fitting:
+        raise StartupError(
+            f"a KV cache of {blocks * each} bytes does not fit in the {room.free_bytes} bytes "
+            f"free for this worker. {figures}Lower {flag}"
+        )
+    return blocks

@@ -1,0 +1,1 @@
+"""Tensor and expert parallelism: who owns what, and the collectives between ranks."""

@@ -1,0 +1,86 @@
+"""Reading some outputs of a linear layer, in whichever format it is stored, and fusing such parts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from seriatim.kernels.matrices import FourBit, Matrix
+from seriatim.workers.errors import StartupError
+from seriatim.workers.loader.quantization import gptq
+from seriatim.workers.loader.quantization.methods import Gptq, Quantization
+from seriatim.workers.loader.reader import Stored, Weights
+
+
+class Projection(NamedTuple):
+    weight: Matrix
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """Rows of stored matrices, end to end. Each is read only when it is asked for."""
+
+    parts: tuple[tuple[Stored, range], ...]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(len(rows) for _, rows in self.parts), self.parts[0][0].shape[1]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parts[0][0].dtype
+
+    def __getitem__(self, wanted: slice) -> Tensor:
+        (start, stop, _), pieces = wanted.indices(self.shape[0]), []
+        for stored, rows in self.parts:
+            if taken := rows[max(start, 0) : max(stop, 0)]:
+                pieces.append(stored[taken.start : taken.stop])
+            start, stop = start - len(rows), stop - len(rows)
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+
+def read_projection(
+    weights: Weights, quantization: Quantization, name: str, shape: tuple[int, int], rows: range, biased: bool
+) -> Projection:
+    """A quantised checkpoint may leave any layer as it was, so the tensors' names decide."""
+    bias = weights.take(f"{name}.bias", shape[:1])[rows.start : rows.stop] if biased else None
+    if not weights.has(f"{name}.qweight"):
+        return Projection(StoredRows(((weights.take(f"{name}.weight", shape), rows),)), bias)
+    if not isinstance(quantization, Gptq):
+        raise StartupError(
+            f"the checkpoint has {name}.qweight, but no quantization_config that says GPTQ. "
+            "--quantization gptq reads a quantize_config.json instead"
+        )
+    # Some quantisers store a bias of zeros for every layer that has none.
+    if weights.has(f"{name}.bias") and weights.take(f"{name}.bias", shape[:1])[:].any():
+        raise StartupError(f"the checkpoint has a tensor {name}.bias, which its config does not call for")
+    return Projection(gptq.read_gptq(weights, quantization, name, shape, rows), bias)
+
+
+def ignore_projection(weights: Weights, name: str) -> None:
+    for tensor in ("weight", "bias", *gptq.TENSORS):
+        weights.ignore(f"{name}.{tensor}")
+
+
+def _alike(a: Matrix, b: Matrix) -> bool:
+    if not (isinstance(a, FourBit) and isinstance(b, FourBit)):
+        return type(a) is type(b)
+    return a.order is b.order if a.order is None or b.order is None else torch.equal(a.order, b.order)
+
+
+def fuse(parts: Sequence[Projection]) -> Sequence[Projection]:
+    """One projection with all their outputs, unless they differ in format or in the order of their inputs."""
+    first, weights = parts[0].weight, [part.weight for part in parts]
+    if len(parts) == 1 or not all(_alike(first, weight) for weight in weights):
+        return parts
+    biases = [part.bias for part in parts if part.bias is not None]
+    bias = torch.cat(biases) if biases else None
+    if isinstance(first, FourBit):
+        words, scales = zip(*((w.words, w.scales) for w in weights if isinstance(w, FourBit)), strict=True)
+        return [Projection(replace(first, words=torch.cat(words), scales=torch.cat(scales)), bias)]
+    return [
+        Projection(StoredRows(tuple(p for w in weights if isinstance(w, StoredRows) for p in w.parts)), bias)
+    ]

@@ -1,0 +1,123 @@
+"""What a scheduler sends its workers, and what comes back.
+
+Pickle calls Python code for every named tuple, and none for a plain one. So plans and results send their rows
+and records as plain values.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+from seriatim.workers.protocol.images import ImageSpan
+from seriatim.workers.protocol.sampling_params import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+# Why a position has no token: the masks left none, the logits were not finite, or the grammar cost too much.
+Failure = Literal["masked", "overflow", "grammar"]
+# Padding rows write here, so the block pool never hands it out.
+NULL_BLOCK = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """Everything a worker needs to take up a sequence, new or preempted. It replaces the seat's last one."""
+
+    seat: int
+    sequence: int
+    epoch: int
+    tokens: tuple[int, ...]  # The prompt, then any output already committed.
+    prompt_len: int
+    num_computed: int  # Leading tokens whose keys and values are in the cache already.
+    next_record: int  # The position of the next token to report.
+    choice: int  # Sets this sequence's noise apart from its siblings'.
+    params: SamplingParams
+    images: tuple[ImageSpan, ...] = ()  # The workers hold their embeddings.
+
+
+class Row(NamedTuple):
+    """One sequence's share of a plan: `num_tokens` in the first pass, then one in each further pass."""
+
+    seat: int
+    sequence: int
+    epoch: int
+    num_tokens: int
+    num_passes: int
+    new_blocks: tuple[tuple[int, ...], ...]  # Appended to each of the sequence's block tables.
+    num_spare: int = 0  # How much further right drafts may take it.
+
+    @property
+    def num_slots(self) -> int:
+        return self.num_tokens + self.num_passes - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    number: int
+    admissions: tuple[Admission, ...]
+    rows: tuple[Row, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack_plan, (self.number, self.admissions, [row[:] for row in self.rows])
+
+
+def _unpack_plan(number: int, admissions: tuple[Admission, ...], rows: list[Any]) -> Plan:
+    return Plan(number, admissions, tuple([tuple.__new__(Row, row) for row in rows]))
+
+
+class TokenRecord(NamedTuple):
+    """One sampled token, or one prompt token when the prompt is scored."""
+
+    token_id: int
+    logprob: float | None = None
+    rank: int | None = None
+    top: tuple[tuple[int, float], ...] = ()
+    finish: FinishReason | None = None
+    failure: Failure | None = None  # It stands in for a token, so it cannot overtake the tokens before it.
+
+    @property
+    def is_last(self) -> bool:
+        return self.finish is not None or self.failure is not None
+
+
+_bare_record = cache(TokenRecord)  # A vocabulary bounds it.
+_NO_DETAILS = TokenRecord(0)[1:]
+
+
+def pack_records(records: Iterable[TokenRecord]) -> list[Any]:
+    """One that says nothing but its token becomes that token."""
+    return [record[0] if record[1:] == _NO_DETAILS else record[:] for record in records]
+
+
+def unpack_records(packed: list[Any]) -> tuple[TokenRecord, ...]:
+    return tuple([TokenRecord(*each) if type(each) is tuple else _bare_record(each) for each in packed])
+
+
+class RowResult(NamedTuple):
+    sequence: int
+    epoch: int
+    num_computed: int
+    records: tuple[TokenRecord, ...]
+
+
+@dataclass(slots=True)
+class DraftCounts:
+    num_drafts: int = 0
+    num_drafted: int = 0  # Tokens.
+    num_accepted: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class PlanResult:
+    number: int
+    rows: tuple[RowResult, ...]  # In the plan's order.
+    drafts: DraftCounts | None = None  # Since the workers started, if they speculate.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rows = [(row[:3], pack_records(row.records)) for row in self.rows]
+        return _unpack_result, (self.number, rows, self.drafts)
+
+
+def _unpack_result(number: int, rows: list[Any], drafts: DraftCounts | None) -> PlanResult:
+    results = [tuple.__new__(RowResult, (*head, unpack_records(records))) for head, records in rows]
+    return PlanResult(number, tuple(results), drafts)

@@ -1,0 +1,1 @@
+"""The model runner: from a scheduler output to sampled tokens, on one rank."""

@@ -1,0 +1,178 @@
+"""Carrying out plans on one rank.
+
+A pass is launched before the last one's tokens are read. On a GPU the host therefore settles one step, and
+fills the next masks, while the following forward pass runs. A row that has just stopped is computed once
+more for nothing, in a slot that its plan reserved.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from seriatim.kernels.interface import NUMERICS_VERSION, KVCache
+from seriatim.workers.config.fingerprint import fingerprint_of
+from seriatim.workers.config.worker import WorkerConfig
+from seriatim.workers.devices.base import Device
+from seriatim.workers.distributed.collectives import Communicator
+from seriatim.workers.distributed.sharding import shard
+from seriatim.workers.loader.reader import WeightReader, Weights
+from seriatim.workers.models.decoder import Decoder
+from seriatim.workers.models.parameters import load_parameters
+from seriatim.workers.protocol.scheduler_output import Plan, PlanResult, Row
+from seriatim.workers.runner.drafts import Drafts
+from seriatim.workers.runner.graph_runner import Forward, Span
+from seriatim.workers.runner.sampler import Sampler
+from seriatim.workers.runner.sequence_states import Seated, Seats
+from seriatim.workers.runner.staging import IntBuffer
+
+
+@dataclass(frozen=True)
+class _OpenPlan:
+    number: int
+    rows: list[tuple[Row, Seated]]
+
+
+class Runner:
+    """Loads this rank's shard, by default from the model's files. Call `allocate_cache` before any plan."""
+
+    def __init__(
+        self, config: WorkerConfig, device: Device, communicator: Communicator, weights: Weights | None = None
+    ) -> None:
+        self.config, self.device, self.communicator = config, device, communicator
+        self._dtype: torch.dtype = getattr(torch, config.dtype)
+        rank, kernels = communicator.rank, device.kernels
+        sharding = shard(config.spec, communicator.size, config.expert_parallel)
+        self.num_heads = len(sharding.heads[rank])
+        self.num_kv_heads = len(sharding.kv_heads[rank])
+
+        weights = weights or WeightReader(config.source.weight_files(), self._dtype)
+        self.parameters = load_parameters(weights, config.spec, sharding, rank, kernels)
+        self._weights_digest = weights.digest()
+
+        self._model = Decoder(config, self.parameters, sharding, rank, kernels)
+        self._seats = Seats(config, device)
+        self.grammars, self.embeddings = self._seats.grammars, self._seats.embeddings
+        self._forward = Forward(config, self._model, self._seats, device, communicator)
+        self._sampler = Sampler(config, self._seats.sampling, device, communicator)
+        self._drafts = Drafts(config, self._seats, self._sampler, device)
+        self._logit_rows = IntBuffer(config.max_logit_rows, device)
+        self.num_blocks = 0
+        self._open: _OpenPlan | None = None
+        self._unsettled: list[tuple[Seated, int]] = []
+
+    @property
+    def fingerprint(self) -> str:
+        """It is final once the kernels' tiles have been checked."""
+        return fingerprint_of(
+            weights=self._weights_digest,
+            model=self.config.spec,
+            dtype=self.config.dtype,
+            processed_logprobs=self.config.processed_logprobs,
+            kernels=self.device.kernels.identity(),
+            numerics=NUMERICS_VERSION,
+        )
+
+    @property
+    def caches(self) -> list[KVCache]:
+        return self._forward.caches
+
+    @property
+    def num_graphs(self) -> int:
+        return len(self._forward.shapes)
+
+    @property
+    def num_layers_run(self) -> int:
+        return self._model.num_layers_run
+
+    def release_cache(self) -> None:
+        self._forward.release()
+
+    def allocate_cache(self, num_blocks: int, graphs: bool = True, max_length: int | None = None) -> None:
+        """Make room for blocks 1 to `num_blocks`, and the null block. `max_length` may lower the config's."""
+        self.release_cache()
+        spec, self.num_blocks = self.config.spec, num_blocks
+        shape = (num_blocks + 1, self.config.block_size, self.num_kv_heads, spec.head_dim)
+        caches = [self.device.kernels.new_cache(*shape, self._dtype) for _ in range(spec.num_caches)]
+        self._forward.bind(caches, graphs, max_length)
+
+    def execute(self, plan: Plan | None) -> PlanResult | None:
+        """Results come in order, one a call at most.
+
+        A device that runs ahead is left working on the plan, and the result is that of the plan before.
+        With no plan, the one that is open is finished.
+        """
+        result = self._advance(plan)
+        return result if self.device.runs_ahead else self._advance(None)
+
+    def _advance(self, plan: Plan | None) -> PlanResult | None:
+        """Finish the open plan, and launch this one's first pass."""
+        previous, self._open = self._open, None
+        if previous:
+            for index in range(1, max((row.num_passes for row, _ in previous.rows), default=0)):
+                self._pass([(seated, 1) for row, seated in previous.rows if index < row.num_passes])
+        if self._drafts.are_open:  # Its picks need its seat and its spare slots, which the plan replaces.
+            self._settle()
+        if plan:
+            self._open = _OpenPlan(plan.number, list(zip(plan.rows, self._seats.take(plan), strict=True)))
+        self._pass([(seated, row.num_tokens) for row, seated in self._open.rows] if self._open else [])
+        if previous is None:
+            return None
+        counts = replace(self._drafts.counts) if self.config.speculation else None
+        return PlanResult(previous.number, tuple(seated.take_result() for _, seated in previous.rows), counts)
+
+    def _pass(self, shares: Sequence[tuple[Seated, int]]) -> None:
+        """Launch a pass over these sequences' next tokens, and settle the one before it."""
+        # On the host its tokens are there already, so a row that has stopped need not run.
+        if not self.device.runs_ahead or self._drafts.are_open or self._drafts.are_likely(shares):
+            self._settle()
+        shares = [each for each in shares if each[0].needs_pass]
+        self._drafts.add(shares)
+        work = []
+        for seated, count in sorted(shares, key=lambda share: share[1] > 1 or bool(share[0].draft)):
+            start, seated.num_launched = seated.num_launched, seated.num_launched + count
+            work.append((seated, Span(seated.admission.seat, start, seated.num_launched + len(seated.draft))))
+        if work:  # Decodes lead the batch.
+            self._forward.launch([span for _, span in work], any(seated.draft for seated, _ in work))
+        self._settle()
+        self._unsettled = [(seated, seated.num_launched) for seated, _ in work if not seated.finished]
+        self._report(work)
+
+    def _settle(self) -> None:
+        for seated, stop in self._unsettled:
+            seated.num_computed = stop
+        self._unsettled = []
+        self._sampler.settle()
+        self._drafts.settle()
+
+    def _report(self, work: Sequence[tuple[Seated, Span]]) -> None:
+        """Score the known tokens that this pass predicts, then sample where none is known."""
+        scored: list[tuple[int, Seated, int]] = []
+        sampled: list[tuple[int, Seated]] = []
+        drafted: list[int] = []
+        end = 0
+        for seated, (_, start, stop) in work:
+            end += stop - start  # The pass's row end - 1 predicts position `stop`.
+            if seated.finished:
+                continue
+            known = len(seated.tokens)
+            for position in range(seated.next_record, min(stop + 1, known)):
+                scored.append((end - 1 - stop + position, seated, seated.tokens[position]))
+            if stop >= known:
+                sampled.append((end - 1 - stop + known, seated))
+                drafted += range(end - stop + known, end)
+
+        for first in range(0, len(scored), self.config.max_num_seqs):
+            rows, sequences, tokens = zip(*scored[first : first + self.config.max_num_seqs], strict=True)
+            self._sampler.score(self.logits(rows), sequences, tokens)
+        if sampled:
+            rows, sequences = zip(*sampled, strict=True)
+            logits = self.logits([*rows, *drafted])
+            self._sampler.sample(logits[: len(rows)], sequences)
+            if drafted:
+                self._drafts.expect(logits, sequences)
+
+    def logits(self, rows: Sequence[int]) -> Tensor:
+        """For those rows of the last pass."""
+        return self._model.logits(self._logit_rows.fill(rows), self.communicator)

@@ -1,0 +1,136 @@
+"""From rows of logits to token records. Every rank does the same, so no token has to be broadcast."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seriatim.kernels.interface import NO_TOKEN, Logprobs, SamplingState
+from seriatim.workers.config.worker import WorkerConfig
+from seriatim.workers.devices.base import Device, Download
+from seriatim.workers.distributed.collectives import Communicator
+from seriatim.workers.grammar.masks import mask_words
+from seriatim.workers.runner.sequence_states import Seated
+from seriatim.workers.runner.staging import IntBuffer
+
+_NO_LOGPROBS = -1
+
+
+@dataclass(frozen=True)
+class _Report:
+    sequences: Sequence[Seated]
+    wanted: Sequence[int | None]
+    logits: Tensor
+    download: Download  # The tokens, then the fields of Logprobs if any row wants them.
+
+
+class Sampler:
+    """`score` and `sample` only launch work. Their records reach the sequences at the next `settle`."""
+
+    def __init__(
+        self, config: WorkerConfig, state: SamplingState, device: Device, ranks: Communicator
+    ) -> None:
+        self._ranks, self._processed = ranks, config.processed_logprobs
+        self._state, self._device, self._kernels = state, device, device.kernels
+        rows, vocab_size = config.max_num_seqs, config.spec.vocab_size
+
+        def buffer(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.empty(rows, *shape, dtype=dtype, device=device.kernels.device)
+
+        self._seats, self._positions, self._known, self._masked_rows, self._num_top = (
+            IntBuffer(rows, device) for _ in range(5)
+        )
+        self._scores, self._picks = buffer(torch.float32, vocab_size), buffer(torch.int32)
+        self._all_picks = buffer(torch.int32, ranks.size).view(-1)
+        self._masks = buffer(torch.int32, mask_words(vocab_size))
+        self._host_masks = np.empty(self._masks.shape, np.int32)
+        top = max(1, min(config.max_logprobs, vocab_size))
+        self._logprobs = Logprobs(
+            buffer(torch.float32), buffer(torch.int32), buffer(torch.int32, top), buffer(torch.float32, top)
+        )
+        self._reports: list[_Report] = []
+
+    def sample(self, logits: Tensor, sequences: Sequence[Seated]) -> None:
+        """Pick each sequence's next token, and feed it back. The logits must stand until `settle`."""
+        seats = self._seats.fill([seated.admission.seat for seated in sequences])
+        positions = self._positions.fill([len(seated.tokens) for seated in sequences])
+        scores, picks = self._scores[: len(sequences)], self._picks[: len(sequences)]
+        self._kernels.adjust_logits(logits, seats, positions, self._state, scores)
+        self._mask(scores, sequences)
+        wanted = [seated.params.logprobs for seated in sequences]
+        rewrite = self._processed and any(top is not None for top in wanted)
+        self._kernels.sample(scores, seats, positions, self._state, picks, rewrite)
+        if self._ranks.size > 1 and any(seated.grammar for seated in sequences):
+            # The picks are equal, unless a rank gave up on a slow grammar. Its NO_TOKEN is then the least.
+            gathered = self._all_picks[: self._ranks.size * len(picks)].view(self._ranks.size, -1)
+            self._ranks.all_gather(picks, gathered)
+            torch.amin(gathered, 0, out=picks)
+        self._state.history[seats, positions] = picks
+        self._fetch(logits, scores if rewrite else logits, picks, sequences, wanted)
+
+    def score(self, logits: Tensor, sequences: Sequence[Seated], tokens: Sequence[int]) -> None:
+        """Report prompt tokens. A sequence appears once for each of its rows, in order."""
+        wanted = [seated.params.prompt_logprobs for seated in sequences]
+        self._fetch(logits, logits, self._known.fill(tokens), sequences, wanted)
+
+    def settle(self) -> None:
+        reports, self._reports = self._reports, []
+        for report in reports:
+            self._record(report)
+
+    def _mask(self, scores: Tensor, sequences: Sequence[Seated]) -> None:
+        rows: list[int] = []
+        vocab_size = 0
+        for row, seated in enumerate(sequences):
+            if seated.filter is None:
+                continue
+            mask, prompt_len = self._host_masks[len(rows)], seated.admission.prompt_len
+            seated.filter.fill(seated.tokens, prompt_len, mask)
+            if seated.grammar is not None:
+                seated.grammar.narrow(seated.tokens, prompt_len, mask)
+            rows.append(row)
+            vocab_size = max(vocab_size, seated.params.vocab_limit or scores.shape[1])
+        if rows:
+            masks = self._device.upload(self._host_masks[: len(rows)], self._masks[: len(rows)])
+            self._kernels.apply_mask(scores, self._masked_rows.fill(rows), masks, vocab_size)
+
+    def _fetch(
+        self,
+        logits: Tensor,
+        scores: Tensor,
+        tokens: Tensor,
+        sequences: Sequence[Seated],
+        wanted: Sequence[int | None],
+    ) -> None:
+        """Logprobs come from the scores. The logits are kept to tell why a row has no token."""
+        out, results = self._logprobs, [tokens]
+        if any(top is not None for top in wanted):
+            num_top = self._num_top.fill([_NO_LOGPROBS if top is None else top for top in wanted])
+            self._kernels.logprobs(scores, tokens, num_top, out)
+            results += (field[: len(tokens)] for field in (out.chosen, out.rank, out.top_ids, out.top_values))
+        self._reports.append(_Report(sequences, wanted, logits, self._device.download(*results)))
+
+    def _record(self, report: _Report) -> None:
+        tokens, *logprobs = report.download()
+        for row, (seated, token, top) in enumerate(
+            zip(report.sequences, tokens.tolist(), report.wanted, strict=True)
+        ):
+            if seated.finished:
+                continue
+            if token == NO_TOKEN and seated.grammar is not None and seated.grammar.has_failed:
+                seated.fail("grammar")
+            elif token == NO_TOKEN:
+                (logits,) = self._device.download(report.logits[row])()
+                seated.fail("masked" if np.isfinite(logits).all() else "overflow")
+            elif top is None:
+                seated.report(token, None, None, ())
+            else:
+                chosen, rank, top_ids, top_values = (field[row] for field in logprobs)
+                if math.isfinite(chosen):
+                    best = zip(top_ids[:top].tolist(), top_values[:top].tolist(), strict=True)
+                    seated.report(token, float(chosen), int(rank), tuple(b for b in best if b[1] > -math.inf))
+                else:
+                    seated.fail("overflow")

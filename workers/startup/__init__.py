@@ -1,0 +1,1 @@
+"""Bringing a rank up on its device."""

@@ -1,0 +1,96 @@
+"""Bringing one rank up on its device, in the three steps between which the ranks wait for each other."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from seriatim.kernels.warm_up import warm_up, warm_up_weights
+from seriatim.workers.config.cache_size import Room, count_blocks
+from seriatim.workers.config.worker import WorkerConfig
+from seriatim.workers.devices.base import Device
+from seriatim.workers.devices.host import Host
+from seriatim.workers.distributed.collectives import Gloo, SingleRank
+from seriatim.workers.distributed.nccl import Nccl
+from seriatim.workers.loader.reader import Weights
+from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.startup.host_memory import free_memory, trim_heap
+
+
+@dataclass(frozen=True)
+class Group:
+    """How a rank finds the others: a torch store that all can reach, and the address to listen on."""
+
+    rank: int
+    size: int
+    store: Any
+    host: str
+    timeout_s: float
+
+    def over_gloo(self) -> Gloo:
+        return Gloo(self.rank, self.size, self.store, self.host, self.timeout_s)
+
+    def over_nccl(self, device: Device) -> Nccl:
+        return Nccl(self.rank, self.size, self.store, self.host, device)
+
+
+class Startup(ABC):
+    """Making one loads the model. Then come `count_blocks`, and `allocate_cache` with the ranks' least."""
+
+    runner: Runner
+    description: str
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []  # For the engine's log.
+
+    @abstractmethod
+    def count_blocks(self) -> int:
+        """Compile the kernels, and find how many KV blocks this rank has room for."""
+
+    @abstractmethod
+    def count_cached_kernels(self) -> int:
+        """Those on disk, which any process of this node may have compiled. Another thread may ask."""
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        trim_heap()
+        self.runner.allocate_cache(
+            num_blocks, max_length=self.runner.config.fitted_to(num_blocks).max_model_len
+        )
+
+
+class CpuStartup(Startup):
+    """`neighbours` counts the ranks on this node, this one included."""
+
+    def __init__(
+        self,
+        config: WorkerConfig,
+        group: Group,
+        threads: int,
+        neighbours: int,
+        weights: Weights | None = None,
+    ) -> None:
+        from seriatim.kernels.cpu.backend import CpuKernels  # A GPU worker need not load Numba.
+
+        super().__init__()
+        communicator = group.over_gloo() if group.size > 1 else SingleRank()
+        kernels = CpuKernels(threads)
+        torch.set_num_threads(kernels.threads)  # They share a pool, which is rebuilt if its size changes.
+        self.runner = Runner(config, Host(kernels), communicator, weights)
+        self._neighbours = neighbours
+        self.description = f"{kernels.threads} CPU thread(s)"
+
+    def count_cached_kernels(self) -> int:
+        from seriatim.kernels.cpu.jit import code_dir
+
+        return len(list(code_dir().rglob("*.nbc")))
+
+    def count_blocks(self) -> int:
+        from seriatim.kernels.cpu.jit import compile_lock
+
+        config, room = self.runner.config, Room(free_memory() // self._neighbours)
+        num_blocks = count_blocks(config, self.runner.num_kv_heads, room)
+        with compile_lock():
+            warm_up(self.runner.device.kernels, getattr(torch, config.dtype))
+            warm_up_weights(self.runner.device.kernels, *self.runner.parameters.linears())
+        return num_blocks

@@ -1,0 +1,129 @@
+"""Brings one rank up on a GPU: its communicator, its kernels and their tiles, and its share of the memory."""
+
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from seriatim.workers.config.cache_size import block_bytes, count_blocks, gibibytes
+from seriatim.workers.config.worker import WorkerConfig
+from seriatim.workers.devices.gpu import Gpu
+from seriatim.workers.devices.gpu_memory import GpuBudget
+from seriatim.workers.distributed.collectives import Communicator, SingleRank, ThroughHost, gather_ints
+from seriatim.workers.distributed.peer_memory import PeerMemory, PeerMemoryUnusable
+from seriatim.workers.errors import StartupError
+from seriatim.workers.loader.reader import WeightReader, Weights
+from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.startup.base import Group, Startup
+from seriatim.workers.startup.tuning.agreement import keep_agreeing_tiles
+from seriatim.workers.startup.tuning.tuner import tune
+from seriatim.workers.startup.warmup import Rehearsal
+
+# From Hopper on, a GPU with this much memory takes longer steps by default, as in vLLM.
+_LARGE_GPU_BYTES = 70 << 30
+LARGE_GPU_BATCHED_TOKENS = 8192
+
+
+class GpuStartup(Startup):
+    """`crowded` says that some ranks share a GPU, which NCCL refuses."""
+
+    def __init__(
+        self,
+        config: WorkerConfig,
+        group: Group,
+        index: int = 0,
+        crowded: bool = False,
+        weights: Weights | None = None,
+    ) -> None:
+        super().__init__()
+        dtype: torch.dtype = getattr(torch, config.dtype)
+        self.gpu = Gpu(dtype, index)
+        self._budget = GpuBudget(config)
+        communicator = self._connect(config, group, crowded)
+        if config.auto_batched_tokens:
+            share_bytes = self._budget.total_bytes * config.gpus_per_worker
+            is_large = self.gpu.kernels.chip.capability >= 90 and share_bytes >= _LARGE_GPU_BYTES
+            if gather_ints(communicator, self.gpu, [is_large]).all():
+                config = replace(config, max_num_batched_tokens=LARGE_GPU_BATCHED_TOKENS)
+        weights = weights or WeightReader(config.source.weight_files(), dtype)
+        share = math.ceil(weights.num_bytes / group.size)
+        with self._budget.enforced(f"a worker's weights, about {gibibytes(share)}, and its buffers"):
+            self.runner = Runner(config, self.gpu, communicator, weights)
+        self.description = f"{self.gpu.name} and {self.runner.num_graphs} CUDA graph(s)"
+        if isinstance(communicator, PeerMemory):
+            self.description += ", gathering through peer memory"
+
+    def _connect(self, config: WorkerConfig, group: Group, crowded: bool) -> Communicator:
+        if group.size == 1:
+            return SingleRank()
+        if crowded:
+            return ThroughHost(group.over_gloo(), self.gpu)
+        nccl = group.over_nccl(self.gpu)
+        try:
+            with nccl.watched(group.timeout_s):
+                return PeerMemory(nccl, self.gpu, group.host) if config.peer_gathers else nccl
+        except PeerMemoryUnusable as reason:
+            self.warnings.append(f"Gathers go through NCCL, and not through peer memory: {reason}")
+            return nccl
+
+    def count_cached_kernels(self) -> int:
+        return len(list(Path(os.environ["TRITON_CACHE_DIR"]).glob("*/*.cubin")))
+
+    def count_blocks(self) -> int:
+        config, kv_heads = self.runner.config, self.runner.num_kv_heads
+        rehearsal = Rehearsal(self.runner)
+        with self._budget.enforced("the model with its largest step"):
+            self.settle_kernels(rehearsal)
+        room = self._budget.room_for_cache((rehearsal.num_blocks + 1) * block_bytes(config, kv_heads))
+        self.runner.release_cache()
+        torch.cuda.empty_cache()
+        return count_blocks(config, kv_heads, room)
+
+    def settle_kernels(self, rehearsal: Rehearsal) -> None:
+        """Compile them, and narrow them until a token has the same bits in every step."""
+        self._compile(rehearsal)
+        while finding := self._rehearse(rehearsal):
+            self._fall_back(finding)
+
+    def _compile(self, rehearsal: Rehearsal) -> None:
+        """It also shows the kernels which matmuls the model has."""
+        with self.gpu.kernels.compiling():
+            rehearsal.launch_everything()
+        self.runner.release_cache()
+
+    def _rehearse(self, rehearsal: Rehearsal) -> str | None:
+        """Settle the tiles, and run every size of step. Returns what gave different bits, on any rank."""
+        self.warnings += keep_agreeing_tiles(self.gpu, self.runner)
+        self.warnings += tune(self.gpu)
+        self._compile(rehearsal)
+        self._budget.start_profile()
+        finding = rehearsal.run()
+        if gather_ints(self.runner.communicator, self.gpu, [finding is not None]).any():
+            self.runner.release_cache()
+            return finding or "a step on another rank"
+        return None
+
+    def _fall_back(self, finding: str) -> None:
+        """For a difference that no kernel showed alone, take away one likely cause after another."""
+        kernels = self.gpu.kernels
+        problem = f"this GPU gave a token different bits in {finding}"
+        if gather_ints(self.runner.communicator, self.gpu, [kernels.uses_pdl]).any():  # Drivers may differ.
+            kernels.uses_pdl = False
+            self.warnings.append(f"Falling back to plain launches: {problem}")
+        elif kernels.may_use_newer_mma:
+            kernels.hold_to_mma_sync()
+            self.warnings.append(f"Falling back to mma.sync: {problem}")
+        elif not kernels.tiles.is_single:
+            kernels.tiles.keep_one_each()
+            self.warnings.append(f"Falling back to one tile for each kernel, which is slow: {problem}")
+        else:
+            raise StartupError(
+                f"{problem}, even with one tile for each kernel, so the same request would not give the same "
+                f"bytes. Please report it with the output of `seriatim check-gpu`, and {kernels.identity()}"
+            )
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        with self._budget.enforced(f"a KV cache of {num_blocks} blocks beside the model"):
+            super().allocate_cache(num_blocks)

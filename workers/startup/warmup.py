@@ -1,0 +1,91 @@
+"""Running every size of step once, before any request does.
+
+That meets each kernel and shows the most memory that a step takes. It also checks the promise on the
+hardware at hand: one token is computed in every kind and size of batch, and must come out the same.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from seriatim.workers.errors import StartupError
+from seriatim.workers.protocol.sampling_params import SamplingParams
+from seriatim.workers.protocol.scheduler_output import Admission, Plan, Row, TokenRecord
+from seriatim.workers.runner.model_runner import Runner
+
+_PROMPT_TOKENS = 600  # Past the first split of attention.
+
+
+def _sizes(most: int) -> list[int]:
+    """Kernels choose their tiles by the power of two at or above a batch's size."""
+    return [*(1 << power for power in range((most - 1).bit_length())), most]
+
+
+class Rehearsal:
+    """All sequences are one prompt and share its blocks, so the cache need hold only `num_blocks`."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._config = runner, (config := runner.config)
+        filling = -(-config.max_num_batched_tokens // config.max_num_seqs)
+        length = min(config.max_model_len - 1, max(_PROMPT_TOKENS, filling))
+        self._prompt = tuple((7919 * index + 13) % config.spec.vocab_size for index in range(length))
+        each, tables = -(-length // config.block_size), len(config.spec.table_windows)
+        self.num_blocks = tables * each
+        self._blocks = tuple(tuple(range(1 + i * each, 1 + (i + 1) * each)) for i in range(tables))
+        top = min(config.max_logprobs, config.spec.vocab_size, 5)
+        self._params = SamplingParams(1, 1, temperature=1.0, top_p=0.9, presence_penalty=0.5, logprobs=top)
+
+    def launch_everything(self) -> None:
+        """Make every launch that `run` would, with no graphs, and look at no result."""
+        if self._prompt:
+            self._runner.allocate_cache(self.num_blocks, graphs=False)
+            self._compute_prompt()
+            self._compare(None)
+
+    def run(self) -> str | None:
+        """Returns the first step in which the token's bits differed, if there was one."""
+        if not self._prompt:
+            return None
+        self._runner.allocate_cache(self.num_blocks)
+        expected = self._compute_prompt()
+        if [record.failure for record in expected] != [None]:
+            raise StartupError(
+                f"the model's logits are not finite in {self._config.dtype}; if that is float16, try "
+                "--dtype bfloat16"
+            )
+        return self._compare(expected)
+
+    def _compute_prompt(self) -> tuple[TokenRecord, ...]:
+        length, most = len(self._prompt), self._config.max_num_batched_tokens
+        chunks = [range(start, min(start + most, length)) for start in range(0, length, most)]
+        return [self._step([chunk])[0] for chunk in chunks][-1]
+
+    def _compare(self, expected: tuple[TokenRecord, ...] | None) -> str | None:
+        """Every step is run whatever the earlier ones gave, since the other ranks may have seen nothing."""
+        length, finding = len(self._prompt), None
+        for batch in self._batches():
+            results = self._step([range(length - count, length) for count in batch])
+            if repr(results) != repr([expected] * len(batch)):  # A float's text keeps its every bit.
+                finding = finding or f"a step of {sum(batch)} tokens from {len(batch)} sequences"
+        for size in _sizes(self._config.max_draft_rows) if self._config.speculation else ():
+            self._runner.logits([0] * size)  # Drafts may have more rows than there are seats.
+        return finding
+
+    def _batches(self) -> Iterator[list[int]]:
+        """How many of the prompt's last tokens each sequence of a step computes again."""
+        config, length = self._config, len(self._prompt)
+        rows, most = config.max_decode_rows, config.max_num_batched_tokens
+        for size in _sizes(rows):
+            yield [1] * size
+        for size in _sizes(min(most, rows * length))[1:]:
+            yield [min(length, size - start) for start in range(0, size, length)]
+        for decodes in sorted({min(1, rows - 1), rows - 1}):
+            yield [1] * decodes + [min(length, most - decodes)]
+
+    def _step(self, parts: Sequence[range]) -> list[tuple[TokenRecord, ...]]:
+        prompt, blocks = self._prompt, self._blocks
+        admissions = tuple(
+            Admission(seat, seat, 0, prompt, len(prompt), part.start, len(prompt), 0, self._params)
+            for seat, part in enumerate(parts)
+        )
+        rows = tuple(Row(seat, seat, 0, len(part), 1, blocks) for seat, part in enumerate(parts))
+        result = self._runner.execute(Plan(0, admissions, rows)) or self._runner.execute(None)
+        return [row.records for row in (result.rows if result else ())]
