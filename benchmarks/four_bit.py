@@ -19,7 +19,7 @@ from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.devices.host import Host
 from seriatim.workers.distributed.collectives import SingleRank
 from seriatim.workers.protocol.sampling_params import SamplingParams
-from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.runner.model_runner import ModelRunner
 
 _SEVEN = MODELS["qwen2.5-7b-gptq"]
 _SMALLER = dataclasses.replace(_SEVEN, vocab_size=151936, num_kv_heads=2, tied_embeddings=True)
@@ -35,7 +35,7 @@ _PROMPT_TOKENS, _TIMED_TOKENS = 16, 24
 
 def _engine(spec: ModelSpec, kernels: CpuKernels) -> LocalEngine:
     config = worker_config(spec, max_model_len=64, max_num_seqs=1, device="cpu", cuda_graphs=False)
-    runner = Runner(config, Host(kernels), SingleRank(), SeededWeights(config, kernels.device))
+    runner = ModelRunner(config, Host(kernels), SingleRank(), SeededWeights(config, kernels.device))
     runner.allocate_cache(config.min_cache_blocks)
     return LocalEngine(runner, depth=1)
 

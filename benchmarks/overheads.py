@@ -23,7 +23,7 @@ from seriatim.cluster.engine.scheduler.scheduler import Scheduler
 from seriatim.cluster.protocol.chunk import Chunks
 from seriatim.cluster.protocol.request import Choice, EngineRequest
 from seriatim.workers.protocol.sampling_params import SamplingParams
-from seriatim.workers.protocol.scheduler_output import PlanResult, RowResult, TokenRecord
+from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, SequenceOutput, TokenRecord
 from serving import SMOLLM2, WARM_UP, measure, processor_s, ratio, server, wait_until_quiet
 
 Rows = Iterator[tuple[str, str]]
@@ -72,18 +72,18 @@ def _step_ms(sequences: int, passes: int) -> float:
         scheduler.add(EngineRequest(f"cmpl-{index:032}", (Choice((index,), SamplingParams(257)),)))
     while True:
         started = time.perf_counter()
-        if not (plan := scheduler.plan(passes)):
+        if not (plan := scheduler.schedule(passes)):
             return 1000 * spent / steps
         pickle.dumps(plan)
         spent += time.perf_counter() - started
         rows = []
         for row in plan.rows:
             end = scheduler.running[row.sequence].num_planned
-            records = tuple(TokenRecord(1000 + row.seat + i) for i in range(row.num_passes))
-            rows.append(RowResult(row.sequence, row.epoch, end, records))
-        result = pickle.dumps(PlanResult(plan.number, tuple(rows)))
+            records = tuple(TokenRecord(1000 + row.seq_index + i) for i in range(row.num_passes))
+            rows.append(SequenceOutput(row.sequence, row.epoch, end, records))
+        result = pickle.dumps(ModelRunnerOutput(plan.number, tuple(rows)))
         started = time.perf_counter()
-        pickle.dumps(Chunks(scheduler.commit(pickle.loads(result)).chunks))
+        pickle.dumps(Chunks(scheduler.update_from_output(pickle.loads(result)).chunks))
         spent += time.perf_counter() - started
         steps += max(row.num_passes for row in plan.rows)
 

@@ -91,10 +91,10 @@ async def ask(session: aiohttp.ClientSession, body: Json) -> Answer:
 
 
 async def ask_all(session: aiohttp.ClientSession, bodies: Sequence[Json], clients: int) -> list[Answer]:
-    seats = asyncio.Semaphore(clients)
+    seq_indices = asyncio.Semaphore(clients)
 
     async def in_turn(body: Json) -> Answer:
-        async with seats:
+        async with seq_indices:
             return await ask(session, body)
 
     return await asyncio.gather(*map(in_turn, bodies))

@@ -54,7 +54,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Gate:
+class SwiGLU:
     """g * sigmoid(gain * g) * (u + shift), with g = min(gate, limit) and u = clamp(up, -limit, limit)."""
 
     gain: float = 1.0
@@ -91,7 +91,7 @@ class Rope:
     sin: Tensor
     rows: Tensor | None = None  # [tokens]: each one's row of those tables, if that is not its position.
 
-    def rows_for(self, batch: "Batch") -> Tensor:
+    def rows_for(self, batch: "AttentionMetadata") -> Tensor:
         return batch.positions if self.rows is None else self.rows
 
 
@@ -105,14 +105,14 @@ class HeadNorm:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Where the tokens of one forward pass stand. A seat is a running sequence's row in per-seat tensors."""
+class AttentionMetadata:
+    """Where the tokens of one forward pass stand. A `seq_index` is a row of the per-sequence tensors."""
 
-    seats: Tensor  # [tokens]
+    seq_indices: Tensor  # [tokens]
     positions: Tensor  # [tokens], consecutive within a sequence
     # [sequences + 1], each sequence's first token. Empty sequences may follow, and later tokens are padding.
     query_starts: Tensor
-    block_tables: Tensor  # [seats, max blocks]
+    block_tables: Tensor  # [sequences, max blocks]
     # [2]: how many leading sequences are taken as decodes, of one token each, and how many there are in all.
     # Decodes are faster and have the same bits. The counts are on the device, so one graph serves any mix.
     counts: Tensor
@@ -123,9 +123,9 @@ class Batch:
 
 @dataclass(frozen=True)
 class SamplingState:
-    """What the sampler knows of each seat. Tensors are [seats] unless noted."""
+    """What the sampler knows of each sequence. Tensors are [sequences] unless noted."""
 
-    history: Tensor  # [seats, max_model_len], prompt then output
+    history: Tensor  # [sequences, max_model_len], prompt then output
     prompt_len: Tensor
     vocab_limit: Tensor  # ids from here up are padding, and never sampled
     seed: Tensor  # int64
@@ -138,8 +138,8 @@ class SamplingState:
     frequency_penalty: Tensor
     presence_penalty: Tensor
     num_biases: Tensor
-    bias_ids: Tensor  # [seats, max biases], distinct
-    bias_values: Tensor  # [seats, max biases]
+    bias_ids: Tensor  # [sequences, max biases], distinct
+    bias_values: Tensor  # [sequences, max biases]
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ def check_linear(x: Tensor, weight: Linear, out: Tensor, gated: bool = False) ->
         raise ValueError(f"a weight of shape {(columns, depth)} cannot take {shapes}")
 
 
-def check_experts(x: Tensor, weight: Linear, routing: Routing, gate: Gate | None, out: Tensor) -> None:
+def check_experts(x: Tensor, weight: Linear, routing: Routing, gate: SwiGLU | None, out: Tensor) -> None:
     held, columns, depth = len(weight.packed), weight.out_features, weight.in_features
     rows = len(routing.ids) if gate else len(routing.pairs)
     wanted = (rows, depth), (len(routing.pairs), columns // 2 if gate else columns), held + 1
@@ -254,7 +254,13 @@ class Kernels(ABC):
 
     @abstractmethod
     def rope_and_cache(
-        self, qkv: Tensor, norm: HeadNorm | None, rope: Rope, batch: Batch, cache: KVCache, queries: Tensor
+        self,
+        qkv: Tensor,
+        norm: HeadNorm | None,
+        rope: Rope,
+        batch: AttentionMetadata,
+        cache: KVCache,
+        queries: Tensor,
     ) -> None:
         """Rotate the heads of [tokens, q | k | v], store keys and values, and write the queries out."""
 
@@ -263,7 +269,7 @@ class Kernels(ABC):
         self,
         queries: Tensor,
         cache: KVCache,
-        batch: Batch,
+        batch: AttentionMetadata,
         scale: float,
         out: Tensor,
         window: int | None = None,
@@ -288,7 +294,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def expert_linear(
-        self, x: Tensor, weight: Linear, routing: Routing, gate: Gate | None, out: Tensor
+        self, x: Tensor, weight: Linear, routing: Routing, gate: SwiGLU | None, out: Tensor
     ) -> None:
         """Row p of `out` is pair p's linear layer. Rows of experts that are not held are left alone.
 
@@ -326,7 +332,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def adjust_logits(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
+        self, logits: Tensor, seq_indices: Tensor, positions: Tensor, state: SamplingState, out: Tensor
     ) -> None:
         """Add biases, then apply penalties. `positions` are those of the tokens about to be picked."""
 
@@ -341,7 +347,7 @@ class Kernels(ABC):
     def sample(
         self,
         scores: Tensor,
-        seats: Tensor,
+        seq_indices: Tensor,
         positions: Tensor,
         state: SamplingState,
         out: Tensor,

@@ -6,7 +6,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import Batch, Kernels, Linear, Logprobs, Rope, Routing, SamplingState
+from seriatim.kernels.interface import (
+    AttentionMetadata,
+    Kernels,
+    Linear,
+    Logprobs,
+    Rope,
+    Routing,
+    SamplingState,
+)
 
 _WIDTH = 16
 
@@ -20,7 +28,7 @@ def warm_up(kernels: Kernels, dtype: torch.dtype) -> None:
     x, y, gate_up, qkv = (zeros(kernels.activation_dtype, _WIDTH * factor) for factor in (1, 1, 2, 3))
     index, angles = zeros(torch.int32), zeros(torch.float32, _WIDTH // 2)
     zero_and_one = torch.cat([index, index + 1])
-    batch = Batch(index, index, zero_and_one, zeros(torch.int32, 1), zero_and_one, 0, 1)
+    batch = AttentionMetadata(index, index, zero_and_one, zeros(torch.int32, 1), zero_and_one, 0, 1)
     weight = kernels.pack_linear(torch.zeros(_WIDTH, _WIDTH, dtype=dtype))
     cache = kernels.new_cache(1, _WIDTH, 1, _WIDTH, dtype)
     kernels.embed(index, weight, 0, x)

@@ -61,11 +61,11 @@ from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.host import Host
 from seriatim.workers.models.read_spec import read_spec
 from seriatim.workers.protocol.sampling_params import SamplingParams
-from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.runner.model_runner import ModelRunner
 from seriatim.workers.config.source import ModelSource, read_json
 source = ModelSource({str(tiny)!r})
 config = WorkerConfig(source, read_spec(read_json(source.require("config.json"))), "bfloat16", 64)
-runner = Runner(config, Host(CpuKernels()), SingleRank())
+runner = ModelRunner(config, Host(CpuKernels()), SingleRank())
 runner.allocate_cache(4)
 engine = LocalEngine(runner)
 print(len(engine.generate([EngineRequest("r", (Choice((5, 6), SamplingParams(7)),))])["r"][0]))

@@ -1,4 +1,4 @@
-"""The Worker actor: a thin shell round a Runner."""
+"""The Worker actor: a thin shell round a ModelRunner."""
 
 import os
 import time
@@ -10,7 +10,7 @@ import ray
 
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.protocol.grammar import CompiledGrammar
-from seriatim.workers.protocol.scheduler_output import Plan, PlanResult
+from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, SchedulerOutput
 
 if TYPE_CHECKING:
     from seriatim.workers.distributed.rendezvous import RayStore
@@ -128,7 +128,7 @@ class Worker:
         for key in keys:
             self._startup.runner.embeddings.pop(key, None)  # One that failed to encode never came.
 
-    def execute(self, plan: Plan | None) -> PlanResult | None:
+    def execute(self, plan: SchedulerOutput | None) -> ModelRunnerOutput | None:
         """Every rank reaches the same result, so only rank 0 sends it."""
         with self._startup.runner.communicator.watched(self._timeout_s):
             result = self._startup.runner.execute(plan)

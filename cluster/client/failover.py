@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from seriatim.cluster.output.reorder import IntegrityError, check_repeat
 from seriatim.cluster.protocol.chunk import Chunk
 from seriatim.cluster.protocol.errors import RequestError, unavailable
-from seriatim.cluster.protocol.outcome import Setback
+from seriatim.cluster.protocol.outcome import RetryableFailure
 from seriatim.cluster.protocol.request import Choice, EngineRequest
 from seriatim.workers.protocol.scheduler_output import TokenRecord
 
 STRIKES_TO_RUN_ALONE = 2
-MAX_BLAMELESS_SETBACKS = 32
+MAX_BLAMELESS_RETRIES = 32
 
 
 @dataclass(slots=True)
@@ -26,11 +26,11 @@ class Failover:
         # Those that still need records. A later attempt leaves out the rest.
         self.open_choices = {i: _Log() for i, choice in enumerate(request.choices) if choice.needs_model}
         self.fingerprint: str | None = None  # Any engine will do until a record has come.
-        self.attempt = self._num_setbacks = self._num_strikes = 0
+        self.attempt = self._num_retries = self._num_strikes = 0
 
     def resubmission(self) -> EngineRequest:
         """The current attempt. Each choice starts one record back, so that the engines can be compared."""
-        if not self._num_setbacks:
+        if not self._num_retries:
             return replace(self._request, attempt=self.attempt)
         choices = tuple(self._resumed(index, choice) for index, choice in enumerate(self._request.choices))
         is_suspect = self._num_strikes >= STRIKES_TO_RUN_ALONE
@@ -74,20 +74,20 @@ class Failover:
         """Move on to the next attempt, since this one was turned away unseen."""
         self.attempt += 1
 
-    def retry(self, setback: Setback) -> None:
+    def retry(self, retryable: RetryableFailure) -> None:
         """Move on to the next attempt, or raise the error that ends the request."""
         self.attempt += 1
-        self._num_setbacks += 1
-        self._num_strikes += setback.blame in ("shared", "sole")
-        if setback.blame == "sole":
+        self._num_retries += 1
+        self._num_strikes += retryable.blame in ("shared", "sole")
+        if retryable.blame == "sole":
             problem = f"engines failed {self._num_strikes} times under this request, the last with it alone"
-            raise RequestError(f"{problem}: {setback.reason}", status=500, code="request_fails_engines")
-        if not self._max_failovers and setback.blame != "declined":
-            raise unavailable(f"{setback.reason}, and max_failovers is 0")
+            raise RequestError(f"{problem}: {retryable.reason}", status=500, code="request_fails_engines")
+        if not self._max_failovers and retryable.blame != "declined":
+            raise unavailable(f"{retryable.reason}, and max_failovers is 0")
         if self._num_strikes > self._max_failovers:
             problem = (
                 f"engines failed {self._num_strikes} times under this request, which is past max_failovers"
             )
-            raise RequestError(f"{problem}: {setback.reason}", status=503, code="too_many_failovers")
-        if self._num_setbacks - self._num_strikes > MAX_BLAMELESS_SETBACKS:
-            raise unavailable(f"{setback.reason}, and the request has been sent {self.attempt} times")
+            raise RequestError(f"{problem}: {retryable.reason}", status=503, code="too_many_failovers")
+        if self._num_retries - self._num_strikes > MAX_BLAMELESS_RETRIES:
+            raise unavailable(f"{retryable.reason}, and the request has been sent {self.attempt} times")

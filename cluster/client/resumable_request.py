@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from seriatim.cluster.client.failover import Failover
-from seriatim.cluster.client.routing.prefixes import marks_of
-from seriatim.cluster.client.routing.replica import Member
-from seriatim.cluster.client.routing.router import Fleet
+from seriatim.cluster.client.routing.prefixes import prefix_hashes_of
+from seriatim.cluster.client.routing.replica import EngineReplica
+from seriatim.cluster.client.routing.router import EngineRouter
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.receiver import Line, Receiver
 from seriatim.cluster.output.reorder import IntegrityError
 from seriatim.cluster.protocol.chunk import Chunk
 from seriatim.cluster.protocol.errors import RequestError, brief, inconsistent, overloaded
-from seriatim.cluster.protocol.outcome import GrammarWanted, Outcome, QueueFull, Setback
+from seriatim.cluster.protocol.outcome import GrammarWanted, Outcome, QueueFull, RetryableFailure
 from seriatim.cluster.protocol.request import EngineRequest
 from seriatim.cluster.runtime.log import logger, request_id, set_request_id
 from seriatim.cluster.runtime.timeouts import answer_to, is_done_within
@@ -23,7 +23,7 @@ from seriatim.cluster.runtime.timeouts import answer_to, is_done_within
 _SHORTFALL = 3
 
 
-class Journey:
+class ResumableRequest:
     """`run` goes on whether or not anyone takes the chunks, which max_tokens bounds.
 
     Given a `fingerprint`, it uses only engines that have it.
@@ -33,13 +33,13 @@ class Journey:
         self,
         request: EngineRequest,
         fingerprint: str | None,
-        fleet: Fleet,
+        router: EngineRouter,
         receiver: Receiver,
         incidents: Incidents,
         settings: Settings,
     ) -> None:
-        self._fleet, self._receiver, self._timeout_s = fleet, receiver, settings.health_timeout_s
-        self._request_id, self._marks = request.request_id, marks_of(request)
+        self._router, self._receiver, self._timeout_s = router, receiver, settings.health_timeout_s
+        self._request_id, self._prefix_hashes = request.request_id, prefix_hashes_of(request)
         self._length = max((len(each.prompt) + each.params.max_tokens for each in request.choices), default=0)
         self._incidents, self._log_id = incidents, request_id()
         self.engine: str | None = None  # That of the latest attempt.
@@ -87,43 +87,43 @@ class Journey:
     async def run(self) -> None:
         set_request_id(self._log_id)
         failover, since = self._failover, 0
-        full: list[Member] = []
+        full: list[EngineReplica] = []
         try:
             while failover.open_choices:
-                member = await self._fleet.choose(
-                    self._marks, failover.fingerprint, since, full, self._length
+                replica = await self._router.choose(
+                    self._prefix_hashes, failover.fingerprint, since, full, self._length
                 )
-                if member is None:
+                if replica is None:
                     raise overloaded("the queue of every engine is full (see --max-queued-seqs)")
-                self.engine = member.name
-                ending = await self._attempt(member) if failover.open_choices else None
+                self.engine = replica.name
+                ending = await self._attempt(replica) if failover.open_choices else None
                 if isinstance(ending, RequestError):
                     raise ending
                 if isinstance(ending, QueueFull):
-                    full.append(member)
+                    full.append(replica)
                     failover.redirect()
                 elif ending and failover.open_choices:
                     logger.warning(
-                        "%s was interrupted on %s: %s", self._request_id, member.name, ending.reason
+                        "%s was interrupted on %s: %s", self._request_id, replica.name, ending.reason
                     )
                     failover.retry(ending)
                     self._incidents.num_moves += ending.blame == "declined"
                     self._incidents.num_failovers += ending.blame != "declined"
-                    since, full = self._fleet.recheck(), []
+                    since, full = self._router.recheck(), []
         except Exception as error:
             self.fail(error)
 
-    async def _attempt(self, member: Member) -> Setback | RequestError | QueueFull | None:
+    async def _attempt(self, replica: EngineReplica) -> RetryableFailure | RequestError | QueueFull | None:
         """It gives None once every choice has all of its records."""
         failover, request = self._failover, self._failover.resubmission()
         ending: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
-        def end(outcome: Setback | RequestError | QueueFull | None) -> None:
+        def end(outcome: RetryableFailure | RequestError | QueueFull | None) -> None:
             if not ending.done():
                 ending.set_result(outcome)
 
         def put(chunk: Chunk) -> None:
-            member.silent_beats = 0
+            replica.silent_beats = 0
             try:
                 if not ending.done() and (new := failover.accept(chunk)):
                     self._chunks.append(new)
@@ -137,14 +137,16 @@ class Journey:
             try:
                 await answer_to(asyncio.shield(line.opened))
             except Exception as error:
-                end(Setback(f"the output actor was lost ({brief(error)})", "none"))
+                end(RetryableFailure(f"the output actor was lost ({brief(error)})", "none"))
                 return
-            if isinstance(outcome := await self._send(member, request, line.actor), tuple):
+            if isinstance(outcome := await self._send(replica, request, line.actor), tuple):
                 await is_done_within(ending, _SHORTFALL * self._timeout_s)
-                outcome = Setback(f"the engine sent {sum(outcome)} records, and not all arrived", "none")
+                outcome = RetryableFailure(
+                    f"the engine sent {sum(outcome)} records, and not all arrived", "none"
+                )
             end(outcome)
 
-        with member.running(len(failover.open_choices), end), self._receiver.line(request, put, end) as line:
+        with replica.running(len(failover.open_choices), end), self._receiver.line(request, put, end) as line:
             self._line, sending = line, asyncio.create_task(send(line))
             try:
                 return await ending  # type: ignore[no-any-return]
@@ -155,15 +157,17 @@ class Journey:
                 self._line = self._call = None
 
     async def _send(
-        self, member: Member, request: EngineRequest, output: Any
-    ) -> tuple[int, ...] | Setback | RequestError | QueueFull:
+        self, replica: EngineReplica, request: EngineRequest, output: Any
+    ) -> tuple[int, ...] | RetryableFailure | RequestError | QueueFull:
         """A grammar can take megabytes, so it is sent only to an engine that asks for it."""
         for version in (replace(request, grammar=None), request):
             try:
-                self._call = self._fleet.replicas.call(member.name, "generate", version, self._marks, output)
+                self._call = self._router.deployment.call(
+                    replica.name, "generate", version, self._prefix_hashes, output
+                )
                 outcome: Outcome = await answer_to(self._call)
             except Exception as error:
-                return member.setback(f"the engine was lost ({brief(error)})")
+                return replica.retryable(f"the engine was lost ({brief(error)})")
             self._call = None
             if not isinstance(outcome, GrammarWanted):
                 return outcome

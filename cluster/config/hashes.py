@@ -13,7 +13,7 @@ def engine_fingerprint(of_workers: str, tower_identity: str | None) -> str:
     return fingerprint_of(workers=of_workers, tower=tower_identity) if tower_identity else of_workers
 
 
-def contract_of(config: WorkerConfig, settings: "Settings") -> str:
+def config_hash_of(config: WorkerConfig, settings: "Settings") -> str:
     """What an ingress and an engine must agree on, since old and new ones meet in a redeploy."""
     return fingerprint_of(
         model=settings.model,

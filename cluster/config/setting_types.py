@@ -21,7 +21,7 @@ from pydantic import (
 )
 
 from seriatim.cluster.text.template import RESERVED_NAMES
-from seriatim.workers.spec_decode.ngram import DRAFTERS, Speculation
+from seriatim.workers.spec_decode.ngram import PROPOSERS, Speculation
 
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _LOOKUP_MIN, _LOOKUP_MAX = 3, 8
@@ -199,7 +199,7 @@ class SpeculativeConfig(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> "SpeculativeConfig":
-        if self.method not in DRAFTERS or self.model not in NGRAM_MODELS:
+        if self.method not in PROPOSERS or self.model not in NGRAM_MODELS:
             raise ValueError("the only method is ngram, which takes no draft model")
         if self.resolved.lookup_min > self.resolved.lookup_max:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")

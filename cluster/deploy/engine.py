@@ -8,7 +8,7 @@ from ray import serve
 from seriatim.cluster.config.checkpoint import open_checkpoint
 from seriatim.cluster.config.settings import Settings, flag_of
 from seriatim.cluster.engine.executor.placement import idle_settings, machine_has_gpu, with_device
-from seriatim.cluster.engine.executor.ray_executor import WorkerGroup
+from seriatim.cluster.engine.executor.ray_executor import RayExecutor
 from seriatim.cluster.engine.service import EngineService
 from seriatim.cluster.runtime.log import logger
 from seriatim.cluster.runtime.serve_internals import keep_replica_on_loopback, without_access_log
@@ -25,6 +25,6 @@ class Engine(EngineService):
         config = (await asyncio.to_thread(open_checkpoint, settings)).config
         if config.expert_parallel and not config.spec.experts:
             logger.warning("--enable-expert-parallel has no effect: the model has no experts")
-        workers = WorkerGroup(config, settings)
+        workers = RayExecutor(config, settings)
         await workers.start()
         super().__init__(serve.get_replica_context().replica_tag, workers.config, workers, settings)

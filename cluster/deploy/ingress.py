@@ -12,15 +12,15 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from ray import serve
 
-from seriatim.cluster.api.chat.handler import ChatView
+from seriatim.cluster.api.chat.handler import ChatHandler
 from seriatim.cluster.api.chat.protocol import ChatCompletion, ChatCompletionChunk, ChatRequest
-from seriatim.cluster.api.common.choices import ChoicesView
+from seriatim.cluster.api.common.choices import ChoicesHandler
 from seriatim.cluster.api.common.event_ids import Event, context_for
-from seriatim.cluster.api.common.handler import Json, View
+from seriatim.cluster.api.common.handler import Handler, Json
 from seriatim.cluster.api.common.service import Service
-from seriatim.cluster.api.completions.handler import CompletionView
+from seriatim.cluster.api.completions.handler import CompletionHandler
 from seriatim.cluster.api.completions.protocol import Completion, CompletionRequest
-from seriatim.cluster.api.generate.handler import GenerateView
+from seriatim.cluster.api.generate.handler import GenerateHandler
 from seriatim.cluster.api.generate.protocol import GenerateRequest, GenerateResponse
 from seriatim.cluster.api.generate.render import render_chat, render_completions
 from seriatim.cluster.api.inputs.context import RequestContext
@@ -29,7 +29,7 @@ from seriatim.cluster.api.responses.protocol import Response, ResponseEvent, Res
 from seriatim.cluster.api.responses.service import ResponsesService
 from seriatim.cluster.api.server.routes import build_routes
 from seriatim.cluster.client.engine_client import EngineClient
-from seriatim.cluster.client.routing.router import Fleet
+from seriatim.cluster.client.routing.router import EngineRouter
 from seriatim.cluster.client.routing.serve_replicas import ServeReplicas
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.deploy.metrics_exporter import Exporter
@@ -42,12 +42,12 @@ from seriatim.cluster.runtime.log import logger, withhold_error_text
 from seriatim.cluster.runtime.proxy.installer import GuardInstaller
 from seriatim.cluster.runtime.serve_internals import keep_replica_on_loopback, when_draining
 
-_View = TypeVar("_View", bound=View)
+_Handler = TypeVar("_Handler", bound=Handler)
 _Model = TypeVar("_Model", bound=BaseModel)
-_STREAMS: dict[str, tuple[Any, Callable[..., ChoicesView], type[BaseModel]]] = {
-    "chat_stream": (ChatRequest, ChatView, ChatCompletionChunk),
-    "completions_stream": (CompletionRequest, CompletionView, Completion),
-    "generate_stream": (GenerateRequest, GenerateView, GenerateResponse),
+_STREAMS: dict[str, tuple[Any, Callable[..., ChoicesHandler], type[BaseModel]]] = {
+    "chat_stream": (ChatRequest, ChatHandler, ChatCompletionChunk),
+    "completions_stream": (CompletionRequest, CompletionHandler, Completion),
+    "generate_stream": (GenerateRequest, GenerateHandler, GenerateResponse),
 }
 # Each token makes a few tuples that live until it is sent. At Python's 700, the collector walks them often.
 _YOUNG_OBJECTS = 50_000
@@ -66,11 +66,11 @@ class Ingress:
         model = await asyncio.to_thread(ServedModel, settings)
         await asyncio.to_thread(model.grammars.start)
         await engine.status.remote()  # It also gives the handle its router, which lists the replicas.
-        fleet = Fleet(ServeReplicas(engine), model.contract, settings, model.limit_length)
-        await fleet.ready()  # No route is served until the model can answer.
-        self._service = Service(model, EngineClient(fleet, receiver, incidents, settings, _count_cores()))
+        router = EngineRouter(ServeReplicas(engine), model.config_hash, settings, model.limit_length)
+        await router.ready()  # No route is served until the model can answer.
+        self._service = Service(model, EngineClient(router, receiver, incidents, settings, _count_cores()))
         name = serve.get_replica_context().replica_tag
-        self._exporter = Exporter(name, self._service, fleet, incidents, ledger)
+        self._exporter = Exporter(name, self._service, router, incidents, ledger)
         self._background, self._draining = Background(), list[asyncio.Task[None]]()
         installer = GuardInstaller(serve.get_replica_context().app_name)
         await installer.start()
@@ -93,7 +93,7 @@ class Ingress:
 
     async def _shut_down(self, seconds: float) -> None:
         """The command calls it. When Serve stops a replica, a new request is still taken: it has others."""
-        self._service.gate.is_shut = True
+        self._service.limiter.is_shut = True
         await asyncio.shield(self._drain(seconds))
 
     async def __del__(self) -> None:
@@ -106,7 +106,7 @@ class Ingress:
         return build_routes(self._service, self._responses, self._exporter.scrape)
 
     async def chat(self, request: ChatRequest | Mapping[str, Any]) -> ChatCompletion:
-        return _as_model(ChatCompletion, await self._whole(ChatRequest, ChatView, request))
+        return _as_model(ChatCompletion, await self._whole(ChatRequest, ChatHandler, request))
 
     async def chat_stream(
         self, request: ChatRequest | Mapping[str, Any]
@@ -116,7 +116,7 @@ class Ingress:
                 yield chunk
 
     async def completions(self, request: CompletionRequest | Mapping[str, Any]) -> Completion:
-        return _as_model(Completion, await self._whole(CompletionRequest, CompletionView, request))
+        return _as_model(Completion, await self._whole(CompletionRequest, CompletionHandler, request))
 
     async def completions_stream(
         self, request: CompletionRequest | Mapping[str, Any]
@@ -126,7 +126,7 @@ class Ingress:
                 yield chunk
 
     async def generate(self, request: GenerateRequest | Mapping[str, Any]) -> GenerateResponse:
-        return _as_model(GenerateResponse, await self._whole(GenerateRequest, GenerateView, request))
+        return _as_model(GenerateResponse, await self._whole(GenerateRequest, GenerateHandler, request))
 
     async def generate_stream(
         self, request: GenerateRequest | Mapping[str, Any]
@@ -136,23 +136,23 @@ class Ingress:
                 yield chunk
 
     async def render_chat(self, request: ChatRequest | Mapping[str, Any]) -> GenerateRequest:
-        with self._service.gate.entered():
+        with self._service.limiter.entered():
             body, _ = await self._service.accept(ChatRequest, render_chat, request, RequestContext())
         return GenerateRequest.model_validate(body)
 
     async def render_completions(
         self, request: CompletionRequest | Mapping[str, Any]
     ) -> list[GenerateRequest]:
-        with self._service.gate.entered():
+        with self._service.limiter.entered():
             bodies, _ = await self._service.accept(
                 CompletionRequest, render_completions, request, RequestContext()
             )
         return list(map(GenerateRequest.model_validate, bodies))
 
     async def responses(self, request: ResponsesRequest | Mapping[str, Any]) -> Response:
-        with self._service.gate.entered():
-            view, _ = await self._responses.accept(request, RequestContext())
-            return _as_model(Response, await self._responses.whole(_unstreamed(view)))
+        with self._service.limiter.entered():
+            handler, _ = await self._responses.accept(request, RequestContext())
+            return _as_model(Response, await self._responses.whole(_unstreamed(handler)))
 
     async def responses_stream(
         self, request: ResponsesRequest | Mapping[str, Any]
@@ -183,7 +183,7 @@ class Ingress:
         self, method: str, last_event_id: str | None, *arguments: Any, **named: Any
     ) -> AsyncGenerator[tuple[str | None, Any], None]:
         """What a streaming method gives after an event, each with its id. `Handle` calls this."""
-        with self._service.gate.entered():
+        with self._service.limiter.entered():
             if method == "resume_response":
                 kind, batches = ResponseEvent, self._stored_events(last_event_id, *arguments, **named)
             else:
@@ -208,13 +208,13 @@ class Ingress:
             response, _ = await self._responses.accept(_streamed(request), context)
             return ResponseEvent, self._responses.stream(response)
         kind, endpoint, chunk_kind = _STREAMS[method]
-        view, _ = await self._service.accept(kind, endpoint, _streamed(request), context)
-        return chunk_kind, view.stream(self._service.events(view))
+        handler, _ = await self._service.accept(kind, endpoint, _streamed(request), context)
+        return chunk_kind, handler.stream(self._service.events(handler))
 
-    async def _whole(self, kind: Any, endpoint: Callable[..., ChoicesView], request: Any) -> Json:
-        with self._service.gate.entered():
-            view, _ = await self._service.accept(kind, endpoint, request, RequestContext())
-            return await view.whole(self._service.events(_unstreamed(view)))
+    async def _whole(self, kind: Any, endpoint: Callable[..., ChoicesHandler], request: Any) -> Json:
+        with self._service.limiter.entered():
+            handler, _ = await self._service.accept(kind, endpoint, request, RequestContext())
+            return await handler.whole(self._service.events(_unstreamed(handler)))
 
 
 class _Unparsed:
@@ -241,10 +241,10 @@ def _count_cores() -> int:
     return max(1, *(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["NodeID"] == here))
 
 
-def _unstreamed(view: _View) -> _View:
-    if view.streamed:
+def _unstreamed(handler: _Handler) -> _Handler:
+    if handler.streamed:
         raise bad_field("stream", "is true, so call the method that ends in _stream")
-    return view
+    return handler
 
 
 def _streamed(request: Any) -> Any:

@@ -10,7 +10,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from seriatim.cluster.api.common.service import Service
-from seriatim.cluster.client.routing.router import Fleet
+from seriatim.cluster.client.routing.router import EngineRouter
 from seriatim.cluster.metrics.console import log_throughput
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.metrics.ledger import REPORT_S, Series, Tally
@@ -26,17 +26,19 @@ _LEDGER_WAIT_S = 5
 class Exporter:
     """Make it outside any request. `ledger` is a MetricsLedger's handle, or None for a lone ingress."""
 
-    def __init__(self, name: str, service: Service, fleet: Fleet, incidents: Incidents, ledger: Any) -> None:
-        self._name, self._service, self._meter = name, service, service.meter
-        self._fleet, self._incidents, self._ledger = fleet, incidents, ledger
+    def __init__(
+        self, name: str, service: Service, router: EngineRouter, incidents: Incidents, ledger: Any
+    ) -> None:
+        self._name, self._service, self._metrics = name, service, service.metrics
+        self._router, self._incidents, self._ledger = router, incidents, ledger
         self._version, self._background = version("seriatim"), Background()
         self._turn = asyncio.Lock()  # Or a report could overtake an older one, and a sum would fall.
         self._background.start(self._run())
         if not service.model.settings.disable_log_stats:
-            self._background.start(log_throughput(self._meter, self._statuses))
+            self._background.start(log_throughput(self._metrics, self._statuses))
 
     def _statuses(self) -> list[EngineStatus]:
-        return [each.status for each in self._fleet.members.values() if each.status and each.is_ready]
+        return [each.status for each in self._router.replicas.values() if each.status and each.is_ready]
 
     async def _run(self) -> None:
         while True:
@@ -46,7 +48,7 @@ class Exporter:
             await asyncio.sleep(REPORT_S)
 
     def _follow_engines(self) -> None:
-        self._meter.follow(self._fleet.members, asyncio.get_running_loop().time())
+        self._metrics.follow(self._router.replicas, asyncio.get_running_loop().time())
 
     async def report(self) -> None:
         if self._ledger is not None:
@@ -65,7 +67,7 @@ class Exporter:
             raise RequestError(f"the metrics ledger did not answer ({brief(error)})", status=503) from None
 
     async def scrape(self) -> bytes:
-        await self._fleet.refresh(_ENGINE_WAIT_S)
+        await self._router.refresh(_ENGINE_WAIT_S)
         self._follow_engines()
         total: Tally = self._tally() if self._ledger is None else await self._tell("total")
         families = {each.name: Metric(each.name, each.documentation, each.type) for each in self._own()}
@@ -85,7 +87,7 @@ class Exporter:
 
     def _own(self) -> Iterator[Metric]:
         incidents = self._incidents
-        yield from self._meter.collect()
+        yield from self._metrics.collect()
         yield self._family(
             "seriatim_failovers_total",
             "Requests sent to an engine again, after a failure or since theirs was leaving.",
@@ -105,13 +107,13 @@ class Exporter:
         yield self._family(
             "seriatim_open_requests",
             "Requests that an ingress replica has open.",
-            ({"ingress": self._name}, self._service.gate.num_requests),
+            ({"ingress": self._name}, self._service.limiter.num_requests),
         )
 
     def _of_engines(self) -> Iterator[Metric]:
-        settings, members = self._service.model.settings, self._fleet.members.values()
-        ready, unready = self._fleet.readiness()
-        heard = [({"engine": each.name}, each.status) for each in members if each.status and each.is_ready]
+        settings, replicas = self._service.model.settings, self._router.replicas.values()
+        ready, unready = self._router.readiness()
+        heard = [({"engine": each.name}, each.status) for each in replicas if each.status and each.is_ready]
         cache = {
             "block_size": str(settings.block_size),
             "enable_prefix_caching": str(settings.enable_prefix_caching),
@@ -139,10 +141,14 @@ class Exporter:
             *((labels | cache | {"num_gpu_blocks": str(status.num_blocks)}, 1) for labels, status in heard),
         )
         for name, meaning, field in (
-            ("num_requests_running", "Sequences that have a seat.", "num_running"),
-            ("num_requests_waiting", "Sequences that wait for one.", "num_waiting"),
+            ("num_requests_running", "Sequences in the running batch.", "num_running"),
+            ("num_requests_waiting", "Sequences that wait to join it.", "num_waiting"),
             ("kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.", "cache_usage"),
-            ("num_preemptions_total", "Sequences that lost their seat.", "num_preemptions"),
+            (
+                "num_preemptions_total",
+                "Sequences that were taken out of the batch, to be computed again.",
+                "num_preemptions",
+            ),
             ("spec_decode_num_drafts_total", "Drafts that a pass has checked.", "num_drafts"),
             ("spec_decode_num_draft_tokens_total", "The tokens in those drafts.", "num_drafted"),
             ("spec_decode_num_accepted_tokens_total", "Those of them that saved a pass.", "num_accepted"),
@@ -156,7 +162,7 @@ class Exporter:
     def _family(self, name: str, meaning: str, *rows: tuple[dict[str, str], float]) -> Metric:
         family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, meaning)
         for labels, value in rows:
-            family.add_sample(name, {"model_name": self._meter.model_name, **labels}, value)
+            family.add_sample(name, {"model_name": self._metrics.model_name, **labels}, value)
         return family
 
 

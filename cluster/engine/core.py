@@ -11,19 +11,19 @@ from ray.exceptions import RayActorError, RayError
 
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.engine.executor.health import watch
-from seriatim.cluster.engine.executor.ray_executor import WorkerGroup
+from seriatim.cluster.engine.executor.ray_executor import RayExecutor
 from seriatim.cluster.engine.grammar_cache import GrammarCache
 from seriatim.cluster.engine.image_cache import ImageCache
 from seriatim.cluster.engine.scheduler.scheduler import Progress, Scheduler
 from seriatim.cluster.protocol.chunk import Chunk, Chunks, Waits
 from seriatim.cluster.protocol.errors import RequestError, bad_field, brief, unavailable
-from seriatim.cluster.protocol.outcome import Blame, GrammarWanted, Outcome, Setback
+from seriatim.cluster.protocol.outcome import Blame, GrammarWanted, Outcome, RetryableFailure
 from seriatim.cluster.protocol.request import EngineRequest
 from seriatim.cluster.runtime.background import Background
 from seriatim.cluster.runtime.log import logger
 from seriatim.cluster.runtime.timeouts import beat_s
 from seriatim.workers.protocol.images import BadImage
-from seriatim.workers.protocol.scheduler_output import Plan, PlanResult
+from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, SchedulerOutput
 
 # Decode steps are grouped into plans of about this long: enough to spread Ray's cost per call, and little
 # enough that a stream looks smooth and a new request is not kept waiting. A GPU works through the calls.
@@ -36,18 +36,18 @@ class _Call:
     output: Any  # The caller's OrderedOutput actor.
     outcome: asyncio.Future[Outcome]
     arrived: float
-    seated: dict[int, float] = field(default_factory=dict)  # By choice, until its first chunk.
+    started_at: dict[int, float] = field(default_factory=dict)  # By choice, until its first chunk.
     freed: asyncio.Event = field(default_factory=asyncio.Event)
     is_loading_grammar: bool = False
 
 
-class StepLoop:
-    def __init__(self, scheduler: Scheduler, workers: WorkerGroup, settings: Settings) -> None:
+class EngineCore:
+    def __init__(self, scheduler: Scheduler, workers: RayExecutor, settings: Settings) -> None:
         self._scheduler, self._workers, self._settings = scheduler, workers, settings
         self._depth, self._max_passes = settings.plans_in_flight, settings.max_decode_steps
         self._calls: dict[str, _Call] = {}
         self._num_unready = 0  # Sequences that wait for a grammar or an image.
-        self._results: deque[Coroutine[Any, Any, PlanResult | None]] = deque()
+        self._results: deque[Coroutine[Any, Any, ModelRunnerOutput | None]] = deque()
         self._launched = asyncio.Event()
         self._passes = 1
         self._background = Background()
@@ -66,10 +66,10 @@ class StepLoop:
         while earlier := self._calls.get(request.request_id):
             if earlier.request.attempt >= request.attempt:
                 return RequestError(f"the request {request.request_id} is already running")
-            self._end(request.request_id, Setback("a later attempt took its place", "declined"))
+            self._end(request.request_id, RetryableFailure("a later attempt took its place", "declined"))
             await earlier.freed.wait()
         if self.failure:
-            return Setback(self.failure, "declined")
+            return RetryableFailure(self.failure, "declined")
         loop = asyncio.get_running_loop()
         call = self._calls[request.request_id] = _Call(request, output, loop.create_future(), loop.time())
         try:
@@ -85,11 +85,11 @@ class StepLoop:
             call.freed.set()
 
     def count_waiting(self) -> int:
-        """The sequences with no seat."""
+        """The sequences that are not running."""
         return self._num_unready + self._scheduler.num_waiting
 
     def count_ahead_of(self, request: EngineRequest) -> int:
-        """Those of them that would be seated before all of a new request's own."""
+        """Those of them that would start before all of a new request's own."""
         total = 0
         for other in (call.request for call in self._calls.values()):
             if other.tenant == request.tenant and other.priority <= request.priority:
@@ -154,7 +154,7 @@ class StepLoop:
 
     def _abort(self, request_id: str) -> None:
         self._scheduler.abort(request_id)
-        self._launch()  # If it was on trial, the others were waiting for it.
+        self._launch()  # If it was quarantined, the others were waiting for it.
 
     async def _or_fail(self, work: Coroutine[Any, Any, None]) -> None:
         try:
@@ -169,13 +169,13 @@ class StepLoop:
                 self._launched.clear()
                 await self._launched.wait()
             passes, started = max(row.num_passes for row in self._scheduler.in_flight[0].rows), now()
-            progress = self._scheduler.commit(await self._next_result())
+            progress = self._scheduler.update_from_output(await self._next_result())
             fitting = round(passes * _PLAN_SECONDS[self._workers.device] / max(now() - started, 1e-6))
             self._passes = max(1, min(self._max_passes, fitting, 2 * self._passes))
             self._launch()
             self._settle(progress)
 
-    async def _next_result(self) -> PlanResult:
+    async def _next_result(self) -> ModelRunnerOutput:
         """A GPU worker answers each plan with the result of the one before. The last has to be asked for."""
         while True:
             if not self._results:
@@ -187,19 +187,19 @@ class StepLoop:
         scheduler = self._scheduler
         try:
             while not self.failure and len(scheduler.in_flight) < self._depth:
-                if not (plan := scheduler.plan(self._passes)):
+                if not (plan := scheduler.schedule(self._passes)):
                     return
                 self._results.append(self._background.call(self._workers.execute, plan))
-                self._note_seated(plan)
+                self._note_started(plan)
                 self._launched.set()
         except Exception as error:
             self._fail(error)
 
-    def _note_seated(self, plan: Plan) -> None:
-        for admission in plan.admissions:
-            if admission.epoch == 1:
-                sequence = self._scheduler.running[admission.sequence]
-                self._calls[sequence.request.request_id].seated[sequence.index] = (
+    def _note_started(self, plan: SchedulerOutput) -> None:
+        for new_seq in plan.new_seqs:
+            if new_seq.epoch == 1:
+                sequence = self._scheduler.running[new_seq.sequence]
+                self._calls[sequence.request.request_id].started_at[sequence.index] = (
                     asyncio.get_running_loop().time()
                 )
 
@@ -207,9 +207,9 @@ class StepLoop:
         by_output: dict[Any, Chunks] = defaultdict(Chunks)
         for chunk in progress.chunks:
             call = self._calls[chunk.request_id]
-            if (seated := call.seated.pop(chunk.choice, None)) is not None:
+            if (started_at := call.started_at.pop(chunk.choice, None)) is not None:
                 chunk = chunk._replace(
-                    waits=Waits(seated - call.arrived, asyncio.get_running_loop().time() - seated)
+                    waits=Waits(started_at - call.arrived, asyncio.get_running_loop().time() - started_at)
                 )
             by_output[call.output].append(chunk)
         for output, chunks in by_output.items():
@@ -224,7 +224,9 @@ class StepLoop:
         except RayError as error:
             for request_id, call in self._calls.items():
                 if call.output == output:
-                    self._end(request_id, Setback(f"the output actor was lost ({brief(error)})", "none"))
+                    self._end(
+                        request_id, RetryableFailure(f"the output actor was lost ({brief(error)})", "none")
+                    )
             return
         for request_id, attempt, choice in unwanted:
             if request_id in self._calls and self._calls[request_id].request.attempt == attempt:
@@ -250,7 +252,7 @@ class StepLoop:
         by_workers = isinstance(error, RayError | TimeoutError)
         logger.error("The workers failed: %s", brief(error), exc_info=None if by_workers else error)
         for request_id, blame in self._blame(by_workers).items():
-            self._end(request_id, Setback(self.failure, blame))
+            self._end(request_id, RetryableFailure(self.failure, blame))
         while self._results:
             self._results.pop().close()
         for task in self._tasks:
@@ -261,11 +263,11 @@ class StepLoop:
         """A request that the workers had not seen cannot have harmed them. Any can have harmed the engine."""
         if not by_workers:
             return dict.fromkeys(self._calls, "shared")
-        on_trial = self._scheduler.on_trial
+        quarantined = self._scheduler.quarantined
         loading = [call.request for call in self._calls.values() if call.is_loading_grammar]
-        seen = {request.request_id for request in loading} | ({on_trial} if on_trial else set())
+        seen = {request.request_id for request in loading} | ({quarantined} if quarantined else set())
         # A suspect's grammar is the likelier cause, and it cannot be loaded while nothing else runs.
-        if not on_trial and not any(request.is_suspect for request in loading):
+        if not quarantined and not any(request.is_suspect for request in loading):
             seen |= self._scheduler.requests_at_workers()
-        blame: Blame = "sole" if seen == {on_trial} else "shared"
+        blame: Blame = "sole" if seen == {quarantined} else "shared"
         return {request_id: blame if request_id in seen else "none" for request_id in self._calls}

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from typing import Protocol
 
-from seriatim.cluster.engine.worker_cache import Residents
+from seriatim.cluster.engine.worker_cache import WorkerCache
 from seriatim.cluster.runtime.background import Background
 from seriatim.workers.protocol.images import ImageFile
 
@@ -26,7 +26,7 @@ class ImageCache:
 
     def __init__(self, workers: Loader, background: Background, max_bytes: int, embedding_bytes: int) -> None:
         self._workers, self._max_bytes, self._embedding_bytes = workers, max_bytes, embedding_bytes
-        self._residents = Residents(workers.drop_images, background, max_bytes)
+        self._cache = WorkerCache(workers.drop_images, background, max_bytes)
         self._turn, self._released = asyncio.Lock(), asyncio.Event()
         self._last: tuple[str, asyncio.Task[None]] | None = None
         self._is_full = False  # Even cached images then wait, or their users might never leave room.
@@ -36,8 +36,8 @@ class ImageCache:
     @asynccontextmanager
     async def held(self, images: Sequence[ImageFile]) -> AsyncIterator[None]:
         sized = Counter({(image.key, self._bytes_of(image)) for image in images})
-        with self._residents.pinned([key for key, _ in sized]), ExitStack() as stack:
-            if not self._is_full and all(image.key in self._residents for image in images):
+        with self._cache.pinned([key for key, _ in sized]), ExitStack() as stack:
+            if not self._is_full and all(image.key in self._cache for image in images):
                 self._use(sized, stack)
             else:
                 async with self._turn:
@@ -46,7 +46,7 @@ class ImageCache:
                     for image in images:
                         await self._encode(image)
             for image in images:
-                await self._residents.ready(image.key)
+                await self._cache.ready(image.key)
             yield
 
     def _bytes_of(self, image: ImageFile) -> int:
@@ -70,16 +70,16 @@ class ImageCache:
         stack.callback(release)
 
     async def _encode(self, image: ImageFile) -> None:
-        if image.key in self._residents:
+        if image.key in self._cache:
             return
         if self._last:
             key, task = self._last
-            if not self._residents.is_pinned(key):
+            if not self._cache.is_pinned(key):
                 task.cancel()
             await asyncio.wait([task])
         self._last = (
             image.key,
-            self._residents.add(image.key, self._bytes_of(image), self._workers.load_image(image)),
+            self._cache.add(image.key, self._bytes_of(image), self._workers.load_image(image)),
         )
         self.num_encoded += 1
-        await self._residents.ready(image.key)
+        await self._cache.ready(image.key)

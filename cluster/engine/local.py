@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from seriatim.cluster.config.hashes import engine_fingerprint
 from seriatim.cluster.engine.scheduler.scheduler import Progress, Scheduler
 from seriatim.cluster.protocol.request import EngineRequest
-from seriatim.workers.protocol.scheduler_output import Plan, TokenRecord
-from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.protocol.scheduler_output import SchedulerOutput, TokenRecord
+from seriatim.workers.runner.model_runner import ModelRunner
 
 if TYPE_CHECKING:
     from seriatim.workers.vision.tower import Tower
@@ -19,7 +19,7 @@ class LocalEngine:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         depth: int = 2,
         max_passes: int = 1,
         prefix_caching: bool = True,
@@ -29,7 +29,7 @@ class LocalEngine:
         self.tower = tower
         self.fingerprint = engine_fingerprint(runner.fingerprint, tower.identity if tower else None)
         self.scheduler = Scheduler(runner.config, runner.num_blocks, self.fingerprint, prefix_caching)
-        self._unsent: deque[Plan] = deque()
+        self._unsent: deque[SchedulerOutput] = deque()
 
     def add(self, request: EngineRequest) -> None:
         if request.grammar is not None:
@@ -42,11 +42,11 @@ class LocalEngine:
     def step(self) -> Progress | None:
         """Settle one plan, or return None when idle."""
         in_flight = self.scheduler.in_flight
-        while len(in_flight) < self._depth and (plan := self.scheduler.plan(self._max_passes)):
+        while len(in_flight) < self._depth and (plan := self.scheduler.schedule(self._max_passes)):
             self._unsent.append(plan)
         while in_flight:
             if result := self.runner.execute(self._unsent.popleft() if self._unsent else None):
-                return self.scheduler.commit(result)
+                return self.scheduler.update_from_output(result)
         return None
 
     def generate(self, requests: Iterable[EngineRequest]) -> dict[str, list[list[TokenRecord]]]:

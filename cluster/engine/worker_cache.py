@@ -19,7 +19,7 @@ class _Entry(NamedTuple):
         return bool(task.cancelling() or task.cancelled() or (task.done() and task.exception()))
 
 
-class Residents:
+class WorkerCache:
     """`max_bytes` is passed only while open requests need more."""
 
     def __init__(self, drop: Callable[[Sequence[str]], None], background: Background, max_bytes: int) -> None:

@@ -51,7 +51,7 @@ def compile_constraint(tables: Tables, constraint: Constraint) -> CompiledGramma
             _, probe = _json(tables, simple, fixed)
     elif constraint.kind == "reply":  # llguidance compiles each request's own tools at once.
         rules = ReplyRules.from_json(source)
-        markers = tuple(rules.dialect.markers.values())
+        markers = tuple(rules.parsers.markers.values())
         reply = ReplyGrammar(rules, fixed, tables.first_slot)
         engine, built = _llguidance(reply.as_lark())
         if reply.has_sets:

@@ -13,7 +13,7 @@ from seriatim.cluster.grammar.schema import Schema
 from seriatim.cluster.grammar.sets import Sets
 from seriatim.cluster.grammar.simplify import Simplified
 from seriatim.cluster.grammar.structural_tag import StructuralTag
-from seriatim.cluster.text.parsers import dialect
+from seriatim.cluster.text.parsers import config
 from seriatim.cluster.text.parsers.harmony import RECIPIENT_PREFIX
 from seriatim.cluster.text.parsers.tagged import CALL_KEYS
 
@@ -25,7 +25,8 @@ def _either(options: Sequence[str]) -> str:
 
 
 class ReplyGrammar:
-    """The dialect's i-th marker is written as the special token `first_slot` + i, which no text can match.
+    """The parser config's i-th marker is written as the special token `first_slot` + i, which no text can
+    match.
 
     Given `sets`, it is the probe that they are marked in.
     """
@@ -35,7 +36,7 @@ class ReplyGrammar:
     ) -> None:
         self._sets, self.has_sets = sets, False
         self._rules, self._fixed_whitespace = rules, fixed_whitespace
-        self._slots = {marker: f"<[{slot}]>" for slot, marker in enumerate(rules.dialect.markers, first_slot)}
+        self._slots = {marker: f"<[{slot}]>" for slot, marker in enumerate(rules.parsers.markers, first_slot)}
         self._lines = ["TEXT: /(?s:.+)/"]
         schemas = {tool.schema: tool.param for tool in rules.tools}
         by_schema = {schema: self._rule(self._json(schema, f"{param}#")) for schema, param in schemas.items()}
@@ -43,7 +44,7 @@ class ReplyGrammar:
         self._answer = rules.answer and self._rule(self._constrained(rules.answer))
 
     def as_lark(self) -> str:
-        start = self._harmony() if self._rules.dialect.is_harmony else f"{self._thought()} {self._tagged()}"
+        start = self._harmony() if self._rules.parsers.is_harmony else f"{self._thought()} {self._tagged()}"
         return "\n".join([f"start: {start}", *self._lines])
 
     def _rule(self, body: str, options: str = "") -> str:
@@ -91,14 +92,14 @@ class ReplyGrammar:
     def _thought(self) -> str:
         if self._rules.opening == "answer":
             return ""
-        mentioned = [slot for marker, slot in self._slots.items() if marker != dialect.END_THINK]
+        mentioned = [slot for marker, slot in self._slots.items() if marker != config.END_THINK]
         mentions = f"(TEXT? {_either(mentioned)})*" if mentioned else ""
-        rest = f"{mentions} {self._until(dialect.END_THINK)} {literal(chr(10) * 2)}"
-        return rest if self._rules.opening == "reasoning" else f"({self._marker(dialect.THINK)} {rest})?"
+        rest = f"{mentions} {self._until(config.END_THINK)} {literal(chr(10) * 2)}"
+        return rest if self._rules.opening == "reasoning" else f"({self._marker(config.THINK)} {rest})?"
 
     def _calls(self, lead: str = "") -> str:
         """A block, less its opener. It starts with one long terminal, which free text cannot run on past."""
-        form = self._rules.dialect.calls
+        form = self._rules.parsers.calls
         kind = f"{literal(_KIND)}?" if form.bare else ""
 
         def call(before: str, lead: str = "") -> str:
@@ -114,7 +115,7 @@ class ReplyGrammar:
         return self._rule(" ".join([call(form.before, lead), more, *endings]))
 
     def _tagged(self) -> str:
-        rules, form = self._rules, self._rules.dialect.calls
+        rules, form = self._rules, self._rules.parsers.calls
         if not rules.tools:
             return self._answer or "TEXT?"
         calls, bare = self._calls(), form.bare and not rules.answer
@@ -127,7 +128,7 @@ class ReplyGrammar:
         names = "|".join(re.escape(name).replace("/", r"\/") for name in self._arguments)
         others = rf'(?:"(?:{"|".join(key for key in CALL_KEYS if key != "name")})"(?s:.*))?'
         starts = [rf'\s*(?:\[\s*)?\{{\s*{others}"name"\s*(?::\s*)?"(?:{names})"'] if bare else []
-        starts += [rf"\s*{dialect.THINK}"] if rules.opening == "undecided" else []
+        starts += [rf"\s*{config.THINK}"] if rules.opening == "undecided" else []
         self._lines.append("FIRST: TEXT" + "".join(f" & ~/{start}(?s:.*)/" for start in starts))
         first, later = ([self._until(opener, text) for opener in form.openers] for text in ("FIRST", "TEXT"))
         rest = f"({_either(later)} {calls})* TEXT?" if rules.parallel and (form.after or form.closer) else ""
@@ -136,7 +137,7 @@ class ReplyGrammar:
 
     def _harmony(self) -> str:
         start, channel, constrain, message, end, call, finish = (
-            self._slots[each] for each in dialect.HARMONY_MARKERS
+            self._slots[each] for each in config.HARMONY_MARKERS
         )
         rules, role, answer = self._rules, f'{start} "assistant"', f"{self._answer or 'TEXT?'} {finish}"
         if rules.opening == "answer":

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 
 from seriatim.cluster.grammar.constraint import Constraint
-from seriatim.cluster.text.parsers.dialect import Dialect, Opening
+from seriatim.cluster.text.parsers.config import Opening, ParserConfig
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class ToolRule:
 
 @dataclass(frozen=True)
 class ReplyRules:
-    dialect: Dialect
+    parsers: ParserConfig
     opening: Opening
     answer: Constraint | None  # With none, the answer is free text.
     tools: tuple[ToolRule, ...]
@@ -32,7 +32,7 @@ class ReplyRules:
         return ReplyRules(
             **given
             | {
-                "dialect": Dialect(**given["dialect"]),
+                "parsers": ParserConfig(**given["parsers"]),
                 "answer": given["answer"] and Constraint(**given["answer"]),
                 "tools": tuple(ToolRule(**tool) for tool in given["tools"]),
             }

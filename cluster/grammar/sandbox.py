@@ -17,7 +17,7 @@ from seriatim.workers.protocol.grammar import Alphabet
 
 MEMORY_BYTES = 1 << 30
 # The time limit counts processor time, so load does not decide it. A starved job ends at this multiple.
-PATIENCE = 24
+WALL_TIME_FACTOR = 24
 _SERVER = "seriatim.cluster.grammar.sandbox_server"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from seriatim.cluster.grammar.constraint import Refusal
-from seriatim.cluster.grammar.sandbox import MEMORY_BYTES, PATIENCE, Died, Exhausted
+from seriatim.cluster.grammar.sandbox import MEMORY_BYTES, WALL_TIME_FACTOR, Died, Exhausted
 
 
 def main() -> None:
@@ -82,7 +82,7 @@ def _confine() -> None:
 def _run(job: Any, arguments: tuple[Any, ...], seconds: float) -> Any:
     """Either timer kills the process, which no native code can put off."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
-    signal.setitimer(signal.ITIMER_REAL, PATIENCE * max(seconds, 5))
+    signal.setitimer(signal.ITIMER_REAL, WALL_TIME_FACTOR * max(seconds, 5))
     try:
         return job(*arguments)
     except Refusal as refusal:

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable, Iterable
 
-from seriatim.cluster.metrics.meter import Meter
+from seriatim.cluster.metrics.server_metrics import ServerMetrics
 from seriatim.cluster.protocol.errors import RequestError
 from seriatim.cluster.protocol.outcome import EngineStatus
 from seriatim.cluster.runtime.log import logger
@@ -39,15 +39,15 @@ class RefusalLog:
             self._count = 0
 
 
-async def log_throughput(meter: Meter, engines: Callable[[], Iterable[EngineStatus]]) -> None:
+async def log_throughput(metrics: ServerMetrics, engines: Callable[[], Iterable[EngineStatus]]) -> None:
     """For ever, and only for a period in which there was work. Tokens are those of this ingress replica."""
-    before = meter.totals.copy()
+    before = metrics.totals.copy()
     since = time.monotonic()
     while True:
         await asyncio.sleep(PERIOD_S)
-        counts = meter.totals - before
+        counts = metrics.totals - before
         seconds = time.monotonic() - since
-        before = meter.totals.copy()
+        before = metrics.totals.copy()
         since += seconds
         statuses = list(engines())
         running = sum(each.num_running for each in statuses)

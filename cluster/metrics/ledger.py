@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from seriatim.cluster.metrics.meter import GONE_ENGINE_S
+from seriatim.cluster.metrics.server_metrics import GONE_ENGINE_S
 
 REPORT_S = 1
 _STALE_S = 10 * REPORT_S

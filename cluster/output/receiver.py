@@ -14,7 +14,7 @@ from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.actor import OrderedOutput
 from seriatim.cluster.protocol.chunk import AttemptId, Chunk
 from seriatim.cluster.protocol.errors import RequestError, brief, inconsistent
-from seriatim.cluster.protocol.outcome import Setback
+from seriatim.cluster.protocol.outcome import RetryableFailure
 from seriatim.cluster.protocol.request import EngineRequest
 from seriatim.cluster.runtime.background import Background
 from seriatim.cluster.runtime.log import logger
@@ -48,7 +48,7 @@ class Line:
     actor: Any
     opened: asyncio.Task[None]
     put: Callable[[Chunk], None]
-    end: Callable[[Setback | RequestError], None]
+    end: Callable[[RetryableFailure | RequestError], None]
 
 
 class Receiver:
@@ -66,7 +66,7 @@ class Receiver:
         self,
         request: EngineRequest,
         put: Callable[[Chunk], None],
-        end: Callable[[Setback | RequestError], None],
+        end: Callable[[RetryableFailure | RequestError], None],
     ) -> Iterator[Line]:
         """`put` gets the attempt's chunks in order, and `end` hears if no more can come."""
         attempt = request.request_id, request.attempt
@@ -104,7 +104,7 @@ class Receiver:
             self._taking.cancel()
             self._start(_RESTART_PAUSE_S)
             for line in self._lines.values():
-                line.end(Setback(f"the output actor was lost ({cause})", "none"))
+                line.end(RetryableFailure(f"the output actor was lost ({cause})", "none"))
 
     async def _take(self, actor: Any, pause_s: float) -> None:
         await asyncio.sleep(pause_s)

@@ -10,7 +10,7 @@ Blame = Literal["declined", "none", "shared", "sole"]
 
 
 @dataclass(frozen=True)
-class Setback:
+class RetryableFailure:
     """An attempt ended early, and another might succeed."""
 
     reason: str
@@ -26,14 +26,14 @@ class QueueFull:
 
 
 # The tuple is each choice's final number of records.
-Outcome = tuple[int, ...] | RequestError | Setback | GrammarWanted | QueueFull
+Outcome = tuple[int, ...] | RequestError | RetryableFailure | GrammarWanted | QueueFull
 
 
 @dataclass(frozen=True)
 class EngineStatus:
     name: str
     failure: str | None
-    contract: str
+    config_hash: str
     fingerprint: str
     max_model_len: int
     num_running: int
@@ -45,7 +45,7 @@ class EngineStatus:
     num_resumed: int  # Requests that it took up in the middle of their output.
     cache_tokens: int  # How much its prefix cache can hold.
     num_prompts: int  # That it has ever taken.
-    prefixes: tuple[tuple[int, ...], ...]  # The marks of those that the caller has not heard of.
+    prefixes: tuple[tuple[int, ...], ...]  # The prefix hashes of those that the caller has not heard of.
     num_drafts: int = 0
     num_drafted: int = 0
     num_accepted: int = 0

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 from seriatim.cluster.text.messages import Function, Turn
-from seriatim.cluster.text.parsers.dialect import CALL, CHANNEL, CONSTRAIN, END, MESSAGE, START
+from seriatim.cluster.text.parsers.config import CALL, CHANNEL, CONSTRAIN, END, MESSAGE, START
 from seriatim.cluster.text.parsers.harmony import RECIPIENT_PREFIX
 from seriatim.cluster.text.typescript import declaration
 

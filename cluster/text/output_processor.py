@@ -28,7 +28,7 @@ def _explain(failure: Failure, constrained_by: str | None) -> RequestError:
     )
 
 
-class Reply:
+class OutputProcessor:
     """Each choice gives an opening event, then its text, and ends exactly once."""
 
     def __init__(self, request: EngineRequest, vocabulary: Vocabulary, options: TextOptions) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from seriatim.cluster.text.parsers.dialect import Syntax
+from seriatim.cluster.text.parsers.config import Syntax
 from seriatim.cluster.text.parsers.harmony import HarmonyParser
 from seriatim.cluster.text.parsers.parser import FINISH, Parser, Part, Section, merged
 from seriatim.cluster.text.parsers.tagged import TaggedParser
@@ -74,9 +74,9 @@ class TextPipeline:
         self._markers: dict[int, str] = {}
         self._parser: Parser | None = None
         if syntax := options.syntax:
-            self._markers = {token: marker for marker, token in syntax.dialect.markers.items()}
+            self._markers = {token: marker for marker, token in syntax.parsers.markers.items()}
             unprinted = self._markers.keys() & vocabulary.special_ids if options.skip_special_tokens else ()
-            kind = HarmonyParser if syntax.dialect.is_harmony else TaggedParser
+            kind = HarmonyParser if syntax.parsers.is_harmony else TaggedParser
             self._parser = kind(syntax, frozenset(map(self._markers.__getitem__, unprinted)))
 
     def feed(self, record: TokenRecord) -> Delta | None:

@@ -7,32 +7,34 @@ from dataclasses import replace
 from typing import Any
 
 from seriatim.cluster.text.messages import IMAGE_PLACE, Function, Turn
-from seriatim.cluster.text.parsers.dialect import Dialect
+from seriatim.cluster.text.parsers.config import ParserConfig
 from seriatim.cluster.text.template import ChatTemplate
 
 
 def template_messages(
-    turns: Sequence[Turn], tools: Sequence[Function], template: ChatTemplate, dialect: Dialect
+    turns: Sequence[Turn], tools: Sequence[Function], template: ChatTemplate, parsers: ParserConfig
 ) -> list[dict[str, Any]]:
     if tools and not template.knows_tools:
-        turns = _with_tools_described(turns, tools, dialect)
-    return [_message(each, template) for turn in turns for each in _adapted(turn, template, dialect)]
+        turns = _with_tools_described(turns, tools, parsers)
+    return [_message(each, template) for turn in turns for each in _adapted(turn, template, parsers)]
 
 
-def _with_tools_described(turns: Sequence[Turn], tools: Sequence[Function], dialect: Dialect) -> list[Turn]:
+def _with_tools_described(
+    turns: Sequence[Turn], tools: Sequence[Function], parsers: ParserConfig
+) -> list[Turn]:
     listing = "\n".join(json.dumps(tool.described()["function"], ensure_ascii=False) for tool in tools)
-    example = dialect.calls.write([("NAME", {"PARAMETER": "VALUE"})])
+    example = parsers.calls.write([("NAME", {"PARAMETER": "VALUE"})])
     text = f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}"
     if turns[0].role in ("system", "developer"):
         return [replace(turns[0], content=f"{turns[0].content}\n\n{text}"), *turns[1:]]
     return [Turn("system", text), *turns]
 
 
-def _adapted(turn: Turn, template: ChatTemplate, dialect: Dialect) -> Iterator[Turn]:
+def _adapted(turn: Turn, template: ChatTemplate, parsers: ParserConfig) -> Iterator[Turn]:
     if turn.calls and not template.knows_tool_calls:
-        written = dialect.calls.write([(call.name, call.parsed) for call in turn.calls])
+        written = parsers.calls.write([(call.name, call.parsed) for call in turn.calls])
         yield replace(turn, content="\n".join(filter(None, (turn.content, written))), calls=())
-    elif turn.calls and dialect.tools == "llama3_json":  # Its template takes one call, and no text beside it.
+    elif turn.calls and parsers.tools == "llama3_json":  # Its template takes one call, and no text beside it.
         if turn.content:
             yield replace(turn, calls=())
         yield from (replace(turn, content="", calls=[call]) for call in turn.calls)

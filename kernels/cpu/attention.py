@@ -219,7 +219,7 @@ def _run_items(
     queries: Array,
     keys: Array,
     values: Array,
-    seats: Array,
+    seq_indices: Array,
     positions: Array,
     query_starts: Array,
     block_tables: Array,
@@ -244,7 +244,7 @@ def _run_items(
             for head in range(kv_heads):
                 if item == mine:
                     offset = t * stride + head * group * head_dim
-                    q, y, table = at(queries, offset), at(out, offset), block_tables[seats[t]]
+                    q, y, table = at(queries, offset), at(out, offset), block_tables[seq_indices[t]]
                     position, k, v = int64(positions[t]), keys[head], values[head]
                     _attend(
                         q,
@@ -271,7 +271,7 @@ def attention(
     queries: Array,
     keys: Array,
     values: Array,
-    seats: Array,
+    seq_indices: Array,
     positions: Array,
     starts: Array,
     tables: Array,
@@ -289,7 +289,7 @@ def attention(
             queries,
             keys,
             values,
-            seats,
+            seq_indices,
             positions,
             starts,
             tables,

@@ -15,8 +15,7 @@ from seriatim.kernels.cpu.arena import Arena
 from seriatim.kernels.cpu.jit import Array
 from seriatim.kernels.cpu.simd import LANES
 from seriatim.kernels.interface import (
-    Batch,
-    Gate,
+    AttentionMetadata,
     HeadNorm,
     Kernels,
     KVCache,
@@ -25,6 +24,7 @@ from seriatim.kernels.interface import (
     Rope,
     Routing,
     SamplingState,
+    SwiGLU,
     check_experts,
     check_linear,
     check_masks,
@@ -162,7 +162,14 @@ class CpuKernels(Kernels):
         )
 
     def _grouped(
-        self, x: Array, weight: Linear, starts: Array, pairs: Array, reuse: int, gate: Gate | None, out: Array
+        self,
+        x: Array,
+        weight: Linear,
+        starts: Array,
+        pairs: Array,
+        reuse: int,
+        gate: SwiGLU | None,
+        out: Array,
     ) -> None:
         self._run(
             linear.linear,
@@ -187,7 +194,7 @@ class CpuKernels(Kernels):
         )
 
     def expert_linear(
-        self, x: Tensor, weight: Linear, routing: Routing, gate: Gate | None, out: Tensor
+        self, x: Tensor, weight: Linear, routing: Routing, gate: SwiGLU | None, out: Tensor
     ) -> None:
         check_experts(x, weight, routing, gate, out)
         starts, pairs = _arrays(routing.starts, routing.pairs)
@@ -215,7 +222,13 @@ class CpuKernels(Kernels):
         )
 
     def rope_and_cache(
-        self, qkv: Tensor, norm: HeadNorm | None, rope: Rope, batch: Batch, cache: KVCache, queries: Tensor
+        self,
+        qkv: Tensor,
+        norm: HeadNorm | None,
+        rope: Rope,
+        batch: AttentionMetadata,
+        cache: KVCache,
+        queries: Tensor,
     ) -> None:
         self._run(
             rowwise.rope_and_cache,
@@ -226,7 +239,7 @@ class CpuKernels(Kernels):
             _array(rope.cos),
             _array(rope.sin),
             _array(rope.rows_for(batch)),
-            _array(batch.seats),
+            _array(batch.seq_indices),
             _array(batch.positions),
             _array(batch.block_tables),
             cache.block_size,
@@ -239,7 +252,7 @@ class CpuKernels(Kernels):
         self,
         queries: Tensor,
         cache: KVCache,
-        batch: Batch,
+        batch: AttentionMetadata,
         scale: float,
         out: Tensor,
         window: int | None = None,
@@ -251,7 +264,7 @@ class CpuKernels(Kernels):
             _array(queries),
             _stored(cache.keys),
             _stored(cache.values),
-            _array(batch.seats),
+            _array(batch.seq_indices),
             _array(batch.positions),
             _array(batch.query_starts),
             _array(batch.block_tables),
@@ -268,11 +281,11 @@ class CpuKernels(Kernels):
         self._run(rowwise.silu_and_mul, _array(gate_up), _array(out))
 
     def adjust_logits(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
+        self, logits: Tensor, seq_indices: Tensor, positions: Tensor, state: SamplingState, out: Tensor
     ) -> None:
         self._run(
             sampling.adjust_logits,
-            *_arrays(logits, seats, positions, state.history, state.prompt_len),
+            *_arrays(logits, seq_indices, positions, state.history, state.prompt_len),
             *_arrays(state.repetition_penalty, state.frequency_penalty, state.presence_penalty),
             *_arrays(state.num_biases, state.bias_ids, state.bias_values, out),
             *[self._scratch(logits.shape[1]).view(np.int32)],
@@ -292,7 +305,7 @@ class CpuKernels(Kernels):
     def sample(
         self,
         scores: Tensor,
-        seats: Tensor,
+        seq_indices: Tensor,
         positions: Tensor,
         state: SamplingState,
         out: Tensor,
@@ -301,7 +314,7 @@ class CpuKernels(Kernels):
         self._run(
             sampling.sample,
             rewrite,
-            *_arrays(scores, seats, positions, state.vocab_limit, state.temperature),
+            *_arrays(scores, seq_indices, positions, state.vocab_limit, state.temperature),
             *_arrays(state.min_p, state.top_k, state.top_p, state.seed, state.choice, out),
             *[self._scratch(sampling.scratch_floats(scores.shape[1]))],
         )

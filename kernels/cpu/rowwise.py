@@ -127,7 +127,7 @@ def rope_and_cache(
     cos: Array,
     sin: Array,
     rope_rows: Array,
-    seats: Array,
+    seq_indices: Array,
     positions: Array,
     block_tables: Array,
     block_size: int,
@@ -137,11 +137,11 @@ def rope_and_cache(
 ) -> None:
     if len(qkv) < _PARALLEL_ROWS:
         for t in range(len(qkv)):
-            x, position, table, q = qkv[t], positions[t], block_tables[seats[t]], queries[t]
+            x, position, table, q = qkv[t], positions[t], block_tables[seq_indices[t]], queries[t]
             c, s = cos[rope_rows[t]], sin[rope_rows[t]]
             _rope_row(x, query_norm, key_norm, eps, c, s, position, table, block_size, keys, values, q)
     else:
         for t in prange(len(qkv)):
-            x, position, table, q = qkv[t], positions[t], block_tables[seats[t]], queries[t]
+            x, position, table, q = qkv[t], positions[t], block_tables[seq_indices[t]], queries[t]
             c, s = cos[rope_rows[t]], sin[rope_rows[t]]
             _rope_row(x, query_norm, key_norm, eps, c, s, position, table, block_size, keys, values, q)

@@ -42,7 +42,7 @@ def _penalise(
 @kernel
 def adjust_logits(
     logits: Array,
-    seats: Array,
+    seq_indices: Array,
     positions: Array,
     history: Array,
     prompt_len: Array,
@@ -57,7 +57,7 @@ def adjust_logits(
 ) -> None:
     for thread in prange(len(scratch)):
         for row in range(int64(thread), len(logits), len(scratch)):
-            s, scores = seats[row], out[row]
+            s, scores = seq_indices[row], out[row]
             for token in range(len(scores)):
                 scores[token] = logits[row, token]
             for i in range(num_biases[s]):
@@ -215,7 +215,7 @@ def _rewrite_row(scores: Array, size: int, temperature: float, kept_gaps: Array)
 def sample(
     rewrite: bool,
     scores: Array,
-    seats: Array,
+    seq_indices: Array,
     positions: Array,
     vocab_limit: Array,
     temperature: Array,
@@ -229,7 +229,7 @@ def sample(
 ) -> None:
     for thread in prange(len(scratch)):
         for row in range(int64(thread), len(scores), len(scratch)):
-            s, own = seats[row], scratch[thread]
+            s, own = seq_indices[row], scratch[thread]
             live = scores[row, : vocab_limit[s]]
             out[row], count = _sample_row(
                 live, temperature[s], min_p[s], top_k[s], top_p[s], seed[s], positions[row], choice[s], own

@@ -10,8 +10,7 @@ from torch import Tensor
 from seriatim.kernels.expert_tree import EXPERT_RANGES, experts_in
 from seriatim.kernels.interface import (
     NO_TOKEN,
-    Batch,
-    Gate,
+    AttentionMetadata,
     HeadNorm,
     Kernels,
     KVCache,
@@ -20,6 +19,7 @@ from seriatim.kernels.interface import (
     Rope,
     Routing,
     SamplingState,
+    SwiGLU,
 )
 from seriatim.kernels.matrices import ZERO_POINT_MASK, FourBit, Matrix, unpack_codes
 from seriatim.kernels.reference import sampling
@@ -52,8 +52,10 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def _slots(batch: Batch, seats: Tensor, positions: Tensor, block_size: int) -> Tensor:
-    return batch.block_tables[seats, positions // block_size].long() * block_size + positions % block_size
+def _slots(batch: AttentionMetadata, seq_indices: Tensor, positions: Tensor, block_size: int) -> Tensor:
+    return (
+        batch.block_tables[seq_indices, positions // block_size].long() * block_size + positions % block_size
+    )
 
 
 class ReferenceKernels(Kernels):
@@ -90,7 +92,13 @@ class ReferenceKernels(Kernels):
         out.copy_(_rms_norm(residual, weight, eps))
 
     def rope_and_cache(
-        self, qkv: Tensor, norm: HeadNorm | None, rope: Rope, batch: Batch, cache: KVCache, queries: Tensor
+        self,
+        qkv: Tensor,
+        norm: HeadNorm | None,
+        rope: Rope,
+        batch: AttentionMetadata,
+        cache: KVCache,
+        queries: Tensor,
     ) -> None:
         heads = qkv.unflatten(1, (-1, cache.head_dim))
         q, k, v = heads.tensor_split([-2 * cache.num_kv_heads, -cache.num_kv_heads], dim=1)
@@ -102,7 +110,7 @@ class ReferenceKernels(Kernels):
             a, b = x.chunk(2, dim=-1)
             return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
-        slots = _slots(batch, batch.seats, batch.positions, cache.block_size)
+        slots = _slots(batch, batch.seq_indices, batch.positions, cache.block_size)
         cache.keys[slots], cache.values[slots] = rotate(k).to(cache.keys.dtype), v.to(cache.values.dtype)
         queries.copy_(rotate(q).flatten(1))
 
@@ -110,7 +118,7 @@ class ReferenceKernels(Kernels):
         self,
         queries: Tensor,
         cache: KVCache,
-        batch: Batch,
+        batch: AttentionMetadata,
         scale: float,
         out: Tensor,
         window: int | None = None,
@@ -122,7 +130,7 @@ class ReferenceKernels(Kernels):
             own = batch.positions[start:end, None]
             earliest = (own - window + 1).clamp(min=0) if window else torch.zeros_like(own)
             context = torch.arange(int(earliest[0]), int(own[-1]) + 1)
-            slots = _slots(batch, batch.seats[start], context, cache.block_size)
+            slots = _slots(batch, batch.seq_indices[start], context, cache.block_size)
             q = queries[start:end].view(end - start, cache.num_kv_heads, -1, cache.head_dim)
             scores = torch.einsum("thgd,jhd->hgtj", q, cache.keys[slots].float()) * scale
             scores.masked_fill_((context < earliest) | (context > own), -math.inf)
@@ -146,7 +154,7 @@ class ReferenceKernels(Kernels):
         out.pairs[: out.starts[-1]] = torch.cat(groups)
 
     def expert_linear(
-        self, x: Tensor, weight: Linear, routing: Routing, gate: Gate | None, out: Tensor
+        self, x: Tensor, weight: Linear, routing: Routing, gate: SwiGLU | None, out: Tensor
     ) -> None:
         for expert, (start, end) in enumerate(pairwise(routing.starts.tolist())):
             if start == end:
@@ -175,10 +183,10 @@ class ReferenceKernels(Kernels):
         out.copy_(_tree_sum(leaves))
 
     def adjust_logits(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
+        self, logits: Tensor, seq_indices: Tensor, positions: Tensor, state: SamplingState, out: Tensor
     ) -> None:
         for row in range(len(logits)):
-            out[row] = sampling.adjust(logits[row], int(seats[row]), int(positions[row]), state)
+            out[row] = sampling.adjust(logits[row], int(seq_indices[row]), int(positions[row]), state)
 
     def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor, vocab_size: int) -> None:
         ids, allowed = torch.arange(vocab_size), torch.zeros(len(rows), scores.shape[1], dtype=torch.bool)
@@ -188,16 +196,16 @@ class ReferenceKernels(Kernels):
     def sample(
         self,
         scores: Tensor,
-        seats: Tensor,
+        seq_indices: Tensor,
         positions: Tensor,
         state: SamplingState,
         out: Tensor,
         rewrite: bool = False,
     ) -> None:
         for row in range(len(scores)):
-            out[row] = sampling.pick(scores[row], int(seats[row]), int(positions[row]), state)
+            out[row] = sampling.pick(scores[row], int(seq_indices[row]), int(positions[row]), state)
             if rewrite and out[row] != NO_TOKEN:
-                scores[row] = sampling.drawn_from(scores[row], int(seats[row]), state)
+                scores[row] = sampling.drawn_from(scores[row], int(seq_indices[row]), state)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, num_top: Tensor, out: Logprobs) -> None:
         for row, (token, count) in enumerate(zip(tokens.tolist(), num_top.tolist(), strict=True)):

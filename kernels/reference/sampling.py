@@ -29,50 +29,52 @@ def gumbel_noise(seed: int, choice: int, position: int, size: int) -> Tensor:
     return (-torch.log(-torch.log(uniform))).float()
 
 
-def adjust(logits: Tensor, seat: int, position: int, state: SamplingState) -> Tensor:
+def adjust(logits: Tensor, seq_index: int, position: int, state: SamplingState) -> Tensor:
     scores = logits.clone()
-    biases = int(state.num_biases[seat])
-    scores[state.bias_ids[seat, :biases]] += state.bias_values[seat, :biases]
+    biases = int(state.num_biases[seq_index])
+    scores[state.bias_ids[seq_index, :biases]] += state.bias_values[seq_index, :biases]
 
-    history = state.history[seat, :position]
+    history = state.history[seq_index, :position]
     used = torch.bincount(history, minlength=len(scores)) > 0
-    uses = torch.bincount(history[int(state.prompt_len[seat]) :], minlength=len(scores))
-    repetition = state.repetition_penalty[seat]
+    uses = torch.bincount(history[int(state.prompt_len[seq_index]) :], minlength=len(scores))
+    repetition = state.repetition_penalty[seq_index]
     scores = torch.where(used, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
-    return scores - state.frequency_penalty[seat] * uses - state.presence_penalty[seat] * (uses > 0)
+    return scores - state.frequency_penalty[seq_index] * uses - state.presence_penalty[seq_index] * (uses > 0)
 
 
-def _live(scores: Tensor, seat: int, state: SamplingState) -> Tensor:
-    scores = scores[: int(state.vocab_limit[seat])]
+def _live(scores: Tensor, seq_index: int, state: SamplingState) -> Tensor:
+    scores = scores[: int(state.vocab_limit[seq_index])]
     return torch.where(scores.isnan(), -math.inf, scores)
 
 
-def _candidates(live: Tensor, seat: int, state: SamplingState) -> Tensor:
-    scaled = (live - live.max()) / state.temperature[seat]
-    scaled[scaled < max(-SAMPLING_WINDOW, float(state.min_p[seat].log()))] = -math.inf
-    if 0 < (top_k := int(state.top_k[seat])) < len(scaled):
+def _candidates(live: Tensor, seq_index: int, state: SamplingState) -> Tensor:
+    scaled = (live - live.max()) / state.temperature[seq_index]
+    scaled[scaled < max(-SAMPLING_WINDOW, float(state.min_p[seq_index].log()))] = -math.inf
+    if 0 < (top_k := int(state.top_k[seq_index])) < len(scaled):
         scaled[scaled < scaled.topk(top_k).values[-1]] = -math.inf
-    if (top_p := float(state.top_p[seat])) < 1:
+    if (top_p := float(state.top_p[seq_index])) < 1:
         ranked = scaled.sort(descending=True).values
         mass = (ranked.exp() * 2.0**TOP_P_BITS).long().cumsum(0)
         scaled[scaled < ranked[mass >= math.ceil(top_p * int(mass[-1]))][0]] = -math.inf
     return scaled
 
 
-def pick(scores: Tensor, seat: int, position: int, state: SamplingState) -> int:
-    live = _live(scores, seat, state)
+def pick(scores: Tensor, seq_index: int, position: int, state: SamplingState) -> int:
+    live = _live(scores, seq_index, state)
     if not live.max().isfinite():
         return NO_TOKEN
-    if state.temperature[seat] == 0:
+    if state.temperature[seq_index] == 0:
         return int(live.argmax())
-    noise = gumbel_noise(int(state.seed[seat]), int(state.choice[seat]), position, len(live))
-    return int((_candidates(live, seat, state) + noise).argmax())
+    noise = gumbel_noise(int(state.seed[seq_index]), int(state.choice[seq_index]), position, len(live))
+    return int((_candidates(live, seq_index, state) + noise).argmax())
 
 
-def drawn_from(scores: Tensor, seat: int, state: SamplingState) -> Tensor:
-    live, temperature = _live(scores, seat, state), state.temperature[seat]
-    if temperature > 0 and (state.min_p[seat] > 0 or state.top_k[seat] > 0 or state.top_p[seat] < 1):
-        scaled = _candidates(live, seat, state)
+def drawn_from(scores: Tensor, seq_index: int, state: SamplingState) -> Tensor:
+    live, temperature = _live(scores, seq_index, state), state.temperature[seq_index]
+    if temperature > 0 and (
+        state.min_p[seq_index] > 0 or state.top_k[seq_index] > 0 or state.top_p[seq_index] < 1
+    ):
+        scaled = _candidates(live, seq_index, state)
     else:
         scaled = (live - live.max()) / (temperature or 1)
     return torch.cat([scaled, torch.full((len(scores) - len(live),), -math.inf)])

@@ -24,7 +24,7 @@ def silu_of_pairs(total: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def clamped_of_pairs(total: tl.tensor, gain: float, limit: float, shift: float) -> tl.tensor:
-    """An expert's `Gate`, on unrounded columns that alternate in the same way."""
+    """An expert's `SwiGLU`, on unrounded columns that alternate in the same way."""
     gate, up = _gate_and_up(total)
     gate = tl.where(gate > limit, limit, gate)
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))

@@ -124,7 +124,7 @@ def prefill(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    seats: tl.tensor,
+    seq_indices: tl.tensor,
     positions: tl.tensor,
     block_tables: tl.tensor,
     query_starts: tl.tensor,
@@ -172,7 +172,7 @@ def prefill(
     q = tl.load(queries + tokens * query_stride + columns, live, 0.0)
     origin = tl.load(positions + first_token)
     own, last = origin + rows // GROUP, origin + tl.minimum((first_row + ROWS - 1) // GROUP, count - 1)
-    table = block_tables + tl.load(seats + first_token).to(tl.int64) * table_stride
+    table = block_tables + tl.load(seq_indices + first_token).to(tl.int64) * table_stride
     keys += kv_head * BLOCK_SIZE * HEAD_DIM
     values += kv_head * BLOCK_SIZE * HEAD_DIM
 
@@ -191,7 +191,7 @@ def decode_splits(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    seats: tl.tensor,
+    seq_indices: tl.tensor,
     positions: tl.tensor,
     block_tables: tl.tensor,
     counts: tl.tensor,
@@ -234,7 +234,7 @@ def decode_splits(
     heads, own = kv_head * GROUP + rows, last + tl.zeros((ROWS,), tl.int32)
     live = (rows < GROUP)[:, None] & (dims < HEAD_DIM)[None, :]
     q = tl.load(queries + token * query_stride + heads[:, None] * HEAD_DIM + dims[None, :], live, 0.0)
-    table = block_tables + tl.load(seats + token).to(tl.int64) * table_stride
+    table = block_tables + tl.load(seq_indices + token).to(tl.int64) * table_stride
     keys += kv_head * BLOCK_SIZE * HEAD_DIM
     values += kv_head * BLOCK_SIZE * HEAD_DIM
 

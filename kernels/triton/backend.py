@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import Batch, HeadNorm, KVCache, Linear, Rope, row_stride
+from seriatim.kernels.interface import AttentionMetadata, HeadNorm, KVCache, Linear, Rope, row_stride
 from seriatim.kernels.triton import attention, rowwise, tiles, toolchain
 from seriatim.kernels.triton.expert_calls import ExpertCalls
 from seriatim.kernels.triton.launcher import ROW_TILE_ELEMENTS, cdiv
@@ -53,7 +53,13 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
         )
 
     def rope_and_cache(
-        self, qkv: Tensor, norm: HeadNorm | None, rope: Rope, batch: Batch, cache: KVCache, queries: Tensor
+        self,
+        qkv: Tensor,
+        norm: HeadNorm | None,
+        rope: Rope,
+        batch: AttentionMetadata,
+        cache: KVCache,
+        queries: Tensor,
     ) -> None:
         group = queries.shape[1] // cache.head_dim // cache.num_kv_heads
         query_gains, key_gains, eps = (norm.query, norm.key, norm.eps) if norm else (None, None, 0.0)
@@ -61,7 +67,7 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
             rowwise.rope_and_cache,
             (cdiv(len(qkv), _ROPE_TOKENS), cache.num_kv_heads),
             *(qkv, query_gains, key_gains, rope.cos, rope.sin, rope.rows_for(batch)),
-            *(batch.seats, batch.positions, batch.block_tables, cache.keys, cache.values, queries),
+            *(batch.seq_indices, batch.positions, batch.block_tables, cache.keys, cache.values, queries),
             *(eps, len(qkv), row_stride(qkv), row_stride(queries), row_stride(batch.block_tables)),
             KV_HEADS=cache.num_kv_heads,
             GROUP=group,
@@ -77,7 +83,7 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
         self,
         queries: Tensor,
         cache: KVCache,
-        batch: Batch,
+        batch: AttentionMetadata,
         scale: float,
         out: Tensor,
         window: int | None = None,
@@ -101,7 +107,7 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
         self,
         queries: Tensor,
         cache: KVCache,
-        batch: Batch,
+        batch: AttentionMetadata,
         scale: float,
         sinks: Tensor | None,
         out: Tensor,
@@ -112,7 +118,7 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
         self.launch(
             attention.prefill,
             (num_tiles * cache.num_kv_heads,),
-            *(queries, cache.keys, cache.values, batch.seats, batch.positions, batch.block_tables),
+            *(queries, cache.keys, cache.values, batch.seq_indices, batch.positions, batch.block_tables),
             *(batch.query_starts, batch.counts, sinks, out, scale),
             *(row_stride(queries), row_stride(batch.block_tables), row_stride(out)),
             **shape,
@@ -125,7 +131,7 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
         self,
         queries: Tensor,
         cache: KVCache,
-        batch: Batch,
+        batch: AttentionMetadata,
         scale: float,
         sinks: Tensor | None,
         out: Tensor,
@@ -145,7 +151,7 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
             self.launch(
                 attention.decode_splits,
                 (cache.num_kv_heads, count * lanes),
-                *(queries, cache.keys, cache.values, batch.seats, batch.positions, batch.block_tables),
+                *(queries, cache.keys, cache.values, batch.seq_indices, batch.positions, batch.block_tables),
                 *(batch.counts, sums, mixes, scale, first, count, splits),
                 *(row_stride(queries), row_stride(batch.block_tables)),
                 **shape,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from seriatim.kernels.interface import Gate, Linear, Routing, check_experts, check_linear, row_stride
+from seriatim.kernels.interface import Linear, Routing, SwiGLU, check_experts, check_linear, row_stride
 from seriatim.kernels.matrices import FourBit, Matrix, in_chunks
 from seriatim.kernels.triton import four_bit, grouped, linear
 from seriatim.kernels.triton.launcher import Launcher, cdiv
@@ -94,14 +94,14 @@ class MatmulCalls(Launcher):
         x: Tensor,
         weight: Linear,
         routing: Routing,
-        gate: Gate | None,
+        gate: SwiGLU | None,
         out: Tensor,
         tile: LinearTile | None = None,
     ) -> None:
         check_experts(x, weight, routing, gate, out)
         gate_name = "clamped" if gate else ""
         tile = tile or self._choose(x, weight, routing, gate_name, out)
-        self._grouped(x, weight, routing, gate_name, gate or Gate(), out, tile)
+        self._grouped(x, weight, routing, gate_name, gate or SwiGLU(), out, tile)
 
     def _choose(
         self, x: Tensor, weight: Linear, routing: Routing | None, gate: str, out: Tensor
@@ -125,7 +125,7 @@ class MatmulCalls(Launcher):
         if weight.scales is not None:
             if weight.order is not None:  # Once here is cheaper than in every tile of columns.
                 x = torch.index_select(x, 1, weight.order)
-            self._grouped(x, replace(weight, order=None), None, gate_name, Gate(), out, tile)
+            self._grouped(x, replace(weight, order=None), None, gate_name, SwiGLU(), out, tile)
             return
         sizes = (len(x), weight.out_features, weight.in_features)
         num_tiles = cdiv(len(x), tile.rows) * cdiv(weight.out_features, tile.columns)
@@ -159,7 +159,7 @@ class MatmulCalls(Launcher):
         weight: Linear,
         routing: Routing | None,
         gate_name: str,
-        gate: Gate,
+        gate: SwiGLU,
         out: Tensor,
         tile: LinearTile,
     ) -> None:

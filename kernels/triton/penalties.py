@@ -9,7 +9,7 @@ _CHUNK = tl.constexpr(1024)
 @triton.jit
 def adjust_logits(
     logits: tl.tensor,
-    seats: tl.tensor,
+    seq_indices: tl.tensor,
     positions: tl.tensor,
     history: tl.tensor,
     prompt_len: tl.tensor,
@@ -30,30 +30,30 @@ def adjust_logits(
 ) -> None:
     """`seen` is scratch. It counts 2 for each use in the output, and its lowest bit is set by the prompt."""
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
-    seat, ids = tl.load(seats + row).to(tl.int64), first + tl.arange(0, TILE)
+    seq_index, ids = tl.load(seq_indices + row).to(tl.int64), first + tl.arange(0, TILE)
     logits += row * logit_stride
     out += row * out_stride
     seen += row * vocab_size
     tl.store(out + ids, tl.load(logits + ids, ids < vocab_size), ids < vocab_size)
 
     tl.debug_barrier()  # Here and below, one thread takes up what another wrote.
-    count = tl.load(num_biases + seat)
+    count = tl.load(num_biases + seq_index)
     for start in range(0, count, _CHUNK):
         places = start + tl.arange(0, _CHUNK)
-        biased = tl.load(bias_ids + seat * bias_stride + places, places < count, -1)
+        biased = tl.load(bias_ids + seq_index * bias_stride + places, places < count, -1)
         here = (biased >= first) & (biased < first + TILE)
-        bias = tl.load(bias_values + seat * bias_stride + places, here)
+        bias = tl.load(bias_values + seq_index * bias_stride + places, here)
         tl.store(out + biased, tl.load(logits + biased, here) + bias, here)
 
-    repetition = tl.load(repetition_penalty + seat)
-    frequency, presence = tl.load(frequency_penalty + seat), tl.load(presence_penalty + seat)
+    repetition = tl.load(repetition_penalty + seq_index)
+    frequency, presence = tl.load(frequency_penalty + seq_index), tl.load(presence_penalty + seq_index)
     if (repetition != 1) | (frequency != 0) | (presence != 0):
         tl.store(seen + ids, 0, ids < vocab_size)
         tl.debug_barrier()
-        length, prompt = tl.load(positions + row), tl.load(prompt_len + seat)
+        length, prompt = tl.load(positions + row), tl.load(prompt_len + seq_index)
         for start in range(0, length, _CHUNK):
             at = start + tl.arange(0, _CHUNK)
-            tokens = tl.load(history + seat * history_stride + at, at < length, -1)
+            tokens = tl.load(history + seq_index * history_stride + at, at < length, -1)
             inside = (tokens >= first) & (tokens < first + TILE)
             tl.atomic_or(seen + tokens, 1, inside & (at < prompt), sem="relaxed")
             tl.atomic_add(seen + tokens, 2, inside & (at >= prompt), sem="relaxed")

@@ -142,7 +142,7 @@ def rope_and_cache(
     cos: tl.tensor,
     sin: tl.tensor,
     rope_rows: tl.tensor,
-    seats: tl.tensor,
+    seq_indices: tl.tensor,
     positions: tl.tensor,
     block_tables: tl.tensor,
     keys: tl.tensor,
@@ -177,8 +177,8 @@ def rope_and_cache(
     tokens = (first + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
     live = (tokens < num_tokens) & (dims < HALF)
     at = tl.load(positions + tokens, tokens < num_tokens, 0)
-    seat = tl.load(seats + tokens, tokens < num_tokens, 0).to(tl.int64)
-    block = tl.load(block_tables + seat * table_stride + at // BLOCK_SIZE, tokens < num_tokens, 0)
+    seq_index = tl.load(seq_indices + tokens, tokens < num_tokens, 0).to(tl.int64)
+    block = tl.load(block_tables + seq_index * table_stride + at // BLOCK_SIZE, tokens < num_tokens, 0)
     heads = qkv + tokens * qkv_stride + (KV_HEADS * GROUP + kv_head) * 2 * HALF
     rows = tl.load(rope_rows + tokens, tokens < num_tokens, 0)
     key_a, key_b = _rotated(heads, rows, live, key_gains, eps, cos, sin, HALF)

@@ -30,14 +30,14 @@ def _vocab_tiles(vocab_size: int) -> tuple[int, int]:
 
 class SamplerCalls(Launcher):
     def adjust_logits(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState, out: Tensor
+        self, logits: Tensor, seq_indices: Tensor, positions: Tensor, state: SamplingState, out: Tensor
     ) -> None:
         rows, vocab_size = logits.shape
         tile, num_tiles = _vocab_tiles(vocab_size)
         self.launch(
             penalties.adjust_logits,
             (rows, num_tiles),
-            *(logits, seats, positions, state.history, state.prompt_len),
+            *(logits, seq_indices, positions, state.history, state.prompt_len),
             *(state.repetition_penalty, state.frequency_penalty, state.presence_penalty),
             *(state.num_biases, state.bias_ids, state.bias_values),
             *(self._scratch(torch.int32, rows, vocab_size), out, vocab_size),
@@ -55,7 +55,7 @@ class SamplerCalls(Launcher):
     def sample(
         self,
         scores: Tensor,
-        seats: Tensor,
+        seq_indices: Tensor,
         positions: Tensor,
         state: SamplingState,
         out: Tensor,
@@ -70,11 +70,11 @@ class SamplerCalls(Launcher):
         cutoffs = self._scratch(torch.float32, rows)
         limit, limits = state.vocab_limit, (state.min_p, state.top_k, state.top_p)
 
-        arguments: tuple[Any, ...] = (scores, seats, limit, peaks, counts, stride)
+        arguments: tuple[Any, ...] = (scores, seq_indices, limit, peaks, counts, stride)
         self.launch(sampling.tile_peaks, grid, *arguments, TILE=tile, num_warps=8)
         arguments = (
             scores,
-            seats,
+            seq_indices,
             limit,
             state.temperature,
             *limits,
@@ -85,16 +85,26 @@ class SamplerCalls(Launcher):
             stride,
         )
         self.launch(sampling.list_gaps, grid, *arguments, **tiled)
-        arguments = (seats, *limits, counts, listed, spare, cutoffs, vocab_size)
+        arguments = (seq_indices, *limits, counts, listed, spare, cutoffs, vocab_size)
         self.launch(sampling.find_cutoff, (rows,), *arguments, TILE=tile, num_warps=16)
-        arguments = (scores, seats, positions, limit, state.temperature, state.seed, state.choice)
+        arguments = (scores, seq_indices, positions, limit, state.temperature, state.seed, state.choice)
         self.launch(
             sampling.tile_winners, grid, *arguments, peaks, cutoffs, best_scores, best_ids, stride, **tiled
         )
         arguments = (best_scores, best_ids, out, num_tiles)
         self.launch(sampling.row_winner, (rows,), *arguments, TILES=tiled["TILES"], num_warps=1)
         if rewrite:
-            arguments = (scores, seats, limit, state.temperature, *limits, peaks, cutoffs, vocab_size, stride)
+            arguments = (
+                scores,
+                seq_indices,
+                limit,
+                state.temperature,
+                *limits,
+                peaks,
+                cutoffs,
+                vocab_size,
+                stride,
+            )
             self.launch(sampling.rewrite_scores, grid, *arguments, **tiled)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, num_top: Tensor, out: Logprobs) -> None:

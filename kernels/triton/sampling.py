@@ -49,7 +49,7 @@ def _best(scores: tl.tensor, ids: tl.tensor) -> tl.tensor:
 @triton.jit
 def tile_peaks(
     scores: tl.tensor,
-    seats: tl.tensor,
+    seq_indices: tl.tensor,
     vocab_limit: tl.tensor,
     peaks: tl.tensor,
     counts: tl.tensor,
@@ -57,7 +57,7 @@ def tile_peaks(
     TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    _, own = _own_scores(scores, stride, tl.load(vocab_limit + tl.load(seats + row)), TILE)
+    _, own = _own_scores(scores, stride, tl.load(vocab_limit + tl.load(seq_indices + row)), TILE)
     tl.store(peaks + row * tl.num_programs(1) + tl.program_id(1), tl.max(own, 0))
     tl.store(counts + row, 0, tl.program_id(1) == 0)
 
@@ -65,7 +65,7 @@ def tile_peaks(
 @triton.jit
 def list_gaps(
     scores: tl.tensor,
-    seats: tl.tensor,
+    seq_indices: tl.tensor,
     vocab_limit: tl.tensor,
     temperature: tl.tensor,
     min_p: tl.tensor,
@@ -81,13 +81,13 @@ def list_gaps(
 ) -> None:
     """Pack the gaps inside the window, for rows with a top-k or a top-p. Tiles land in any order."""
     row = tl.program_id(0).to(tl.int64)
-    seat = tl.load(seats + row)
-    heat = tl.load(temperature + seat)
-    if (heat == 0) | ((tl.load(top_k + seat) == 0) & (tl.load(top_p + seat) >= 1)):
+    seq_index = tl.load(seq_indices + row)
+    heat = tl.load(temperature + seq_index)
+    if (heat == 0) | ((tl.load(top_k + seq_index) == 0) & (tl.load(top_p + seq_index) >= 1)):
         return
-    ids, own = _own_scores(scores, stride, tl.load(vocab_limit + seat), TILE)
+    ids, own = _own_scores(scores, stride, tl.load(vocab_limit + seq_index), TILE)
     gaps = _gaps(own, tl.max(row_of_tiles(peaks, tl.num_programs(1), float("-inf"), TILES), 0), heat)
-    inside = ((gaps <= _window(tl.load(min_p + seat))) & (ids < vocab_size)).to(tl.int32)
+    inside = ((gaps <= _window(tl.load(min_p + seq_index))) & (ids < vocab_size)).to(tl.int32)
     first = tl.atomic_add(counts + row, tl.sum(inside, 0), sem="relaxed")
     tl.store(listed + row * vocab_size + first + tl.cumsum(inside, 0) - 1, gaps, inside == 1)
 
@@ -156,7 +156,7 @@ def _least_bound(
 
 @triton.jit
 def find_cutoff(
-    seats: tl.tensor,
+    seq_indices: tl.tensor,
     min_p: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
@@ -168,11 +168,11 @@ def find_cutoff(
     TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    seat, count = tl.load(seats + row), tl.load(counts + row)
-    k, p = tl.load(top_k + seat), tl.load(top_p + seat)
+    seq_index, count = tl.load(seq_indices + row), tl.load(counts + row)
+    k, p = tl.load(top_k + seq_index), tl.load(top_p + seq_index)
     listed += row * vocab_size
     spare += row * vocab_size
-    bound = _window(tl.load(min_p + seat)).to(tl.int32, bitcast=True)
+    bound = _window(tl.load(min_p + seq_index)).to(tl.int32, bitcast=True)
     if (k > 0) & (k < count):
         bound = _least_bound(listed, spare, count, k, bound, False, TILE)
         if p < 1:
@@ -195,7 +195,7 @@ def _gumbel_noise(seed: int, position: int, choice: int, TILE: tl.constexpr) -> 
 @triton.jit
 def tile_winners(
     scores: tl.tensor,
-    seats: tl.tensor,
+    seq_indices: tl.tensor,
     positions: tl.tensor,
     vocab_limit: tl.tensor,
     temperature: tl.tensor,
@@ -210,16 +210,16 @@ def tile_winners(
     TILES: tl.constexpr,
 ) -> None:
     row, num_tiles = tl.program_id(0), tl.num_programs(1)
-    place, seat = row * num_tiles + tl.program_id(1), tl.load(seats + row)
-    heat, cutoff = tl.load(temperature + seat), tl.load(cutoffs + row)
+    place, seq_index = row * num_tiles + tl.program_id(1), tl.load(seq_indices + row)
+    heat, cutoff = tl.load(temperature + seq_index), tl.load(cutoffs + row)
     peak = tl.max(row_of_tiles(peaks, num_tiles, float("-inf"), TILES), 0)
     if (tl.abs(peak) < float("inf")) & (_gaps(tl.load(peaks + place), peak, heat) <= cutoff):
-        ids, own = _own_scores(scores, stride, tl.load(vocab_limit + seat), TILE)
+        ids, own = _own_scores(scores, stride, tl.load(vocab_limit + seq_index), TILE)
         gaps = _gaps(own, peak, heat)
         noise = tl.zeros_like(gaps)
         if heat > 0:
             noise = _gumbel_noise(
-                tl.load(seed + seat), tl.load(positions + row), tl.load(choice + seat), TILE
+                tl.load(seed + seq_index), tl.load(positions + row), tl.load(choice + seq_index), TILE
             )
         best, best_id = _best(tl.where(gaps <= cutoff, noise - gaps, float("-inf")), ids)
         tl.store(best_scores + place, best)
@@ -241,7 +241,7 @@ def row_winner(
 @triton.jit
 def rewrite_scores(
     scores: tl.tensor,
-    seats: tl.tensor,
+    seq_indices: tl.tensor,
     vocab_limit: tl.tensor,
     temperature: tl.tensor,
     min_p: tl.tensor,
@@ -255,13 +255,15 @@ def rewrite_scores(
     TILES: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    seat = tl.load(seats + row)
-    heat = tl.load(temperature + seat)
-    cuts = (tl.load(min_p + seat) > 0) | (tl.load(top_k + seat) > 0) | (tl.load(top_p + seat) < 1)
+    seq_index = tl.load(seq_indices + row)
+    heat = tl.load(temperature + seq_index)
+    cuts = (
+        (tl.load(min_p + seq_index) > 0) | (tl.load(top_k + seq_index) > 0) | (tl.load(top_p + seq_index) < 1)
+    )
     cutoff = tl.where(cuts & (heat > 0), tl.load(cutoffs + row), float("inf"))
     peak = tl.max(row_of_tiles(peaks, tl.num_programs(1), float("-inf"), TILES), 0)
     if tl.abs(peak) < float("inf"):
-        ids, own = _own_scores(scores, stride, tl.load(vocab_limit + seat), TILE)
+        ids, own = _own_scores(scores, stride, tl.load(vocab_limit + seq_index), TILE)
         gaps = _gaps(own, peak, tl.where(heat > 0, heat, 1.0))
         tl.debug_barrier()  # Several threads may have loaded an element that one of them stores.
         tl.store(

@@ -29,9 +29,9 @@ class Problem:
         for start in range(0, max(LENGTHS), chunk):
             parts = [qkv[start : start + chunk] for qkv in self.qkv]
             counts = [len(part) for part in parts]
-            seats = torch.arange(len(LENGTHS)).repeat_interleave(torch.tensor(counts))
+            seq_indices = torch.arange(len(LENGTHS)).repeat_interleave(torch.tensor(counts))
             positions = torch.cat([torch.arange(start, start + count) for count in counts])
-            batch = batch_of(seats, positions, counts, tables)
+            batch = batch_of(seq_indices, positions, counts, tables)
             queries, out = poisoned(2, sum(counts), self.heads * self.head_dim)
             if self.window:  # Blocks that the window has left may hold anything.
                 tables[:, : max(0, start - self.window + 1) // block_size] = tables.numel()

@@ -7,7 +7,7 @@ import torch
 
 from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.kernels.expert_tree import subtrees
-from seriatim.kernels.interface import Gate
+from seriatim.kernels.interface import SwiGLU
 from seriatim.kernels.triton import expert_calls, tiles
 from seriatim.workers.distributed.sharding import split_evenly
 from tests.support import interpreter
@@ -52,7 +52,7 @@ def test_logits_that_are_not_finite_spoil_their_own_token_alone(kernels):
 
 
 @pytest.mark.parametrize(
-    ("kind", "gate"), [(torch.float32, Gate()), ("mxfp4", CLAMPED), (-16, Gate())], ids=str
+    ("kind", "gate"), [(torch.float32, SwiGLU()), ("mxfp4", CLAMPED), (-16, SwiGLU())], ids=str
 )
 def test_a_layer_agrees_with_the_reference_and_a_token_has_the_same_bits_alone(
     kernels, reference, kind, gate

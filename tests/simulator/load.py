@@ -9,7 +9,7 @@ from seriatim.cluster.api.common.event_ids import StreamCursor, context_for
 from seriatim.cluster.protocol.chunk import Chunk
 from seriatim.cluster.protocol.errors import RequestError
 from seriatim.cluster.protocol.request import Choice, EngineRequest
-from seriatim.cluster.text.output_processor import Reply
+from seriatim.cluster.text.output_processor import OutputProcessor
 from seriatim.cluster.text.pipeline import TextOptions
 from seriatim.cluster.text.vocabulary import Vocabulary
 from seriatim.workers.protocol.images import Grid, ImageFile, ImageSpan
@@ -76,7 +76,7 @@ class Client:
         draw = world.draw
         self.world, self.ingress, self.request = world, ingress, request
         self._options = TextOptions(tuple(draw.sample(_STOPS, draw.randrange(3))), draw.random() < 0.5)
-        self._reply = Reply(request, VOCABULARY, self._options)
+        self._reply = OutputProcessor(request, VOCABULARY, self._options)
         self._events = [[] for _ in request.choices]
         self.error, self.has_left = None, False
         self._last_id = None
@@ -111,7 +111,7 @@ class Client:
         self.ingress = ingress
         self.request = replace(self.request, request_id=f"{self.request.request_id}, resumed")
         fingerprint = self._reply.fingerprint
-        self._reply = Reply(self.request, VOCABULARY, self._options)
+        self._reply = OutputProcessor(self.request, VOCABULARY, self._options)
         self._reply.fingerprint = fingerprint
         self.task = ingress.process.start(self._read(0, 0))
         self.world.counts["reconnected"] += self._last_id is not None
@@ -134,7 +134,10 @@ class Client:
             require(cached < len(self.request.choices[index].prompt), f"{name} has {cached} cached tokens")
 
     def _solo(self):
-        reply, windows = Reply(self.request, VOCABULARY, self._options), self.world.config.spec.table_windows
+        reply, windows = (
+            OutputProcessor(self.request, VOCABULARY, self._options),
+            self.world.config.spec.table_windows,
+        )
         events = reply.start()
         for index, choice in enumerate(self.request.choices):
             if choice.needs_model:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-from seriatim.workers.protocol.scheduler_output import NULL_BLOCK, DraftCounts, PlanResult, TokenRecord
-from seriatim.workers.runner.sequence_states import Seated
+from seriatim.workers.protocol.scheduler_output import NULL_BLOCK, DraftCounts, ModelRunnerOutput, TokenRecord
+from seriatim.workers.runner.sequence_states import SequenceState
 
 VOCAB = 13
 IMAGE_TOKEN = VOCAB - 1
@@ -35,7 +35,7 @@ def _predict(seen, tokens, position, prompt_len, params, noise):
 
 
 def solo(choice, windows, weights=0):
-    """A choice's records, worked out with no blocks, plans or seats."""
+    """A choice's records, worked out with no blocks, plans or indices."""
     tokens, params, length = list(choice.prompt), choice.params, len(choice.prompt)
     slots, records = [[hash((weights, window or 0))] for window in windows], []
     for position in range(1, length + params.max_tokens):
@@ -56,16 +56,14 @@ def solo(choice, windows, weights=0):
 
 
 class _Seer:
-    """A drafter that knows the answer, and gets a token in five wrong."""
+    """A proposer that knows the answer, and gets a token in five wrong."""
 
-    def __init__(self, admission, windows, weights):
+    def __init__(self, new_seq, windows, weights):
         prompt, params = (
-            admission.tokens[: admission.prompt_len],
-            replace(admission.params, prompt_logprobs=None),
+            new_seq.tokens[: new_seq.prompt_len],
+            replace(new_seq.params, prompt_logprobs=None),
         )
-        choice = SimpleNamespace(
-            prompt=prompt, params=params, images=admission.images, noise=admission.choice
-        )
+        choice = SimpleNamespace(prompt=prompt, params=params, images=new_seq.images, noise=new_seq.choice)
         self._tokens = [*prompt, *(record.token_id for record in solo(choice, windows, weights))]
 
     def propose(self, tokens, most):
@@ -75,44 +73,44 @@ class _Seer:
 
 class FakeRunner:
     def __init__(self, config, weights=0):
-        self.config, self.weights, self.seats, self.cache = config, weights, {}, {}
+        self.config, self.weights, self.states, self.cache = config, weights, {}, {}
         self.drafts = DraftCounts()
 
     def execute(self, plan):
         budget, windows = self.config.max_num_batched_tokens, self.config.spec.table_windows
         require(sum(row.num_tokens for row in plan.rows) <= budget, "a plan is over the token budget")
-        for a in plan.admissions:
-            require(a.seat < self.config.max_num_seqs, "a seat is out of range")
-            seated = Seated(a, a.params, list(a.tokens), a.num_computed, a.num_computed, a.next_record, None)
-            seated.drafter = self.config.speculation and _Seer(a, windows, self.weights)
-            self.seats[a.seat] = seated, [[] for _ in windows]
-        for row in plan.rows:
-            seated, tables = self.seats[row.seat]
-            require(
-                (seated.admission.sequence, seated.admission.epoch) == row[1:3], "a row has lost its seat"
+        for a in plan.new_seqs:
+            require(a.seq_index < self.config.max_num_seqs, "a sequence index is out of range")
+            seq = SequenceState(
+                a, a.params, list(a.tokens), a.num_computed, a.num_computed, a.next_record, None
             )
+            seq.proposer = self.config.speculation and _Seer(a, windows, self.weights)
+            self.states[a.seq_index] = seq, [[] for _ in windows]
+        for row in plan.rows:
+            seq, tables = self.states[row.seq_index]
+            require((seq.new_seq.sequence, seq.new_seq.epoch) == row[1:3], "a row has lost its index")
             for table, new in zip(tables, row.new_blocks, strict=True):
                 table += new
-            seated.num_spare = row.num_spare
+            seq.num_spare = row.num_spare
             for _ in range(row.num_slots):
-                if not seated.finished:
-                    self._step(seated, tables)
-        results = tuple(self.seats[row.seat][0].take_result() for row in plan.rows)
-        return PlanResult(plan.number, results, replace(self.drafts))
+                if not seq.finished:
+                    self._step(seq, tables)
+        results = tuple(self.states[row.seq_index][0].take_result() for row in plan.rows)
+        return ModelRunnerOutput(plan.number, results, replace(self.drafts))
 
-    def _step(self, seated, tables):
+    def _step(self, seq, tables):
         """One position, and those of a draft, which write to the cache whether they are right or wrong."""
-        seated.draft = seated.guess(self.config.speculation.num_tokens) if seated.num_spare else ()
-        tokens, start = [*seated.tokens, *seated.draft], seated.num_computed
-        seated.num_computed = seated.num_launched = start + 1
-        self.drafts.num_drafted += len(seated.draft)
-        for position in range(start, start + 1 + len(seated.draft)):
-            self._store(seated.admission, tables, tokens, position)
-        if seated.num_computed == seated.next_record:
-            self._pick(seated, tables)
-        while seated.accept_draft():
+        seq.draft = seq.guess(self.config.speculation.num_tokens) if seq.num_spare else ()
+        tokens, start = [*seq.tokens, *seq.draft], seq.num_computed
+        seq.num_computed = seq.num_launched = start + 1
+        self.drafts.num_drafted += len(seq.draft)
+        for position in range(start, start + 1 + len(seq.draft)):
+            self._store(seq.new_seq, tables, tokens, position)
+        if seq.num_computed == seq.next_record:
+            self._pick(seq, tables)
+        while seq.accept_draft():
             self.drafts.num_accepted += 1
-            self._pick(seated, tables)
+            self._pick(seq, tables)
 
     def _place(self, table, position):
         return (
@@ -120,24 +118,24 @@ class FakeRunner:
             + position % self.config.block_size
         )
 
-    def _store(self, admission, tables, tokens, position):
+    def _store(self, new_seq, tables, tokens, position):
         for table, window in zip(tables, self.config.spec.table_windows, strict=True):
             index = position // self.config.block_size
             require(index < len(table) and table[index] != NULL_BLOCK, "a token has no block of its own")
             before = hash((self.weights, window or 0))
             if position and window == 1:  # It may read no earlier slot.
                 for earlier in range(position):
-                    before = _slot(before, tokens, earlier, admission.images)
+                    before = _slot(before, tokens, earlier, new_seq.images)
             elif position:
                 before = self.cache.get(self._place(table, position - 1), 0)
-            self.cache[self._place(table, position)] = _slot(before, tokens, position, admission.images)
+            self.cache[self._place(table, position)] = _slot(before, tokens, position, new_seq.images)
 
-    def _pick(self, seated, tables):
-        position, admission = seated.num_computed, seated.admission
+    def _pick(self, seq, tables):
+        position, new_seq = seq.num_computed, seq.new_seq
         seen = [
             self.cache.get(self._place(table, each), 0)
             for table, window in zip(tables, self.config.spec.table_windows, strict=True)
             for each in range(position)[-(window or 0) :]
         ]
-        context = seated.tokens, position, admission.prompt_len, seated.params, admission.choice
-        seated.report(*_predict(seen, *context), None, ())
+        context = seq.tokens, position, new_seq.prompt_len, seq.params, new_seq.choice
+        seq.report(*_predict(seen, *context), None, ())

@@ -6,8 +6,8 @@ from functools import partial
 from types import SimpleNamespace
 
 from seriatim.cluster.client.engine_client import EngineClient
-from seriatim.cluster.client.routing.router import Fleet
-from seriatim.cluster.config.hashes import contract_of
+from seriatim.cluster.client.routing.router import EngineRouter
+from seriatim.cluster.config.hashes import config_hash_of
 from seriatim.cluster.engine.service import EngineService
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.actor import OrderedOutput
@@ -19,7 +19,7 @@ _LAYER_S = 0.4
 
 
 class Workers:
-    """A WorkerGroup. Its calls run in turn, and on a "GPU" each answers with the result of the last."""
+    """A RayExecutor. Its calls run in turn, and on a "GPU" each answers with the result of the last."""
 
     embedding_bytes = 1
 
@@ -62,19 +62,19 @@ class Workers:
 
     def execute(self, plan):
         scheduler = self._engine.scheduler
-        if name := scheduler.on_trial:
-            own = {sequence.number for sequence in scheduler._trials.current}
+        if name := scheduler.quarantined:
+            own = {sequence.number for sequence in scheduler._quarantine.current}
             if any(row.sequence not in own for each in scheduler.in_flight for row in each.rows):
-                self._world.fail(f"{name} is not alone in its trial")
+                self._world.fail(f"{name} is not alone in quarantine")
         return self._in_turn(self._execute, plan)
 
     def _execute(self, plan):
         result = self._runner.execute(plan) if plan else None
-        seated = [self._runner.seats[row.seat][0] for row in plan.rows] if plan else []
-        for each in seated:
-            needed = {each.params.grammar, *(span.key for span in each.admission.images)} - {None}
+        seqs = [self._runner.states[row.seq_index][0] for row in plan.rows] if plan else []
+        for each in seqs:
+            needed = {each.params.grammar, *(span.key for span in each.new_seq.images)} - {None}
             require(needed <= self.held, "a plan needs a grammar or an image that the workers lack")
-        if any(self._world.is_poisoned(each) for each in seated):
+        if any(self._world.is_poisoned(each) for each in seqs):
             self._world.note_poisoning(self._engine)
             self.kill()
         if self.device == "cuda":
@@ -207,8 +207,10 @@ class Ingress:
         self.process, settings = Process(world.network, name), world.settings
         self.incidents = Incidents()
         self.receiver = self.process.run(Receiver, self, settings.health_timeout_s, self.incidents)
-        self.fleet = self.process.run(Fleet, world.serve, contract_of(world.config, settings), settings)
-        self.client = self.process.run(EngineClient, self.fleet, self.receiver, self.incidents, settings, 1)
+        self.router = self.process.run(
+            EngineRouter, world.serve, config_hash_of(world.config, settings), settings
+        )
+        self.client = self.process.run(EngineClient, self.router, self.receiver, self.incidents, settings, 1)
 
     def start(self):
         self.outputs.append(Output(self._world, f"{self.name}'s output actor {len(self.outputs)}"))

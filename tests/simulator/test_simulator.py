@@ -10,8 +10,8 @@ import pytest
 
 from seriatim.cluster.api.common.event_ids import StreamCursor
 from seriatim.cluster.client.failover import Failover
-from seriatim.cluster.client.resumable_request import Journey
-from seriatim.cluster.client.routing.router import Fleet
+from seriatim.cluster.client.resumable_request import ResumableRequest
+from seriatim.cluster.client.routing.router import EngineRouter
 from seriatim.cluster.engine.executor import health
 from seriatim.cluster.engine.scheduler.block_pool import BlockPool
 from seriatim.cluster.engine.scheduler.block_table import BlockTable
@@ -19,8 +19,8 @@ from seriatim.cluster.engine.scheduler.scheduler import Scheduler
 from seriatim.cluster.engine.scheduler.sequence import Sequence
 from seriatim.cluster.output import reorder
 from seriatim.cluster.output.receiver import Receiver
-from seriatim.cluster.text.output_processor import Reply
-from seriatim.workers.runner.sequence_states import Seated
+from seriatim.cluster.text.output_processor import OutputProcessor
+from seriatim.workers.runner.sequence_states import SequenceState
 from tests.simulator.__main__ import outcome_of
 from tests.simulator.faults import FAULTS
 from tests.simulator.world import World
@@ -32,20 +32,24 @@ PLANTED = {
     "a resumed choice forgets its output": (Sequence.tokens.func, ", *self.choice.output", ""),
     "the repeated record is sent on": (Failover.accept, "chunk.records[num_repeats:]", "chunk.records"),
     "cached tokens count the replay": (Failover.accept, "=log.num_cached_tokens", "=chunk.num_cached_tokens"),
-    "a stream moves to other weights": (Fleet._able, "fingerprint in (None, member.fingerprint)", "True"),
+    "a stream moves to other weights": (
+        EngineRouter._able,
+        "fingerprint in (None, member.fingerprint)",
+        "True",
+    ),
     "a killer never runs alone": (Failover.resubmission, ">= STRIKES_TO_RUN_ALONE", "> 99"),
-    "others run during a trial": (Scheduler._outline, "first if self._trials.current else ", ""),
-    "a frozen engine is waited for": (Fleet._count_beat, "member.give_up(reason)", "pass"),
+    "others run during a quarantine": (Scheduler._outline, "first if self._quarantine.current else ", ""),
+    "a frozen engine is waited for": (EngineRouter._count_beat, "member.give_up(reason)", "pass"),
     "a busy engine is given up": (health.watch, "pulse.result() != last_count or ", ""),
     "a frozen output actor is waited for": (Receiver._watch, "+= 1", "+= 0"),
-    "a lost message is waited for": (Journey._attempt, "_SHORTFALL *", "999 *"),
+    "a lost message is waited for": (ResumableRequest._attempt, "_SHORTFALL *", "999 *"),
     "chunks are released past a gap": (reorder._Log.add, "setdefault(position,", "setdefault(self.end,"),
     "an attempt is never closed": (
         Receiver.line.__wrapped__,
         'self._tell_once_open(line, "close")',
         "asyncio.sleep(0)",
     ),
-    "a stale result is committed": (Scheduler.commit, " or sequence.epoch != outcome.epoch", ""),
+    "a stale result is committed": (Scheduler.update_from_output, " or sequence.epoch != outcome.epoch", ""),
     "a block is cached before it is full": (BlockTable.settle, "_published < num", "_published <= num"),
     "an evicted block is still found": (
         BlockPool._evict,
@@ -58,11 +62,15 @@ PLANTED = {
         "if start <= span.start < stop",
         "if False",
     ),
-    "a wrong draft is accepted": (Seated.accept_draft, " or self.draft[0] != self.tokens[-1]", ""),
+    "a wrong draft is accepted": (SequenceState.accept_draft, " or self.draft[0] != self.tokens[-1]", ""),
     "a resumed stream repeats an event": (StreamCursor.advance, "<= sent", "< sent"),
     "drafts outrun their slots": (Scheduler._row, "spare = 0", "pass"),
     "drafts in flight take no blocks": (Scheduler._reserve, " + sequence.num_spare", ""),
-    "a choice's early chunks are lost": (Reply.feed, "self._followers[scorer][index].append(chunk)", "pass"),
+    "a choice's early chunks are lost": (
+        OutputProcessor.feed,
+        "self._followers[scorer][index].append(chunk)",
+        "pass",
+    ),
 }
 
 

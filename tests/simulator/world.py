@@ -55,7 +55,9 @@ class World:
         self.repeats, self.drops, self.slow_steps = draw.choice([0, 0.3]), [], 0
         self._poison = (0, draw.randrange(10)) if draw.random() < 0.12 else None
         self.num_harms = self._num_poisonings = self._num_mistrials = 0
-        self.unlucky = set()  # Requests that were on trial when a fault, and not they, stopped the workers.
+        self.unlucky = (
+            set()
+        )  # Requests that were quarantined when a fault, and not they, stopped the workers.
 
     def note(self, text):
         self.trace.append(f"{self.loop.now:8.3f} {text}")
@@ -70,9 +72,9 @@ class World:
             return 2.0
         return self._usual_step_s * (0.5 + self.draw.random())
 
-    def is_poisoned(self, seated):
+    def is_poisoned(self, seq):
         seed, depth = self._poison or (None, 0)
-        return seated.params.seed == seed and seated.num_computed >= seated.admission.prompt_len + depth
+        return seq.params.seed == seed and seq.num_computed >= seq.new_seq.prompt_len + depth
 
     def note_poisoning(self, engine):
         self.note(f"request 0 kills the workers of {engine.name}")
@@ -82,14 +84,14 @@ class World:
         if not engine.workers.was_harmed:
             self.fail(f"{engine.name} failed, though nothing had harmed its workers")
         if engine.workers.was_unlucky:
-            self.unlucky.add(engine.scheduler.on_trial)
-        # Another request's grammar might have done it, so the trial proves nothing.
+            self.unlucky.add(engine.scheduler.quarantined)
+        # Another request's grammar might have done it, so the quarantine proves nothing.
         self._num_mistrials += any(call.is_loading_grammar for call in engine.service._loop._calls.values())
 
     def check_given_up(self, engine):
         for ingress in self.ingresses:
-            member, is_awake = ingress.fleet.members.get(engine.name), not self.counts["pause_an_ingress"]
-            if member and member.own_load and is_awake and not ingress.process.is_dead:
+            replica, is_awake = ingress.router.replicas.get(engine.name), not self.counts["pause_an_ingress"]
+            if replica and replica.own_load and is_awake and not ingress.process.is_dead:
                 self.fail(f"{ingress.name} is still waiting for {engine.name}, past the deadline")
 
     def note_attempt(self, request, engine):
@@ -165,15 +167,17 @@ class World:
                 return f"{engine.name} still has requests"
             if (
                 scheduler.pool.num_free != self.num_blocks
-                or len(scheduler._free_seats) != self.config.max_num_seqs
+                or len(scheduler._free_indices) != self.config.max_num_seqs
             ):
-                return f"{engine.name} leaked blocks or seats"
-            if scheduler._trials.suspects or loop.images._in_use or loop._grammars._residents._pins:
+                return f"{engine.name} leaked blocks or indices"
+            if scheduler._quarantine.suspects or loop.images._in_use or loop._grammars._cache._pins:
                 return f"{engine.name} still holds a suspect, an image or a grammar"
         for ingress in (each for each in self.ingresses if not each.process.is_dead):
-            if ingress.client._journeys or ingress.receiver._lines or len(ingress.outputs[-1].actor._buffer):
+            if ingress.client._requests or ingress.receiver._lines or len(ingress.outputs[-1].actor._buffer):
                 return f"{ingress.name} or its output actor still has requests"
-            if ingress.fleet.failure or any(member.own_load for member in ingress.fleet.members.values()):
+            if ingress.router.failure or any(
+                replica.own_load for replica in ingress.router.replicas.values()
+            ):
                 return f"{ingress.name} has a wrong view of the engines"
         return None
 

@@ -2,14 +2,14 @@ from itertools import accumulate, takewhile
 
 import torch
 
-from seriatim.kernels.interface import Batch
+from seriatim.kernels.interface import AttentionMetadata
 
 
-def batch_of(seats, positions, counts, tables, spare=0):
+def batch_of(seq_indices, positions, counts, tables, spare=0):
     """`counts` has each sequence's tokens. As in a graph, there is room for `spare` more of each kind."""
     decodes, starts = len(list(takewhile(lambda count: count == 1, counts))), [0, *accumulate(counts)]
-    return Batch(
-        torch.as_tensor(seats).int(),
+    return AttentionMetadata(
+        torch.as_tensor(seq_indices).int(),
         torch.as_tensor(positions).int(),
         torch.tensor(starts + starts[-1:] * 2 * spare).int(),
         tables,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tokenizers import AddedToken
 
-from seriatim.cluster.text.parsers.dialect import HARMONY_MARKERS
+from seriatim.cluster.text.parsers.config import HARMONY_MARKERS
 from tests.support import checkpoints
 from tests.support.grammars import closed
 

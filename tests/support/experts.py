@@ -3,11 +3,11 @@
 import torch
 
 from seriatim.kernels.expert_tree import EXPERT_RANGES, experts_in
-from seriatim.kernels.interface import Gate, Routing
+from seriatim.kernels.interface import Routing, SwiGLU
 from tests.support.bits import poisoned
 from tests.support.quantized import random_matrix
 
-CLAMPED = Gate(1.702, 0.8, 1.0)
+CLAMPED = SwiGLU(1.702, 0.8, 1.0)
 ALL_RANGES = range(EXPERT_RANGES)
 
 

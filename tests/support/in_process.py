@@ -16,13 +16,13 @@ from seriatim.cluster.config.checkpoint import open_checkpoint
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.engine.local import LocalEngine
 from seriatim.cluster.protocol.chunk import Chunk
-from seriatim.cluster.protocol.outcome import Setback
+from seriatim.cluster.protocol.outcome import RetryableFailure
 from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.workers.config.cache_size import Room, count_blocks
 from seriatim.workers.devices.host import Host
 from seriatim.workers.distributed.collectives import SingleRank
 from seriatim.workers.protocol.scheduler_output import TokenRecord
-from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.runner.model_runner import ModelRunner
 from seriatim.workers.startup.base import Group
 from seriatim.workers.startup.gpu import GpuStartup
 from seriatim.workers.vision.tower import Tower
@@ -40,7 +40,7 @@ def local_engine(settings, device=None):
         startup.allocate_cache(startup.count_blocks())
     else:
         device = device or Host(CpuKernels(settings.threads_per_worker or 2))
-        runner = Runner(config, device, SingleRank())
+        runner = ModelRunner(config, device, SingleRank())
         runner.allocate_cache(count_blocks(config, runner.num_kv_heads, Room(256 << 20)))
     tower = (
         Tower(dataclasses.replace(config, device="cpu")) if config.spec.vision else None
@@ -55,7 +55,7 @@ def local_engine(settings, device=None):
 
 
 class ModelSource:
-    """Whichever request is waiting turns the engine's crank for all of them."""
+    """Whichever request is waiting steps the engine for all of them."""
 
     def __init__(self, engine):
         self.engine, self._chunks = engine, {}
@@ -113,7 +113,7 @@ class HoppingSource:
                 for choice in set(failover.open_choices) - reply.open_choices:
                     del failover.open_choices[choice]
             engine.scheduler.abort(reply.request.request_id)
-            failover.retry(Setback("it is time to hop", "shared"))
+            failover.retry(RetryableFailure("it is time to hop", "shared"))
             self.num_hops += bool(reply.open_choices)
         if reply.error:
             raise reply.error
@@ -171,7 +171,7 @@ class InProcess(Client):
         super().__init__(app=build_routes(self.service, responses, self._scrape))
 
     async def _scrape(self):
-        return generate_latest(self.service.meter)
+        return generate_latest(self.service.metrics)
 
     def num_preemptions(self):
         return self.source.engine.scheduler.num_preemptions

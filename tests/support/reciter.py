@@ -8,7 +8,7 @@ from tokenizers import AddedToken
 
 from seriatim.cluster.text.harmony_prompt import IDENTITY, render_harmony
 from seriatim.cluster.text.messages import Function, Turn
-from seriatim.cluster.text.parsers.dialect import HARMONY_MARKERS
+from seriatim.cluster.text.parsers.config import HARMONY_MARKERS
 from tests.support import checkpoints
 from tests.support.client import user
 from tests.support.dialects import ANALYSIS, DIAL, FINAL, NEXT, TO_DIAL, Transcript, dial, tools

@@ -176,7 +176,7 @@ LAYOUTS = {
     "chunks of 1": {"max_num_batched_tokens": 1},
     "chunks of 37, blocks of 5": {"max_num_batched_tokens": 37, "block_size": 5},
     "blocks of 1": {"block_size": 1},
-    "blocks of 32, three seats": {"block_size": 32, "max_num_seqs": 3},
+    "blocks of 32, three sequences": {"block_size": 32, "max_num_seqs": 3},
     "preemption": _TIGHT,
     "preemption with no cache": {**_TIGHT, "enable_prefix_caching": False, "max_num_batched_tokens": 16},
 }

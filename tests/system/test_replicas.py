@@ -72,7 +72,7 @@ def test_a_request_that_keeps_killing_workers_is_refused_at_the_third(cluster, t
             worker.kill()
             wait_until(lambda: not num_ready(app), "the engine has failed")
 
-    # Its prompt is so slow that it is still on trial when the test gets to it.
+    # Its prompt is so slow that it is still quarantined when the test gets to it.
     with App(cluster, "poison", tiny, max_num_batched_tokens=1) as app, ThreadPoolExecutor(1) as pool:
         killing = pool.submit(kill_whenever_it_runs)
         response = app.post({"prompt": [5] * 4000, "max_tokens": 1})

@@ -205,14 +205,14 @@ def test_greedy_output_ignores_the_number_of_neighbours(api):
         assert repr(api.ask_together([*(matrix.CROWD * 5)[:count], body])[-1]["choices"]) == expected
 
 
-@pytest.mark.parametrize("dialect", ["harmony", "r1"])
+@pytest.mark.parametrize("parsers", ["harmony", "r1"])
 def test_reasoning_calls_and_responses_join_the_matrix(checkpoint, dialect):
     tokenizer, parsers = dialects.DIALECTS[dialect]
     plain, tight = (
         InProcess(checkpoint("llama", tokenizer), max_model_len=640, **parsers, **settings)
         for settings in (matrix.PLAIN, {"num_gpu_blocks_override": 48, "max_num_batched_tokens": 61})
     )
-    likely = {"logit_bias": dict.fromkeys(plain.model.dialect.markers.values(), 3)}
+    likely = {"logit_bias": dict.fromkeys(plain.model.parsers.markers.values(), 3)}
     bodies = [body | likely for body in matrix.PARSED_REQUESTS]
     expected = [plain.ask(body) for body in bodies]
     said = [dialects.said_in(reply, index) for reply in expected[:-1] for index in range(3)]

@@ -28,7 +28,7 @@ class GrammarStore:
             self._grammars[compiled.key] = self._loader.submit(_load, compiled)
 
     def drop(self, keys: Iterable[str]) -> None:
-        """Sequences that are seated keep theirs."""
+        """Sequences that are running keep theirs."""
         for key in keys:
             del self._grammars[key]
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from seriatim.kernels.expert_tree import EXPERT_RANGES, subtrees
-from seriatim.kernels.interface import Gate, Kernels, Routing
+from seriatim.kernels.interface import Kernels, Routing, SwiGLU
 from seriatim.workers.config.model import ExpertSpec
 from seriatim.workers.distributed.collectives import Communicator
 from seriatim.workers.distributed.sharding import Sharding
@@ -58,7 +58,7 @@ class ExpertBlock:
     def __init__(
         self, experts: ExpertSpec, sharding: Sharding, rank: int, max_rows: int, kernels: Kernels
     ) -> None:
-        self._experts, self._kernels, self._gate = experts, kernels, Gate(*experts.swiglu)
+        self._experts, self._kernels, self._gate = experts, kernels, SwiGLU(*experts.swiglu)
         share, k = sharding.experts[rank], experts.per_token
 
         def buffer(dtype: torch.dtype, *shape: int) -> Tensor:

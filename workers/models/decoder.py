@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import Batch, Kernels, KVCache, Rope
+from seriatim.kernels.interface import AttentionMetadata, Kernels, KVCache, Rope
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.base import Work
 from seriatim.workers.distributed.collectives import Communicator
@@ -92,7 +92,7 @@ class Decoder:
     def forward(
         self,
         tokens: Tensor,
-        batches: Sequence[Batch],
+        batches: Sequence[AttentionMetadata],
         caches: Sequence[KVCache],
         ranks: Communicator,
         images: ImageInputs = NO_IMAGES,
@@ -125,7 +125,12 @@ class Decoder:
         self._known_passes.clear()
 
     def _layers(
-        self, count: int, batches: Sequence[Batch], caches: Sequence[KVCache], rope: Rope, ranks: Communicator
+        self,
+        count: int,
+        batches: Sequence[AttentionMetadata],
+        caches: Sequence[KVCache],
+        rope: Rope,
+        ranks: Communicator,
     ) -> list[Work]:
         kernels, x = self._kernels, self._normed[:count]
         stream = ResidualStream(kernels, self._residual[:count], x, self._eps, self._gain)

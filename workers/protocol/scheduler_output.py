@@ -20,10 +20,13 @@ NULL_BLOCK = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Admission:
-    """Everything a worker needs to take up a sequence, new or preempted. It replaces the seat's last one."""
+class NewSequenceData:
+    """Everything a worker needs to take up a sequence, new or preempted.
 
-    seat: int
+    It replaces the last at its index.
+    """
+
+    seq_index: int
     sequence: int
     epoch: int
     tokens: tuple[int, ...]  # The prompt, then any output already committed.
@@ -35,10 +38,10 @@ class Admission:
     images: tuple[ImageSpan, ...] = ()  # The workers hold their embeddings.
 
 
-class Row(NamedTuple):
+class ScheduledSequence(NamedTuple):
     """One sequence's share of a plan: `num_tokens` in the first pass, then one in each further pass."""
 
-    seat: int
+    seq_index: int
     sequence: int
     epoch: int
     num_tokens: int
@@ -52,17 +55,17 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class SchedulerOutput:
     number: int
-    admissions: tuple[Admission, ...]
-    rows: tuple[Row, ...]
+    new_seqs: tuple[NewSequenceData, ...]
+    rows: tuple[ScheduledSequence, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack_plan, (self.number, self.admissions, [row[:] for row in self.rows])
+        return _unpack_plan, (self.number, self.new_seqs, [row[:] for row in self.rows])
 
 
-def _unpack_plan(number: int, admissions: tuple[Admission, ...], rows: list[Any]) -> Plan:
-    return Plan(number, admissions, tuple([tuple.__new__(Row, row) for row in rows]))
+def _unpack_plan(number: int, new_seqs: tuple[NewSequenceData, ...], rows: list[Any]) -> SchedulerOutput:
+    return SchedulerOutput(number, new_seqs, tuple([tuple.__new__(ScheduledSequence, row) for row in rows]))
 
 
 class TokenRecord(NamedTuple):
@@ -93,7 +96,7 @@ def unpack_records(packed: list[Any]) -> tuple[TokenRecord, ...]:
     return tuple([TokenRecord(*each) if type(each) is tuple else _bare_record(each) for each in packed])
 
 
-class RowResult(NamedTuple):
+class SequenceOutput(NamedTuple):
     sequence: int
     epoch: int
     num_computed: int
@@ -108,9 +111,9 @@ class DraftCounts:
 
 
 @dataclass(frozen=True, slots=True)
-class PlanResult:
+class ModelRunnerOutput:
     number: int
-    rows: tuple[RowResult, ...]  # In the plan's order.
+    rows: tuple[SequenceOutput, ...]  # In the plan's order.
     drafts: DraftCounts | None = None  # Since the workers started, if they speculate.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -118,6 +121,6 @@ class PlanResult:
         return _unpack_result, (self.number, rows, self.drafts)
 
 
-def _unpack_result(number: int, rows: list[Any], drafts: DraftCounts | None) -> PlanResult:
-    results = [tuple.__new__(RowResult, (*head, unpack_records(records))) for head, records in rows]
-    return PlanResult(number, tuple(results), drafts)
+def _unpack_result(number: int, rows: list[Any], drafts: DraftCounts | None) -> ModelRunnerOutput:
+    results = [tuple.__new__(SequenceOutput, (*head, unpack_records(records))) for head, records in rows]
+    return ModelRunnerOutput(number, tuple(results), drafts)

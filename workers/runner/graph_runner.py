@@ -7,36 +7,41 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from seriatim.kernels.interface import Batch, KVCache
+from seriatim.kernels.interface import AttentionMetadata, KVCache
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.base import Device, Work
 from seriatim.workers.distributed.collectives import Communicator
 from seriatim.workers.models.decoder import NO_IMAGES, Decoder
 from seriatim.workers.runner.graph_shapes import MOST_PROMPTS, PassShape, graph_shapes, smallest_holding
 from seriatim.workers.runner.image_staging import ImageStaging
-from seriatim.workers.runner.sequence_states import Seats
+from seriatim.workers.runner.sequence_states import SequenceStates
 from seriatim.workers.runner.staging import IntBuffer
 
 
 class Span(NamedTuple):
-    """Positions `start` to `stop` of the sequence in a seat."""
+    """Positions `start` to `stop` of one sequence."""
 
-    seat: int
+    seq_index: int
     start: int
     stop: int
 
 
-class Forward:
+class GraphRunner:
     def __init__(
-        self, config: WorkerConfig, model: Decoder, seats: Seats, device: Device, ranks: Communicator
+        self,
+        config: WorkerConfig,
+        model: Decoder,
+        states: SequenceStates,
+        device: Device,
+        ranks: Communicator,
     ) -> None:
-        self._model, self._seats, self._device, self._ranks = model, seats, device, ranks
-        self._token_seats = IntBuffer(config.max_num_batched_tokens, device)
+        self._model, self._states, self._device, self._ranks = model, states, device, ranks
+        self._token_seq_indices = IntBuffer(config.max_num_batched_tokens, device)
         self._positions = IntBuffer(config.max_num_batched_tokens, device)
-        # The two counts of a `Batch`, then its query starts.
+        # The two counts of a `AttentionMetadata`, then its query starts.
         self._sequences = IntBuffer(config.max_logit_rows + MOST_PROMPTS + 3, device)
-        self._images = ImageStaging(config, seats, device) if config.spec.vision else None
-        self._padding = Span(seats.padding_seat, 0, 1)
+        self._images = ImageStaging(config, states, device) if config.spec.vision else None
+        self._padding = Span(states.padding_index, 0, 1)
         self.shapes = graph_shapes(config) if config.cuda_graphs and ranks.can_be_captured else []
         self.caches: list[KVCache] = []
         self._max_length: int | None = None
@@ -57,9 +62,11 @@ class Forward:
             self._replays = dict(zip(largest_first, replays, strict=True))
 
     def launch(self, spans: Sequence[Span], has_drafts: bool = False) -> None:
-        """Tokens are read from the seats' history on the device, so the host need not know them yet."""
+        """Tokens are read from the sequences' history on the device, so the host need not know them yet."""
         if has_drafts and self._replays:  # As so many decodes, a small graph can run them.
-            spans = [Span(seat, at, at + 1) for seat, start, stop in spans for at in range(start, stop)]
+            spans = [
+                Span(seq_index, at, at + 1) for seq_index, start, stop in spans for at in range(start, stop)
+            ]
         lengths = [span.stop - span.start for span in spans]
         num_decodes = next((index for index, length in enumerate(lengths) if length > 1), len(spans))
         shape = PassShape(sum(lengths), num_decodes, len(spans) - num_decodes)
@@ -80,24 +87,26 @@ class Forward:
         spare = [starts[-1]] * (shape.decodes + shape.prompts - len(spans))
         self._sequences.fill([num_decodes, len(spans), *starts, *spare])
         padded = [*spans, *[self._padding] * (shape.tokens - starts[-1])]
-        seats: list[int] = []
+        seq_indices: list[int] = []
         positions: list[int] = []
-        for seat, start, stop in padded:
-            seats += [seat] * (stop - start)
+        for seq_index, start, stop in padded:
+            seq_indices += [seq_index] * (stop - start)
             positions += range(start, stop)
-        self._token_seats.fill(seats)
+        self._token_seq_indices.fill(seq_indices)
         self._positions.fill(positions)
         if self._images:
             self._images.stage(padded, positions)
 
     def _compute(self, shape: PassShape) -> None:
-        seats = self._token_seats.tensor[: shape.tokens]
+        seq_indices = self._token_seq_indices.tensor[: shape.tokens]
         positions = self._positions.tensor[: shape.tokens]
         counts, starts = self._sequences.tensor[: shape.decodes + shape.prompts + 3].tensor_split([2])
         batches = [
-            Batch(seats, positions, starts, table, counts, shape.decodes, shape.prompts, self._max_length)
-            for table in self._seats.block_tables
+            AttentionMetadata(
+                seq_indices, positions, starts, table, counts, shape.decodes, shape.prompts, self._max_length
+            )
+            for table in self._states.block_tables
         ]
-        tokens: Tensor = self._seats.sampling.history[seats, positions]
+        tokens: Tensor = self._states.sampling.history[seq_indices, positions]
         images = self._images.inputs(shape.tokens) if self._images else NO_IMAGES
         self._model.forward(tokens, batches, self.caches, self._ranks, images)

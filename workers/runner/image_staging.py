@@ -8,14 +8,14 @@ import torch
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.base import Device
 from seriatim.workers.models.decoder import ImageInputs
-from seriatim.workers.runner.sequence_states import Seats
+from seriatim.workers.runner.sequence_states import SequenceStates
 
 
 class ImageStaging:
     """The buffers are fixed, so a graph can read the rope's positions, and a profile counts them all."""
 
-    def __init__(self, config: WorkerConfig, seats: Seats, device: Device) -> None:
-        self._seats, self._device, self._has_mrope = seats, device, bool(config.spec.rope_sections)
+    def __init__(self, config: WorkerConfig, states: SequenceStates, device: Device) -> None:
+        self._states, self._device, self._has_mrope = states, device, bool(config.spec.rope_sections)
         tokens, place = config.max_num_batched_tokens, device.kernels.device
         self._positions = torch.empty(tokens, 3, dtype=torch.int32, device=place)
         self._rows = torch.empty(tokens, dtype=torch.int64, device=place)
@@ -23,17 +23,17 @@ class ImageStaging:
         self.num_embeddings = 0
 
     def stage(self, spans: Sequence[tuple[int, int, int]], positions: Sequence[int]) -> None:
-        """Spans are a seat, a start and a stop, and `positions` lists all of their tokens'."""
+        """Spans are a sequence's index, a start and a stop, and `positions` lists all of their tokens'."""
         rope_positions = np.array(positions, np.int32)[:, None].repeat(3, axis=1)
         rows, embeddings, lags, end = [], [], list[int](), 0
-        for seat, start, stop in spans:
-            first, end, images = end, end + stop - start, self._seats.images_in(seat)
+        for seq_index, start, stop in spans:
+            first, end, images = end, end + stop - start, self._states.images_in(seq_index)
             # Every decode step is past its images, and must not go through them.
             is_past = images is not None and start >= images.end
             lags += [images.rope_lag if images and is_past else 0] * (stop - start)
             if images and not is_past:
                 images.shift_rope(start, rope_positions[first:end])
-                for taken, values in images.embeddings(start, stop, self._seats.embeddings):
+                for taken, values in images.embeddings(start, stop, self._states.embeddings):
                     rows.append(taken - start + first)
                     embeddings.append(values)
         if self._has_mrope:

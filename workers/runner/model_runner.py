@@ -20,21 +20,21 @@ from seriatim.workers.distributed.sharding import shard
 from seriatim.workers.loader.reader import WeightReader, Weights
 from seriatim.workers.models.decoder import Decoder
 from seriatim.workers.models.parameters import load_parameters
-from seriatim.workers.protocol.scheduler_output import Plan, PlanResult, Row
+from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, ScheduledSequence, SchedulerOutput
 from seriatim.workers.runner.drafts import Drafts
-from seriatim.workers.runner.graph_runner import Forward, Span
+from seriatim.workers.runner.graph_runner import GraphRunner, Span
 from seriatim.workers.runner.sampler import Sampler
-from seriatim.workers.runner.sequence_states import Seated, Seats
+from seriatim.workers.runner.sequence_states import SequenceState, SequenceStates
 from seriatim.workers.runner.staging import IntBuffer
 
 
 @dataclass(frozen=True)
 class _OpenPlan:
     number: int
-    rows: list[tuple[Row, Seated]]
+    rows: list[tuple[ScheduledSequence, SequenceState]]
 
 
-class Runner:
+class ModelRunner:
     """Loads this rank's shard, by default from the model's files. Call `allocate_cache` before any plan."""
 
     def __init__(
@@ -52,15 +52,15 @@ class Runner:
         self._weights_digest = weights.digest()
 
         self._model = Decoder(config, self.parameters, sharding, rank, kernels)
-        self._seats = Seats(config, device)
-        self.grammars, self.embeddings = self._seats.grammars, self._seats.embeddings
-        self._forward = Forward(config, self._model, self._seats, device, communicator)
-        self._sampler = Sampler(config, self._seats.sampling, device, communicator)
-        self._drafts = Drafts(config, self._seats, self._sampler, device)
+        self._states = SequenceStates(config, device)
+        self.grammars, self.embeddings = self._states.grammars, self._states.embeddings
+        self._graph_runner = GraphRunner(config, self._model, self._states, device, communicator)
+        self._sampler = Sampler(config, self._states.sampling, device, communicator)
+        self._drafts = Drafts(config, self._states, self._sampler, device)
         self._logit_rows = IntBuffer(config.max_logit_rows, device)
         self.num_blocks = 0
         self._open: _OpenPlan | None = None
-        self._unsettled: list[tuple[Seated, int]] = []
+        self._unsettled: list[tuple[SequenceState, int]] = []
 
     @property
     def fingerprint(self) -> str:
@@ -76,18 +76,18 @@ class Runner:
 
     @property
     def caches(self) -> list[KVCache]:
-        return self._forward.caches
+        return self._graph_runner.caches
 
     @property
     def num_graphs(self) -> int:
-        return len(self._forward.shapes)
+        return len(self._graph_runner.shapes)
 
     @property
     def num_layers_run(self) -> int:
         return self._model.num_layers_run
 
     def release_cache(self) -> None:
-        self._forward.release()
+        self._graph_runner.release()
 
     def allocate_cache(self, num_blocks: int, graphs: bool = True, max_length: int | None = None) -> None:
         """Make room for blocks 1 to `num_blocks`, and the null block. `max_length` may lower the config's."""
@@ -95,9 +95,9 @@ class Runner:
         spec, self.num_blocks = self.config.spec, num_blocks
         shape = (num_blocks + 1, self.config.block_size, self.num_kv_heads, spec.head_dim)
         caches = [self.device.kernels.new_cache(*shape, self._dtype) for _ in range(spec.num_caches)]
-        self._forward.bind(caches, graphs, max_length)
+        self._graph_runner.bind(caches, graphs, max_length)
 
-    def execute(self, plan: Plan | None) -> PlanResult | None:
+    def execute(self, plan: SchedulerOutput | None) -> ModelRunnerOutput | None:
         """Results come in order, one a call at most.
 
         A device that runs ahead is left working on the plan, and the result is that of the plan before.
@@ -106,23 +106,25 @@ class Runner:
         result = self._advance(plan)
         return result if self.device.runs_ahead else self._advance(None)
 
-    def _advance(self, plan: Plan | None) -> PlanResult | None:
+    def _advance(self, plan: SchedulerOutput | None) -> ModelRunnerOutput | None:
         """Finish the open plan, and launch this one's first pass."""
         previous, self._open = self._open, None
         if previous:
             for index in range(1, max((row.num_passes for row, _ in previous.rows), default=0)):
-                self._pass([(seated, 1) for row, seated in previous.rows if index < row.num_passes])
-        if self._drafts.are_open:  # Its picks need its seat and its spare slots, which the plan replaces.
+                self._pass([(seq, 1) for row, seq in previous.rows if index < row.num_passes])
+        if self._drafts.are_open:  # Its picks need its index and its spare slots, which the plan replaces.
             self._settle()
         if plan:
-            self._open = _OpenPlan(plan.number, list(zip(plan.rows, self._seats.take(plan), strict=True)))
-        self._pass([(seated, row.num_tokens) for row, seated in self._open.rows] if self._open else [])
+            self._open = _OpenPlan(plan.number, list(zip(plan.rows, self._states.take(plan), strict=True)))
+        self._pass([(seq, row.num_tokens) for row, seq in self._open.rows] if self._open else [])
         if previous is None:
             return None
         counts = replace(self._drafts.counts) if self.config.speculation else None
-        return PlanResult(previous.number, tuple(seated.take_result() for _, seated in previous.rows), counts)
+        return ModelRunnerOutput(
+            previous.number, tuple(seq.take_result() for _, seq in previous.rows), counts
+        )
 
-    def _pass(self, shares: Sequence[tuple[Seated, int]]) -> None:
+    def _pass(self, shares: Sequence[tuple[SequenceState, int]]) -> None:
         """Launch a pass over these sequences' next tokens, and settle the one before it."""
         # On the host its tokens are there already, so a row that has stopped need not run.
         if not self.device.runs_ahead or self._drafts.are_open or self._drafts.are_likely(shares):
@@ -130,37 +132,37 @@ class Runner:
         shares = [each for each in shares if each[0].needs_pass]
         self._drafts.add(shares)
         work = []
-        for seated, count in sorted(shares, key=lambda share: share[1] > 1 or bool(share[0].draft)):
-            start, seated.num_launched = seated.num_launched, seated.num_launched + count
-            work.append((seated, Span(seated.admission.seat, start, seated.num_launched + len(seated.draft))))
+        for seq, count in sorted(shares, key=lambda share: share[1] > 1 or bool(share[0].draft)):
+            start, seq.num_launched = seq.num_launched, seq.num_launched + count
+            work.append((seq, Span(seq.new_seq.seq_index, start, seq.num_launched + len(seq.draft))))
         if work:  # Decodes lead the batch.
-            self._forward.launch([span for _, span in work], any(seated.draft for seated, _ in work))
+            self._graph_runner.launch([span for _, span in work], any(seq.draft for seq, _ in work))
         self._settle()
-        self._unsettled = [(seated, seated.num_launched) for seated, _ in work if not seated.finished]
+        self._unsettled = [(seq, seq.num_launched) for seq, _ in work if not seq.finished]
         self._report(work)
 
     def _settle(self) -> None:
-        for seated, stop in self._unsettled:
-            seated.num_computed = stop
+        for seq, stop in self._unsettled:
+            seq.num_computed = stop
         self._unsettled = []
         self._sampler.settle()
         self._drafts.settle()
 
-    def _report(self, work: Sequence[tuple[Seated, Span]]) -> None:
+    def _report(self, work: Sequence[tuple[SequenceState, Span]]) -> None:
         """Score the known tokens that this pass predicts, then sample where none is known."""
-        scored: list[tuple[int, Seated, int]] = []
-        sampled: list[tuple[int, Seated]] = []
+        scored: list[tuple[int, SequenceState, int]] = []
+        sampled: list[tuple[int, SequenceState]] = []
         drafted: list[int] = []
         end = 0
-        for seated, (_, start, stop) in work:
+        for seq, (_, start, stop) in work:
             end += stop - start  # The pass's row end - 1 predicts position `stop`.
-            if seated.finished:
+            if seq.finished:
                 continue
-            known = len(seated.tokens)
-            for position in range(seated.next_record, min(stop + 1, known)):
-                scored.append((end - 1 - stop + position, seated, seated.tokens[position]))
+            known = len(seq.tokens)
+            for position in range(seq.next_record, min(stop + 1, known)):
+                scored.append((end - 1 - stop + position, seq, seq.tokens[position]))
             if stop >= known:
-                sampled.append((end - 1 - stop + known, seated))
+                sampled.append((end - 1 - stop + known, seq))
                 drafted += range(end - stop + known, end)
 
         for first in range(0, len(scored), self.config.max_num_seqs):

@@ -13,7 +13,7 @@ from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.base import Device, Download
 from seriatim.workers.distributed.collectives import Communicator
 from seriatim.workers.grammar.masks import mask_words
-from seriatim.workers.runner.sequence_states import Seated
+from seriatim.workers.runner.sequence_states import SequenceState
 from seriatim.workers.runner.staging import IntBuffer
 
 _NO_LOGPROBS = -1
@@ -21,7 +21,7 @@ _NO_LOGPROBS = -1
 
 @dataclass(frozen=True)
 class _Report:
-    sequences: Sequence[Seated]
+    sequences: Sequence[SequenceState]
     wanted: Sequence[int | None]
     logits: Tensor
     download: Download  # The tokens, then the fields of Logprobs if any row wants them.
@@ -40,7 +40,7 @@ class Sampler:
         def buffer(dtype: torch.dtype, *shape: int) -> Tensor:
             return torch.empty(rows, *shape, dtype=dtype, device=device.kernels.device)
 
-        self._seats, self._positions, self._known, self._masked_rows, self._num_top = (
+        self._seq_indices, self._positions, self._known, self._masked_rows, self._num_top = (
             IntBuffer(rows, device) for _ in range(5)
         )
         self._scores, self._picks = buffer(torch.float32, vocab_size), buffer(torch.int32)
@@ -53,27 +53,27 @@ class Sampler:
         )
         self._reports: list[_Report] = []
 
-    def sample(self, logits: Tensor, sequences: Sequence[Seated]) -> None:
+    def sample(self, logits: Tensor, sequences: Sequence[SequenceState]) -> None:
         """Pick each sequence's next token, and feed it back. The logits must stand until `settle`."""
-        seats = self._seats.fill([seated.admission.seat for seated in sequences])
-        positions = self._positions.fill([len(seated.tokens) for seated in sequences])
+        seq_indices = self._seq_indices.fill([seq.new_seq.seq_index for seq in sequences])
+        positions = self._positions.fill([len(seq.tokens) for seq in sequences])
         scores, picks = self._scores[: len(sequences)], self._picks[: len(sequences)]
-        self._kernels.adjust_logits(logits, seats, positions, self._state, scores)
+        self._kernels.adjust_logits(logits, seq_indices, positions, self._state, scores)
         self._mask(scores, sequences)
-        wanted = [seated.params.logprobs for seated in sequences]
+        wanted = [seq.params.logprobs for seq in sequences]
         rewrite = self._processed and any(top is not None for top in wanted)
-        self._kernels.sample(scores, seats, positions, self._state, picks, rewrite)
-        if self._ranks.size > 1 and any(seated.grammar for seated in sequences):
+        self._kernels.sample(scores, seq_indices, positions, self._state, picks, rewrite)
+        if self._ranks.size > 1 and any(seq.grammar for seq in sequences):
             # The picks are equal, unless a rank gave up on a slow grammar. Its NO_TOKEN is then the least.
             gathered = self._all_picks[: self._ranks.size * len(picks)].view(self._ranks.size, -1)
             self._ranks.all_gather(picks, gathered)
             torch.amin(gathered, 0, out=picks)
-        self._state.history[seats, positions] = picks
+        self._state.history[seq_indices, positions] = picks
         self._fetch(logits, scores if rewrite else logits, picks, sequences, wanted)
 
-    def score(self, logits: Tensor, sequences: Sequence[Seated], tokens: Sequence[int]) -> None:
+    def score(self, logits: Tensor, sequences: Sequence[SequenceState], tokens: Sequence[int]) -> None:
         """Report prompt tokens. A sequence appears once for each of its rows, in order."""
-        wanted = [seated.params.prompt_logprobs for seated in sequences]
+        wanted = [seq.params.prompt_logprobs for seq in sequences]
         self._fetch(logits, logits, self._known.fill(tokens), sequences, wanted)
 
     def settle(self) -> None:
@@ -81,18 +81,18 @@ class Sampler:
         for report in reports:
             self._record(report)
 
-    def _mask(self, scores: Tensor, sequences: Sequence[Seated]) -> None:
+    def _mask(self, scores: Tensor, sequences: Sequence[SequenceState]) -> None:
         rows: list[int] = []
         vocab_size = 0
-        for row, seated in enumerate(sequences):
-            if seated.filter is None:
+        for row, seq in enumerate(sequences):
+            if seq.filter is None:
                 continue
-            mask, prompt_len = self._host_masks[len(rows)], seated.admission.prompt_len
-            seated.filter.fill(seated.tokens, prompt_len, mask)
-            if seated.grammar is not None:
-                seated.grammar.narrow(seated.tokens, prompt_len, mask)
+            mask, prompt_len = self._host_masks[len(rows)], seq.new_seq.prompt_len
+            seq.filter.fill(seq.tokens, prompt_len, mask)
+            if seq.grammar is not None:
+                seq.grammar.narrow(seq.tokens, prompt_len, mask)
             rows.append(row)
-            vocab_size = max(vocab_size, seated.params.vocab_limit or scores.shape[1])
+            vocab_size = max(vocab_size, seq.params.vocab_limit or scores.shape[1])
         if rows:
             masks = self._device.upload(self._host_masks[: len(rows)], self._masks[: len(rows)])
             self._kernels.apply_mask(scores, self._masked_rows.fill(rows), masks, vocab_size)
@@ -102,7 +102,7 @@ class Sampler:
         logits: Tensor,
         scores: Tensor,
         tokens: Tensor,
-        sequences: Sequence[Seated],
+        sequences: Sequence[SequenceState],
         wanted: Sequence[int | None],
     ) -> None:
         """Logprobs come from the scores. The logits are kept to tell why a row has no token."""
@@ -115,22 +115,22 @@ class Sampler:
 
     def _record(self, report: _Report) -> None:
         tokens, *logprobs = report.download()
-        for row, (seated, token, top) in enumerate(
+        for row, (seq, token, top) in enumerate(
             zip(report.sequences, tokens.tolist(), report.wanted, strict=True)
         ):
-            if seated.finished:
+            if seq.finished:
                 continue
-            if token == NO_TOKEN and seated.grammar is not None and seated.grammar.has_failed:
-                seated.fail("grammar")
+            if token == NO_TOKEN and seq.grammar is not None and seq.grammar.has_failed:
+                seq.fail("grammar")
             elif token == NO_TOKEN:
                 (logits,) = self._device.download(report.logits[row])()
-                seated.fail("masked" if np.isfinite(logits).all() else "overflow")
+                seq.fail("masked" if np.isfinite(logits).all() else "overflow")
             elif top is None:
-                seated.report(token, None, None, ())
+                seq.report(token, None, None, ())
             else:
                 chosen, rank, top_ids, top_values = (field[row] for field in logprobs)
                 if math.isfinite(chosen):
                     best = zip(top_ids[:top].tolist(), top_values[:top].tolist(), strict=True)
-                    seated.report(token, float(chosen), int(rank), tuple(b for b in best if b[1] > -math.inf))
+                    seq.report(token, float(chosen), int(rank), tuple(b for b in best if b[1] > -math.inf))
                 else:
-                    seated.fail("overflow")
+                    seq.fail("overflow")

@@ -16,17 +16,17 @@ from seriatim.workers.grammar.store import GrammarStore
 from seriatim.workers.protocol.sampling_params import MAX_LOGIT_BIASES, SamplingParams
 from seriatim.workers.protocol.scheduler_output import (
     NULL_BLOCK,
-    Admission,
     Failure,
     FinishReason,
-    Plan,
-    RowResult,
+    NewSequenceData,
+    SchedulerOutput,
+    SequenceOutput,
     TokenRecord,
 )
-from seriatim.workers.spec_decode.ngram import DRAFTERS, Drafter
+from seriatim.workers.spec_decode.ngram import PROPOSERS, Proposer
 from seriatim.workers.vision.prompt_images import Embeddings, PromptImages
 
-# The per-seat settings that are a request's own, under the same names.
+# The per-sequence settings that are a request's own, under the same names.
 _SETTINGS = {
     "seed": np.int64,
     "top_k": np.int32,
@@ -37,10 +37,10 @@ _COUNTS = dict.fromkeys(("prompt_len", "vocab_limit", "choice", "num_biases"), n
 
 
 @dataclass(slots=True)
-class Seated:
+class SequenceState:
     """One admission of one sequence."""
 
-    admission: Admission
+    new_seq: NewSequenceData
     params: SamplingParams
     tokens: list[int]
     num_computed: int  # By passes that are settled.
@@ -52,18 +52,18 @@ class Seated:
     num_blocks: list[int] = field(default_factory=list)  # In each of its block tables.
     finished: bool = False
     records: list[TokenRecord] = field(default_factory=list)
-    drafter: Drafter | None = None
+    proposer: Proposer | None = None
     num_spare: int = 0  # Slots that the open plan has left for drafts.
     draft: Sequence[int] = ()  # Tokens that the last pass computed on a guess, and no pick has yet judged.
 
     @property
     def is_in_prompt(self) -> bool:
-        return self.num_launched < self.admission.prompt_len
+        return self.num_launched < self.new_seq.prompt_len
 
     @property
     def max_inputs(self) -> int:
         """Its very last token is never one, and has no slot in the cache."""
-        return self.admission.prompt_len + self.params.max_tokens - 1
+        return self.new_seq.prompt_len + self.params.max_tokens - 1
 
     @property
     def needs_pass(self) -> bool:
@@ -78,13 +78,13 @@ class Seated:
         known = len(self.tokens)
         most = min(most, self.num_spare, self.max_inputs - known)
         if (
-            self.drafter is None
+            self.proposer is None
             or most <= 0
             or self.finished
             or not self.next_record == known <= self.num_launched + 1
         ):
             return ()
-        return self.drafter.propose(self.tokens, most)
+        return self.proposer.propose(self.tokens, most)
 
     def accept_draft(self) -> bool:
         """Call it after each pick. If the draft foretold that, the pass has computed one more position."""
@@ -104,7 +104,7 @@ class Seated:
             self.tokens.append(token)
             finish = "stop" if self.params.stops_at(token) else None
         self.next_record += 1
-        if finish is None and self.next_record == self.admission.prompt_len + self.params.max_tokens:
+        if finish is None and self.next_record == self.new_seq.prompt_len + self.params.max_tokens:
             finish = "length"
         self.finished = finish is not None
         self.records.append(TokenRecord(token, logprob, rank, top, finish))
@@ -113,16 +113,16 @@ class Seated:
         self.finished = True
         self.records.append(TokenRecord(NO_TOKEN, failure=failure))
 
-    def take_result(self) -> RowResult:
+    def take_result(self) -> SequenceOutput:
         records, self.records = tuple(self.records), []
-        return RowResult(self.admission.sequence, self.admission.epoch, self.num_computed, records)
+        return SequenceOutput(self.new_seq.sequence, self.new_seq.epoch, self.num_computed, records)
 
 
-class Seats:
-    """One seat more than the scheduler knows of is for padding: token 0, at position 0 of the null block."""
+class SequenceStates:
+    """One index more than the scheduler knows of is for padding: token 0, at position 0 of the null block."""
 
     def __init__(self, config: WorkerConfig, device: Device) -> None:
-        self.padding_seat = config.max_num_seqs
+        self.padding_index = config.max_num_seqs
         count = config.max_num_seqs + 1
 
         def table(dtype: torch.dtype, width: int) -> Tensor:
@@ -132,8 +132,8 @@ class Seats:
         self.grammars, self._vision = GrammarStore(), config.spec.vision
         self._speculation = config.speculation
         self.embeddings: dict[str, Embeddings] = {}  # By image key. The engine says which to hold.
-        self._seated: dict[int, Seated] = {}
-        # The host's copy of each seat's single values, so that one upload serves all of a plan's admissions.
+        self._states: dict[int, SequenceState] = {}
+        # The host's copy of each sequence's single values, so that one upload serves all that a plan adds.
         self._values = {name: np.zeros(count, dtype) for name, dtype in (_SETTINGS | _COUNTS).items()}
         shape = (len(config.spec.table_windows), count, config.max_blocks_per_sequence)
         self._tables = torch.full(shape, NULL_BLOCK, dtype=torch.int32, device=device.kernels.device)
@@ -145,71 +145,76 @@ class Seats:
             **{name: device.upload(values) for name, values in self._values.items()},
         )
 
-    def take(self, plan: Plan) -> list[Seated]:
-        """Seat the plan's admissions and extend its rows' block tables. Returns each row's sequence."""
-        for admission in plan.admissions:
-            self._admit(admission)
-        if plan.admissions:
+    def take(self, plan: SchedulerOutput) -> list[SequenceState]:
+        """Add the plan's new sequences, and extend its rows' block tables. Returns each row's sequence."""
+        for new_seq in plan.new_seqs:
+            self._admit(new_seq)
+        if plan.new_seqs:
             for name, values in self._values.items():
                 self._device.upload(values, getattr(self.sampling, name))
 
-        sequences = [self._seated[row.seat] for row in plan.rows]
-        _, seats, width = self._tables.shape
+        sequences = [self._states[row.seq_index] for row in plan.rows]
+        _, seq_indices, width = self._tables.shape
         places: list[int] = []
         blocks: list[int] = []
-        for row, seated in zip(plan.rows, sequences, strict=True):
-            if (seated.admission.sequence, seated.admission.epoch) != (row.sequence, row.epoch):
+        for row, seq in zip(plan.rows, sequences, strict=True):
+            if (seq.new_seq.sequence, seq.new_seq.epoch) != (row.sequence, row.epoch):
                 raise RuntimeError(
-                    f"seat {row.seat} does not hold sequence {row.sequence} at epoch {row.epoch}"
+                    f"index {row.seq_index} does not hold sequence {row.sequence} at epoch {row.epoch}"
                 )
-            seated.num_spare = row.num_spare
+            seq.num_spare = row.num_spare
             for table, new in enumerate(row.new_blocks):
                 if new:
-                    start = (table * seats + row.seat) * width + seated.num_blocks[table]
+                    start = (table * seq_indices + row.seq_index) * width + seq.num_blocks[table]
                     places += range(start, start + len(new))
                     blocks += new
-                    seated.num_blocks[table] += len(new)
+                    seq.num_blocks[table] += len(new)
         if blocks:
             upload = self._device.upload
             tables = self._tables.view(-1)
             tables.index_copy_(0, upload(np.array(places, np.int64)), upload(np.array(blocks, np.int32)))
         return sequences
 
-    def set_draft(self, seated: Seated, draft: Sequence[int]) -> None:
+    def set_draft(self, seq: SequenceState, draft: Sequence[int]) -> None:
         """A pass reads it from the history, where the picks then take its place."""
-        seated.draft, known = draft, len(seated.tokens)
-        own = self.sampling.history[seated.admission.seat, known : known + len(draft)]
+        seq.draft, known = draft, len(seq.tokens)
+        own = self.sampling.history[seq.new_seq.seq_index, known : known + len(draft)]
         self._device.upload(np.array(draft, np.int32), own)
 
-    def images_in(self, seat: int) -> PromptImages | None:
-        return None if seat == self.padding_seat else self._seated[seat].images
+    def images_in(self, seq_index: int) -> PromptImages | None:
+        return None if seq_index == self.padding_index else self._states[seq_index].images
 
-    def _admit(self, admission: Admission) -> None:
-        seat, params, state, upload = admission.seat, admission.params, self.sampling, self._device.upload
-        self._seated[seat] = Seated(
-            admission,
+    def _admit(self, new_seq: NewSequenceData) -> None:
+        seq_index, params, state, upload = (
+            new_seq.seq_index,
+            new_seq.params,
+            self.sampling,
+            self._device.upload,
+        )
+        self._states[seq_index] = SequenceState(
+            new_seq,
             params,
-            list(admission.tokens),
-            num_computed=admission.num_computed,
-            num_launched=admission.num_computed,
-            next_record=admission.next_record,
+            list(new_seq.tokens),
+            num_computed=new_seq.num_computed,
+            num_launched=new_seq.num_computed,
+            next_record=new_seq.next_record,
             filter=TokenFilter(params, self._vocab_size) if TokenFilter.is_needed(params) else None,
             grammar=self.grammars.new_filter(params),
             num_blocks=[0] * len(self.block_tables),
-            drafter=DRAFTERS[self._speculation.method](self._speculation) if self._speculation else None,
+            proposer=PROPOSERS[self._speculation.method](self._speculation) if self._speculation else None,
         )
-        if admission.images and self._vision:
-            self._seated[seat].images = PromptImages(
-                admission.images, admission.tokens, self._vision.image_token
+        if new_seq.images and self._vision:
+            self._states[seq_index].images = PromptImages(
+                new_seq.images, new_seq.tokens, self._vision.image_token
             )
-        upload(np.array(admission.tokens, np.int32), state.history[seat, : len(admission.tokens)])
+        upload(np.array(new_seq.tokens, np.int32), state.history[seq_index, : len(new_seq.tokens)])
         values = self._values
         for name in _SETTINGS:
-            values[name][seat] = getattr(params, name)
-        values["prompt_len"][seat], values["choice"][seat] = admission.prompt_len, admission.choice
-        values["vocab_limit"][seat] = params.vocab_limit or self._vocab_size
-        values["num_biases"][seat] = count = len(params.logit_bias)
+            values[name][seq_index] = getattr(params, name)
+        values["prompt_len"][seq_index], values["choice"][seq_index] = new_seq.prompt_len, new_seq.choice
+        values["vocab_limit"][seq_index] = params.vocab_limit or self._vocab_size
+        values["num_biases"][seq_index] = count = len(params.logit_bias)
         if count:
             ids, biases = zip(*params.logit_bias, strict=True)
-            upload(np.array(ids, np.int32), state.bias_ids[seat, :count])
-            upload(np.array(biases, np.float32), state.bias_values[seat, :count])
+            upload(np.array(ids, np.int32), state.bias_ids[seq_index, :count])
+            upload(np.array(biases, np.float32), state.bias_values[seq_index, :count])

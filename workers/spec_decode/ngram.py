@@ -19,14 +19,14 @@ class Speculation:
     lookup_max: int
 
 
-class Drafter(Protocol):
+class Proposer(Protocol):
     """One sequence's guesses. Every rank makes its own, so they may depend on nothing but the tokens."""
 
     def propose(self, tokens: list[int], most: int) -> list[int]:
         """Up to `most` tokens that may follow. From one call to the next, `tokens` only grows."""
 
 
-class PromptLookup:
+class NgramProposer:
     """What followed the last time that the latest tokens came up, in the prompt or in the output."""
 
     def __init__(self, speculation: Speculation) -> None:
@@ -54,4 +54,4 @@ class PromptLookup:
         return found
 
 
-DRAFTERS: dict[str, Callable[[Speculation], Drafter]] = {"ngram": PromptLookup}
+PROPOSERS: dict[str, Callable[[Speculation], Proposer]] = {"ngram": NgramProposer}

@@ -14,7 +14,7 @@ from seriatim.workers.devices.host import Host
 from seriatim.workers.distributed.collectives import Gloo, SingleRank
 from seriatim.workers.distributed.nccl import Nccl
 from seriatim.workers.loader.reader import Weights
-from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.runner.model_runner import ModelRunner
 from seriatim.workers.startup.host_memory import free_memory, trim_heap
 
 
@@ -38,7 +38,7 @@ class Group:
 class Startup(ABC):
     """Making one loads the model. Then come `count_blocks`, and `allocate_cache` with the ranks' least."""
 
-    runner: Runner
+    runner: ModelRunner
     description: str
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ class CpuStartup(Startup):
         communicator = group.over_gloo() if group.size > 1 else SingleRank()
         kernels = CpuKernels(threads)
         torch.set_num_threads(kernels.threads)  # They share a pool, which is rebuilt if its size changes.
-        self.runner = Runner(config, Host(kernels), communicator, weights)
+        self.runner = ModelRunner(config, Host(kernels), communicator, weights)
         self._neighbours = neighbours
         self.description = f"{kernels.threads} CPU thread(s)"
 

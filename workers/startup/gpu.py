@@ -15,11 +15,11 @@ from seriatim.workers.distributed.collectives import Communicator, SingleRank, T
 from seriatim.workers.distributed.peer_memory import PeerMemory, PeerMemoryUnusable
 from seriatim.workers.errors import StartupError
 from seriatim.workers.loader.reader import WeightReader, Weights
-from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.runner.model_runner import ModelRunner
 from seriatim.workers.startup.base import Group, Startup
 from seriatim.workers.startup.tuning.agreement import keep_agreeing_tiles
 from seriatim.workers.startup.tuning.tuner import tune
-from seriatim.workers.startup.warmup import Rehearsal
+from seriatim.workers.startup.warmup import Warmup
 
 # From Hopper on, a GPU with this much memory takes longer steps by default, as in vLLM.
 _LARGE_GPU_BYTES = 70 << 30
@@ -50,7 +50,7 @@ class GpuStartup(Startup):
         weights = weights or WeightReader(config.source.weight_files(), dtype)
         share = math.ceil(weights.num_bytes / group.size)
         with self._budget.enforced(f"a worker's weights, about {gibibytes(share)}, and its buffers"):
-            self.runner = Runner(config, self.gpu, communicator, weights)
+            self.runner = ModelRunner(config, self.gpu, communicator, weights)
         self.description = f"{self.gpu.name} and {self.runner.num_graphs} CUDA graph(s)"
         if isinstance(communicator, PeerMemory):
             self.description += ", gathering through peer memory"
@@ -73,33 +73,33 @@ class GpuStartup(Startup):
 
     def count_blocks(self) -> int:
         config, kv_heads = self.runner.config, self.runner.num_kv_heads
-        rehearsal = Rehearsal(self.runner)
+        warmup = Warmup(self.runner)
         with self._budget.enforced("the model with its largest step"):
-            self.settle_kernels(rehearsal)
-        room = self._budget.room_for_cache((rehearsal.num_blocks + 1) * block_bytes(config, kv_heads))
+            self.settle_kernels(warmup)
+        room = self._budget.room_for_cache((warmup.num_blocks + 1) * block_bytes(config, kv_heads))
         self.runner.release_cache()
         torch.cuda.empty_cache()
         return count_blocks(config, kv_heads, room)
 
-    def settle_kernels(self, rehearsal: Rehearsal) -> None:
+    def settle_kernels(self, warmup: Warmup) -> None:
         """Compile them, and narrow them until a token has the same bits in every step."""
-        self._compile(rehearsal)
-        while finding := self._rehearse(rehearsal):
+        self._compile(warmup)
+        while finding := self._warm_up(warmup):
             self._fall_back(finding)
 
-    def _compile(self, rehearsal: Rehearsal) -> None:
+    def _compile(self, warmup: Warmup) -> None:
         """It also shows the kernels which matmuls the model has."""
         with self.gpu.kernels.compiling():
-            rehearsal.launch_everything()
+            warmup.launch_everything()
         self.runner.release_cache()
 
-    def _rehearse(self, rehearsal: Rehearsal) -> str | None:
+    def _warm_up(self, warmup: Warmup) -> str | None:
         """Settle the tiles, and run every size of step. Returns what gave different bits, on any rank."""
         self.warnings += keep_agreeing_tiles(self.gpu, self.runner)
         self.warnings += tune(self.gpu)
-        self._compile(rehearsal)
+        self._compile(warmup)
         self._budget.start_profile()
-        finding = rehearsal.run()
+        finding = warmup.run()
         if gather_ints(self.runner.communicator, self.gpu, [finding is not None]).any():
             self.runner.release_cache()
             return finding or "a step on another rank"

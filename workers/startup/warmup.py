@@ -8,8 +8,13 @@ from collections.abc import Iterator, Sequence
 
 from seriatim.workers.errors import StartupError
 from seriatim.workers.protocol.sampling_params import SamplingParams
-from seriatim.workers.protocol.scheduler_output import Admission, Plan, Row, TokenRecord
-from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.protocol.scheduler_output import (
+    NewSequenceData,
+    ScheduledSequence,
+    SchedulerOutput,
+    TokenRecord,
+)
+from seriatim.workers.runner.model_runner import ModelRunner
 
 _PROMPT_TOKENS = 600  # Past the first split of attention.
 
@@ -19,10 +24,10 @@ def _sizes(most: int) -> list[int]:
     return [*(1 << power for power in range((most - 1).bit_length())), most]
 
 
-class Rehearsal:
+class Warmup:
     """All sequences are one prompt and share its blocks, so the cache need hold only `num_blocks`."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self._runner, self._config = runner, (config := runner.config)
         filling = -(-config.max_num_batched_tokens // config.max_num_seqs)
         length = min(config.max_model_len - 1, max(_PROMPT_TOKENS, filling))
@@ -66,7 +71,7 @@ class Rehearsal:
             if repr(results) != repr([expected] * len(batch)):  # A float's text keeps its every bit.
                 finding = finding or f"a step of {sum(batch)} tokens from {len(batch)} sequences"
         for size in _sizes(self._config.max_draft_rows) if self._config.speculation else ():
-            self._runner.logits([0] * size)  # Drafts may have more rows than there are seats.
+            self._runner.logits([0] * size)  # Drafts may have more rows than there are sequences.
         return finding
 
     def _batches(self) -> Iterator[list[int]]:
@@ -82,10 +87,15 @@ class Rehearsal:
 
     def _step(self, parts: Sequence[range]) -> list[tuple[TokenRecord, ...]]:
         prompt, blocks = self._prompt, self._blocks
-        admissions = tuple(
-            Admission(seat, seat, 0, prompt, len(prompt), part.start, len(prompt), 0, self._params)
-            for seat, part in enumerate(parts)
+        new_seqs = tuple(
+            NewSequenceData(
+                seq_index, seq_index, 0, prompt, len(prompt), part.start, len(prompt), 0, self._params
+            )
+            for seq_index, part in enumerate(parts)
         )
-        rows = tuple(Row(seat, seat, 0, len(part), 1, blocks) for seat, part in enumerate(parts))
-        result = self._runner.execute(Plan(0, admissions, rows)) or self._runner.execute(None)
+        rows = tuple(
+            ScheduledSequence(seq_index, seq_index, 0, len(part), 1, blocks)
+            for seq_index, part in enumerate(parts)
+        )
+        result = self._runner.execute(SchedulerOutput(0, new_seqs, rows)) or self._runner.execute(None)
         return [row.records for row in (result.rows if result else ())]

@@ -25,7 +25,7 @@ from seriatim.workers.protocol.images import BadImage, Grid, ImageFile, Options
 from seriatim.workers.vision.decoding import decode
 from seriatim.workers.vision.families import open_family
 
-_REHEARSAL_SIDE = 4096
+_WARM_UP_SIDE = 4096
 _GPU_SLACK_BYTES = 256 << 20  # For images of other shapes. It is half of what a worker leaves free.
 
 
@@ -80,9 +80,9 @@ class Tower:
         if not self._is_wanted():
             raise GivenUp
 
-    def rehearse(self, given: Options) -> Grid:
+    def warm_up(self, given: Options) -> Grid:
         """Encode about the largest image that the server's options and its context allow."""
-        options, side = self._family.options(given, self._family.default_options), _REHEARSAL_SIDE
+        options, side = self._family.options(given, self._family.default_options), _WARM_UP_SIDE
         while (grid := self._family.measure(side, side, options)[0]).size > self._max_tokens and side > 1:
             side = side * 63 // 64
         Image.new("L", (side, side)).save(file := io.BytesIO(), "PNG")
@@ -127,7 +127,7 @@ def _cpu_model() -> str:
 def reserve_gpu_memory(tower: Tower, options: Options) -> None:
     """Take what a large image needs before the worker sizes its cache, and from then on take no more."""
     try:
-        tower.rehearse(options)
+        tower.warm_up(options)
     except BadImage as error:
         raise StartupError(f"--mm-processor-kwargs: {error}") from None
     except torch.OutOfMemoryError:

@@ -1,8 +1,8 @@
 """/v1/chat/completions."""
 
 from seriatim.cluster.api.chat.protocol import ChatRequest
-from seriatim.cluster.api.common.choices import Arrays, ChoicesView, Written
-from seriatim.cluster.api.common.dialogue import DialogueView
+from seriatim.cluster.api.common.choices import Arrays, ChoicesHandler, Written
+from seriatim.cluster.api.common.dialogue import DialogueHandler
 from seriatim.cluster.api.common.handler import Json
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.conversation import chat_dialogue
@@ -13,7 +13,7 @@ from seriatim.cluster.text.parsers.parser import Part
 from seriatim.cluster.text.pipeline import Delta, Token
 
 
-class ChatView(DialogueView, ChoicesView):
+class ChatHandler(DialogueHandler, ChoicesHandler):
     id_prefix = "chatcmpl-"
 
     def __init__(self, model: ServedModel, request: ChatRequest, context: RequestContext) -> None:
@@ -26,7 +26,7 @@ class ChatView(DialogueView, ChoicesView):
         logprobs = request.top_logprobs if request.logprobs else None
         super().__init__(model, request, context, chat_dialogue(request), budget, logprobs)
         # Harmony's framing is hidden too, since a header that goes wrong can prove to have been reasoning.
-        hidden = ("reasoning", "framing") if model.dialect.is_harmony else ("reasoning",)
+        hidden = ("reasoning", "framing") if model.parsers.is_harmony else ("reasoning",)
         self._hidden = () if request.include_reasoning else hidden
         choice = request.tool_choice
         self._names_a_function = not isinstance(choice, str) and choice.type == "function"

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple, TypeVar
 
 from seriatim.cluster.api.common.event_ids import Event
-from seriatim.cluster.api.common.handler import Events, Json, View, logprob_bytes
+from seriatim.cluster.api.common.handler import Events, Handler, Json, logprob_bytes
 from seriatim.cluster.api.common.reply_memory import TOKEN_BYTES
 from seriatim.cluster.api.inputs.fields import StreamOptions
 from seriatim.cluster.protocol.json_text import JsonArray
@@ -35,7 +35,7 @@ def joined(parts: Iterable[Arrays]) -> Arrays:
     return total
 
 
-class ChoicesView(View, ABC):
+class ChoicesHandler(Handler, ABC):
     """An endpoint says only how to list tokens, and how to lay out its choices."""
 
     repeats_prompt: ClassVar[bool] = False  # Each choice tells of its prompt, and not only the first.
@@ -182,7 +182,7 @@ class ChoicesView(View, ABC):
         """Each prompt counts once, whatever n is."""
         prompt_tokens = sum(len(choice.prompt) for choice in self._choices[:: self._fields.n])
         counts = _counts(prompt_tokens, sum(self._num_tokens))
-        if self._model.dialect.reasoning and self.is_dialogue:
+        if self._model.parsers.reasoning and self.is_dialogue:
             counts["completion_tokens_details"] = {"reasoning_tokens": self._num_reasoning_tokens}
         return {**counts, "prompt_tokens_details": {"cached_tokens": num_cached_tokens}}
 

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from functools import cached_property
 
-from seriatim.cluster.api.common.handler import View
+from seriatim.cluster.api.common.handler import Handler
 from seriatim.cluster.api.inputs.constraints import has_fixed_whitespace, read_constraint
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.conversation import Dialogue, render
@@ -14,7 +14,7 @@ from seriatim.cluster.api.inputs.sampling import Budget, fit_prompt, make_choice
 from seriatim.cluster.api.inputs.served_model import ServedModel
 
 
-class DialogueView(View):
+class DialogueHandler(Handler):
     is_dialogue = True
 
     def __init__(

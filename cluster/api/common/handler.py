@@ -23,7 +23,7 @@ from seriatim.cluster.api.inputs.served_model import ServedModel
 from seriatim.cluster.protocol.errors import bad_field
 from seriatim.cluster.protocol.request import Choice, EngineRequest
 from seriatim.cluster.runtime.log import request_id
-from seriatim.cluster.text.output_processor import Reply
+from seriatim.cluster.text.output_processor import OutputProcessor
 from seriatim.cluster.text.pipeline import Delta
 from seriatim.workers.protocol.images import ImageFile
 
@@ -36,7 +36,7 @@ def logprob_bytes(num_alternatives: int | None) -> int:
     return 0 if num_alternatives is None else LOGPROB_BYTES * (1 + num_alternatives)
 
 
-class View:
+class Handler:
     id_prefix: ClassVar[str]
     is_dialogue: ClassVar[bool] = False
     keeps_stream: ClassVar[bool] = False  # Whether what has been streamed stays in memory too.
@@ -86,7 +86,7 @@ class View:
             filter(None, (request.deadline_s, model.settings.request_timeout_s)), default=None
         )
         options = text_options(model, request, constraint.param if constraint else None, form.syntax)
-        self.reply = Reply(engine_request, model.vocabulary, options)
+        self.reply = OutputProcessor(engine_request, model.vocabulary, options)
         self.cursor = StreamCursor(context, self._digest() if self.streamed else b"", self._num_counts())
 
     @property

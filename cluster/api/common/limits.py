@@ -8,7 +8,7 @@ from seriatim.cluster.api.common.quota import Quota
 from seriatim.cluster.protocol.errors import overloaded, shutting_down
 
 
-class Gate:
+class ConcurrencyLimiter:
     def __init__(self, max_open: int, num_tenants: int) -> None:
         self._open = Quota(max_open, num_tenants)
         self._num_busy = 0

@@ -12,10 +12,10 @@ from typing import Any, Protocol, TypeVar
 
 from seriatim.cluster.api.common.auth import ApiKeys
 from seriatim.cluster.api.common.event_ids import cannot_resume, digest_of
-from seriatim.cluster.api.common.handler import Events, Json, View
-from seriatim.cluster.api.common.limits import Gate
+from seriatim.cluster.api.common.handler import Events, Handler, Json
+from seriatim.cluster.api.common.limits import ConcurrencyLimiter
 from seriatim.cluster.api.common.reply_memory import ReplyMemory
-from seriatim.cluster.api.common.request_stats import Account
+from seriatim.cluster.api.common.request_stats import RequestStats
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.fields import ImageLink, ModelRequest
 from seriatim.cluster.api.inputs.parsing import is_heavy, parse
@@ -23,10 +23,10 @@ from seriatim.cluster.api.inputs.served_model import ServedModel
 from seriatim.cluster.grammar.constraint import Constraint
 from seriatim.cluster.media.urls import as_data_url, fetch_all, is_data_url
 from seriatim.cluster.metrics.console import RefusalLog
-from seriatim.cluster.metrics.meter import Meter
+from seriatim.cluster.metrics.server_metrics import ServerMetrics
 from seriatim.cluster.protocol.errors import RequestError, shutting_down
 from seriatim.cluster.runtime.log import frames_of, logger, request_id, set_request_id
-from seriatim.cluster.text.output_processor import Reply
+from seriatim.cluster.text.output_processor import OutputProcessor
 from seriatim.cluster.text.pipeline import Delta, join
 
 _Request = TypeVar("_Request", bound=ModelRequest)
@@ -37,7 +37,7 @@ GOODBYE_S = 2  # For the errors of requests that a drain has ended to be sent.
 
 
 class TokenSource(Protocol):
-    def events(self, reply: Reply) -> Events:
+    def events(self, reply: OutputProcessor) -> Events:
         """Run the reply's request. It raises RequestError or ends with every choice finished."""
 
     def fingerprints(self) -> Collection[str]:
@@ -54,24 +54,24 @@ class Service:
     def __init__(self, model: ServedModel, source: TokenSource) -> None:
         self.model, self.source = model, source
         self.keys = ApiKeys(model.settings)
-        self.gate = Gate(model.settings.max_open_requests, len(self.keys))
+        self.limiter = ConcurrencyLimiter(model.settings.max_open_requests, len(self.keys))
         self.reply_memory = ReplyMemory(model.settings.max_reply_bytes)
-        self.meter = Meter(model.names[0], model.max_model_len)
+        self.metrics = ServerMetrics(model.names[0], model.max_model_len)
         self.refusals = RefusalLog()
         self.has_stopped = False  # A drain's time is up.
         self._heavy_lane = ThreadPoolExecutor(1, "heavy requests")
 
     def health(self) -> Json:
-        if self.gate.is_shut:
+        if self.limiter.is_shut:
             raise shutting_down()
         return self.source.health()
 
     async def drain(self, seconds: float) -> None:
         """Let open requests run for that long, and then end them with an error."""
-        if not await self.gate.empties_within(seconds):
+        if not await self.limiter.empties_within(seconds):
             self.has_stopped = True
             self.source.refuse(shutting_down())
-            await self.gate.empties_within(GOODBYE_S)
+            await self.limiter.empties_within(GOODBYE_S)
 
     async def in_thread(self, body: Any, work: Callable[..., _Result], *arguments: Any) -> _Result:
         """So that streams keep flowing. Large bodies take turns in one thread, and hold up no small one."""
@@ -111,21 +111,21 @@ class Service:
         remote = {param: link for param, link in links.items() if not is_data_url(link.url)}
         return request, unknown[:_MAX_NAMED_FIELDS], remote
 
-    async def compile(self, view: View) -> None:
+    async def compile(self, handler: Handler) -> None:
         """Give the request its grammar, if it needs one, or raise for one that cannot be enforced."""
-        reply, constraint = view.reply, view.form.constraint
+        reply, constraint = handler.reply, handler.form.constraint
         if constraint is not None and reply.request.grammar is None:
             reply.request = replace(reply.request, grammar=await self.model.grammars.compile(constraint))
 
-    def events(self, view: View) -> Events:
-        self.reply_memory.check(view.size.expected_bytes)
-        if resumed := view.context.resumed:
-            view.reply.fingerprint = self._fingerprint_of(resumed.fingerprint_digest)
-        events = self._within_memory(view)
-        if view.deadline_s is not None:
-            view.reply.deadline = view.context.arrived + view.deadline_s
-            events = _by_deadline(events, view.context.arrived, view.deadline_s)
-        return self._accounted(view, events)
+    def events(self, handler: Handler) -> Events:
+        self.reply_memory.check(handler.size.expected_bytes)
+        if resumed := handler.context.resumed:
+            handler.reply.fingerprint = self._fingerprint_of(resumed.fingerprint_digest)
+        events = self._within_memory(handler)
+        if handler.deadline_s is not None:
+            handler.reply.deadline = handler.context.arrived + handler.deadline_s
+            events = _by_deadline(events, handler.context.arrived, handler.deadline_s)
+        return self._with_stats(handler, events)
 
     def _fingerprint_of(self, digest: bytes) -> str:
         """That of the engines which can go on with a stream."""
@@ -134,15 +134,15 @@ class Service:
                 return fingerprint
         raise cannot_resume("is from a stream with another system_fingerprint", "fingerprint_changed")
 
-    async def _within_memory(self, view: View) -> Events:
-        size = view.size
-        is_held = view.keeps_stream or not view.streamed
+    async def _within_memory(self, handler: Handler) -> Events:
+        size = handler.size
+        is_held = handler.keeps_stream or not handler.streamed
         num_bytes = size.expected_bytes if is_held else size.fixed_bytes
         num_tokens = 0
-        async with self.reply_memory.reserved(view.context.tenant, num_bytes) as grow_to:
-            is_free = view.form.constraint is None
+        async with self.reply_memory.reserved(handler.context.tenant, num_bytes) as grow_to:
+            is_free = handler.form.constraint is None
             async with aclosing(
-                self.source.events(view.reply) if is_free else self._checked_events(view)
+                self.source.events(handler.reply) if is_free else self._checked_events(handler)
             ) as events:
                 async for deltas in events:
                     if is_held:
@@ -150,25 +150,25 @@ class Service:
                         grow_to(size.with_tokens(num_tokens))
                     yield deltas
 
-    async def _accounted(self, view: View, events: Events) -> Events:
-        set_request_id(view.log_id)  # A background response runs in a task of its own.
-        account, failure = Account(view, self.meter), None
+    async def _with_stats(self, handler: Handler, events: Events) -> Events:
+        set_request_id(handler.log_id)  # A background response runs in a task of its own.
+        stats, failure = RequestStats(handler, self.metrics), None
         try:
             async with aclosing(events):
                 async for deltas in events:
-                    account.note(deltas)
+                    stats.note(deltas)
                     yield deltas
         except Exception as error:
             failure = error
             raise
         finally:
-            account.close(failure, self.model.settings.enable_log_requests)
+            stats.close(failure, self.model.settings.enable_log_requests)
             failure = None  # Its traceback holds this frame, and so the whole request.
 
-    async def _checked_events(self, view: View) -> Events:
+    async def _checked_events(self, handler: Handler) -> Events:
         """A choice's finish is passed on only once its answer is known to match."""
-        await self.compile(view)
-        reply = view.reply
+        await self.compile(handler)
+        reply = handler.reply
         said: list[list[Delta]] = [[] for _ in reply.request.choices]
         async with aclosing(self.source.events(reply)) as events:
             async for deltas in events:
@@ -177,17 +177,17 @@ class Service:
                     if delta.finish_reason in (None, "length") or delta.is_cut:
                         continue
                     try:
-                        await self._check(view, join(said[delta.choice]))
+                        await self._check(handler, join(said[delta.choice]))
                     except RequestError:
                         yield deltas[:index]
                         raise
                     said[delta.choice].clear()
                 yield deltas
 
-    async def _check(self, view: View, whole: Delta) -> None:
+    async def _check(self, handler: Handler, whole: Delta) -> None:
         """JSON in a framed reply is judged as the client will get it, after parsing."""
-        (_, constraint, rules), check = view.form, self.model.grammars.check
-        if constraint is None or (grammar := view.reply.request.grammar) is None:
+        (_, constraint, rules), check = handler.form, self.model.grammars.check
+        if constraint is None or (grammar := handler.reply.request.grammar) is None:
             return
         text = b"".join(token.piece for token in whole.tokens[:-1]).decode(errors="replace")
         await check(constraint, grammar, text, [token.record.token_id for token in whole.tokens])

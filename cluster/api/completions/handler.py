@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, cast
 
-from seriatim.cluster.api.common.choices import Arrays, ChoicesView, Written, picked
+from seriatim.cluster.api.common.choices import Arrays, ChoicesHandler, Written, picked
 from seriatim.cluster.api.common.handler import Json, logprob_bytes
 from seriatim.cluster.api.common.reply_memory import TOKEN_BYTES
 from seriatim.cluster.api.completions.protocol import CompletionRequest
@@ -29,7 +29,7 @@ class _Echo(NamedTuple):
     offsets: list[int]  # Where each prompt token starts in it.
 
 
-class CompletionView(ChoicesView):
+class CompletionHandler(ChoicesHandler):
     id_prefix = "cmpl-"
     repeats_prompt = True
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 
-from seriatim.cluster.api.common.choices import Arrays, ChoicesView, Written
+from seriatim.cluster.api.common.choices import Arrays, ChoicesHandler, Written
 from seriatim.cluster.api.common.event_ids import Event
 from seriatim.cluster.api.common.handler import Events, Json
 from seriatim.cluster.api.common.logprobs import by_id
@@ -58,11 +58,11 @@ def _form(model: ServedModel, request: GenerateRequest, flat: GenerationRequest)
     if (given := request.reply_format) is None:
         return ReplyForm(constraint=answer)
     tools = plan_tools(given.tools, given.tool_choice, given.parallel_tool_calls)
-    opening = given.opening if model.dialect.reasoning else "answer"
+    opening = given.opening if model.parsers.reasoning else "answer"
     return reply_form(model, tools, opening, answer, has_fixed_whitespace(model, flat))
 
 
-class GenerateView(ChoicesView):
+class GenerateHandler(ChoicesHandler):
     id_prefix = "generate-"
 
     def __init__(self, model: ServedModel, request: GenerateRequest, context: RequestContext) -> None:

@@ -18,7 +18,7 @@ from seriatim.cluster.api.inputs.fields import (
     Usage,
 )
 from seriatim.cluster.api.inputs.tools import ChatTools
-from seriatim.cluster.text.parsers.dialect import Opening
+from seriatim.cluster.text.parsers.config import Opening
 
 
 class SamplingParams(SamplingFields):

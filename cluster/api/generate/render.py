@@ -2,10 +2,10 @@
 
 import json
 
-from seriatim.cluster.api.chat.handler import ChatView
+from seriatim.cluster.api.chat.handler import ChatHandler
 from seriatim.cluster.api.chat.protocol import ChatRequest
 from seriatim.cluster.api.common.handler import Json
-from seriatim.cluster.api.completions.handler import CompletionView
+from seriatim.cluster.api.completions.handler import CompletionHandler
 from seriatim.cluster.api.completions.protocol import CompletionRequest
 from seriatim.cluster.api.generate.features import write_features
 from seriatim.cluster.api.inputs.constraints import read_constraint
@@ -28,12 +28,12 @@ _DELIVERY = {"stream", "stream_options", "return_token_ids", "cache_salt", "prio
 
 
 def render_chat(model: ServedModel, request: ChatRequest, context: RequestContext) -> Json:
-    view = ChatView(model, request, context)
-    choice, images = view.reply.request.choices[0], view.reply.request.images
+    handler = ChatHandler(model, request, context)
+    choice, images = handler.reply.request.choices[0], handler.reply.request.images
     body = _with_prompt(_shared_fields(model, request), choice)
     if images:
         body["features"] = write_features(choice.images, images)
-    if (syntax := view.form.syntax) is not None:
+    if (syntax := handler.form.syntax) is not None:
         tools = request.model_dump(include=set(ChatTools.model_fields), exclude_unset=True)
         body["reply_format"] = {"opening": syntax.opening, **tools}
     _check_sizes([body])
@@ -41,7 +41,7 @@ def render_chat(model: ServedModel, request: ChatRequest, context: RequestContex
 
 
 def render_completions(model: ServedModel, request: CompletionRequest, context: RequestContext) -> list[Json]:
-    choices = CompletionView(model, request, context).reply.request.choices
+    choices = CompletionHandler(model, request, context).reply.request.choices
     shared = _shared_fields(model, request)
     bodies = [_with_prompt(shared, choice) for choice in choices[:: request.n]]
     _check_sizes(bodies)

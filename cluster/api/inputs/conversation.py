@@ -19,7 +19,7 @@ from seriatim.cluster.media.urls import read_data_url
 from seriatim.cluster.protocol.errors import RequestError, bad_field
 from seriatim.cluster.text import harmony_prompt
 from seriatim.cluster.text.messages import PastCall, Picture, Turn, joined
-from seriatim.cluster.text.parsers.dialect import END_THINK, THINK, Opening
+from seriatim.cluster.text.parsers.config import END_THINK, THINK, Opening
 from seriatim.cluster.text.template import RESERVED_NAMES
 from seriatim.cluster.text.template_messages import template_messages
 
@@ -111,7 +111,7 @@ def render(
         given if model.settings.allow_control_tokens_in_messages else tokenizer.control_tokens.hide(given)
     )
     date = options.template_date or model.settings.template_date or context.origin.date
-    is_harmony = model.dialect.is_harmony and not model.settings.chat_template
+    is_harmony = model.parsers.is_harmony and not model.settings.chat_template
     rendered = (_in_harmony if is_harmony else _by_template)(model, dialogue, date, *hidden)
     ids = tokenizer.encode_rendered(model.bounded(dialogue.param, rendered), options.add_special_tokens)
     tokens = model.images.expand(ids, images, dialogue.param) if model.images and images else Tokens(ids)
@@ -179,7 +179,7 @@ def _by_template(
         }
     if tools and template.knows_tools:
         variables = {**variables, "tools": [tool.described() for tool in tools]}
-    messages, options = template_messages(turns, tools, template, model.dialect), dialogue.options
+    messages, options = template_messages(turns, tools, template, model.parsers), dialogue.options
     try:
         return template.render(messages, date, options.opens_turn, options.continue_final_message, variables)
     except Exception as error:  # A template may raise anything over input that it did not expect.
@@ -189,18 +189,18 @@ def _by_template(
 
 def _opening(model: ServedModel, dialogue: Dialogue, rendered: str) -> Opening:
     """Read from how the prompt ends, so that it holds whichever switch a template has for thinking."""
-    dialect, options, end = model.dialect, dialogue.options, rendered.rstrip()
-    if dialect.reasoning is None:
+    parsers, options, end = model.parsers, dialogue.options, rendered.rstrip()
+    if parsers.reasoning is None:
         return "answer"
     if options.continue_final_message:
         said = dialogue.turns[-1].content
         return (
-            "reasoning" if not dialect.is_harmony and said.rfind(THINK) > said.rfind(END_THINK) else "answer"
+            "reasoning" if not parsers.is_harmony and said.rfind(THINK) > said.rfind(END_THINK) else "answer"
         )
-    if dialect.is_harmony:
+    if parsers.is_harmony:
         return "undecided"
     if end.endswith((THINK, END_THINK)):
         return "reasoning" if end.endswith(THINK) else "answer"
     # R1 may leave its opening tag out, so all that comes before the closing one is reasoning.
     is_off = dialogue.effort == "none" or options.chat_template_kwargs.get("enable_thinking") is False
-    return "reasoning" if dialect.reasoning == "deepseek_r1" and not is_off else "undecided"
+    return "reasoning" if parsers.reasoning == "deepseek_r1" and not is_off else "undecided"

@@ -9,7 +9,7 @@ from seriatim.cluster.grammar.constraint import Constraint
 from seriatim.cluster.grammar.reply_rules import ReplyRules, ToolRule
 from seriatim.cluster.protocol.errors import bad_field
 from seriatim.cluster.text.messages import Function
-from seriatim.cluster.text.parsers.dialect import CHANNEL, END_THINK, Opening, Syntax
+from seriatim.cluster.text.parsers.config import CHANNEL, END_THINK, Opening, Syntax
 
 _ANY_ARGUMENTS = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -24,17 +24,17 @@ class ReplyForm(NamedTuple):
 def reply_form(
     model: ServedModel, plan: ToolPlan, opening: Opening, answer: Constraint | None, fixed_whitespace: bool
 ) -> ReplyForm:
-    dialect, names = model.dialect, frozenset(tool.name for tool, _ in plan.callable)
+    parsers, names = model.parsers, frozenset(tool.name for tool, _ in plan.callable)
     if names and not plan.must_call:
         _check_automatic_choice(model)
-    may_reason = dialect.reasoning and answer is None  # Even a model that was told not to.
-    if not (names or dialect.is_harmony or may_reason) and opening == "answer":
+    may_reason = parsers.reasoning and answer is None  # Even a model that was told not to.
+    if not (names or parsers.is_harmony or may_reason) and opening == "answer":
         return ReplyForm(constraint=answer)
-    if dialect.is_harmony and opening == "answer" and plan.must_call:
+    if parsers.is_harmony and opening == "answer" and plan.must_call:
         raise bad_field("tool_choice", "cannot ask for a call while the final message is continued")
 
-    free = Syntax(dialect, opening, names, one_call=not plan.parallel)
-    marker = CHANNEL if dialect.is_harmony else END_THINK
+    free = Syntax(parsers, opening, names, one_call=not plan.parallel)
+    marker = CHANNEL if parsers.is_harmony else END_THINK
     if answer and answer.kind in ("grammar", "structural_tag") and marker in answer.source:
         if plan.is_enforced:
             raise bad_field(
@@ -46,18 +46,18 @@ def reply_form(
 
     tools = tuple(_rule(tool, path, plan.must_call) for tool, path in plan.callable)
     rules = ReplyRules(
-        dialect, opening, None if plan.must_call else answer, tools, plan.must_call, plan.parallel
+        parsers, opening, None if plan.must_call else answer, tools, plan.must_call, plan.parallel
     )
     param = answer.param if answer and not plan.is_enforced else "tools"
     source = check_size(rules.to_json(), param) if tools else rules.to_json()
-    syntax = Syntax(dialect, opening, names, has_set_answer=rules.answer is not None)
+    syntax = Syntax(parsers, opening, names, has_set_answer=rules.answer is not None)
     return ReplyForm(syntax, Constraint("reply", source, fixed_whitespace, param), rules)
 
 
 def _check_automatic_choice(model: ServedModel) -> None:
     if not model.settings.enable_auto_tool_choice:
         raise bad_field("tool_choice", "cannot be auto: the server has --no-enable-auto-tool-choice")
-    if model.dialect.tools is None:
+    if model.parsers.tools is None:
         raise bad_field(
             "tool_choice",
             "cannot be auto, since this model has no known way to call tools. Use required, name a "

@@ -10,7 +10,7 @@ from seriatim.cluster.api.inputs.served_model import ServedModel
 from seriatim.cluster.media.prompt import Tokens
 from seriatim.cluster.protocol.errors import bad_field
 from seriatim.cluster.protocol.request import Choice
-from seriatim.cluster.text.parsers.dialect import Syntax
+from seriatim.cluster.text.parsers.config import Syntax
 from seriatim.cluster.text.pipeline import TextOptions
 from seriatim.workers.protocol.sampling_params import MAX_BAD_WORD_TOKENS, SamplingParams
 

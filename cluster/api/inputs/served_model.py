@@ -7,11 +7,11 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from seriatim.cluster.config.checkpoint import open_checkpoint
-from seriatim.cluster.config.hashes import contract_of
+from seriatim.cluster.config.hashes import config_hash_of
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.grammar.compiler import GrammarCompiler
 from seriatim.cluster.protocol.errors import RequestError, bad_field
-from seriatim.cluster.text.parsers.dialect import CALL, RETURN, read_dialect
+from seriatim.cluster.text.parsers.config import CALL, RETURN, read_parser_config
 from seriatim.cluster.text.tokenizer import Tokenizer
 from seriatim.workers.config.fingerprint import fingerprint_of
 from seriatim.workers.config.worker import WorkerConfig
@@ -25,7 +25,7 @@ class ServedModel:
     def __init__(self, settings: Settings) -> None:
         checkpoint = open_checkpoint(settings)
         self.settings, self.names, self.defaults = settings, settings.model_names, checkpoint.defaults
-        self.contract = contract_of(checkpoint.config, settings)
+        self.config_hash = config_hash_of(checkpoint.config, settings)
         has_vision = checkpoint.config.spec.vision is not None
         self.tokenizer = Tokenizer(checkpoint.tokenizer, settings.chat_template, has_vision)
         self.images: ImageReader | None = None
@@ -44,12 +44,12 @@ class ServedModel:
             for spelling, token in self.tokenizer.added_tokens.items()
             if token < self.vocab_size
         }
-        self.dialect = read_dialect(
+        self.parsers = read_parser_config(
             template.text if template else "", added, settings.reasoning_parser, settings.tool_call_parser
         )
         named = checkpoint.eos_token_ids | {
             self.tokenizer.eos_token_id,
-            *map(self.dialect.markers.get, (CALL, RETURN)),
+            *map(self.parsers.markers.get, (CALL, RETURN)),
         }
         self.eos_token_ids = frozenset(t for t in named if t is not None and 0 <= t < self.vocab_size)
         alphabet = Alphabet.of(self.vocabulary.pieces[: self.vocab_limit], self.vocabulary.special_ids)
@@ -58,10 +58,10 @@ class ServedModel:
         self._identity = fingerprint_of(
             tokenizer=self.tokenizer.digest,
             sampling_defaults=self.defaults.model_dump(exclude_defaults=True),
-            reasoning_parser=self.dialect.reasoning,
-            tool_call_parser=self.dialect.tools,
-            markers=self.dialect.markers,
-            harmony_by_template=bool(settings.chat_template) and self.dialect.is_harmony,
+            reasoning_parser=self.parsers.reasoning,
+            tool_call_parser=self.parsers.tools,
+            markers=self.parsers.markers,
+            harmony_by_template=bool(settings.chat_template) and self.parsers.is_harmony,
             eos_token_ids=self.eos_token_ids,
             image_options=self.images and self.images.defaults,
             allow_control_tokens_in_messages=settings.allow_control_tokens_in_messages,

@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 
-from seriatim.cluster.api.common.dialogue import DialogueView
+from seriatim.cluster.api.common.dialogue import DialogueHandler
 from seriatim.cluster.api.common.handler import Events, Json
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.conversation import Dialogue
@@ -49,7 +49,7 @@ def _tokens_of(part: Part, tokens: Sequence[Token]) -> list[Token]:
     return [token for index, token in enumerate(tokens) if index >= first or token.section == "content"]
 
 
-class ResponseView(DialogueView):
+class ResponseHandler(DialogueHandler):
     """`earlier` is the conversation of the previous response, and `given` the request's own items."""
 
     id_prefix = "resp_"

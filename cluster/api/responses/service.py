@@ -12,7 +12,7 @@ from seriatim.cluster.api.common.handler import Json
 from seriatim.cluster.api.common.quota import Quota
 from seriatim.cluster.api.common.service import Service, as_request_error
 from seriatim.cluster.api.inputs.context import RequestContext
-from seriatim.cluster.api.responses.handler import ResponseView
+from seriatim.cluster.api.responses.handler import ResponseHandler
 from seriatim.cluster.api.responses.log import home_of
 from seriatim.cluster.api.responses.protocol import InputItem, ResponsesRequest
 from seriatim.cluster.api.responses.store import LEASE_S
@@ -37,7 +37,7 @@ class ResponsesService:
         self._background = Background()
         self._running = Quota(MAX_BACKGROUND_RESPONSES, len(service.keys))
 
-    async def accept(self, body: Any, context: RequestContext) -> tuple[ResponseView, list[str]]:
+    async def accept(self, body: Any, context: RequestContext) -> tuple[ResponseHandler, list[str]]:
         (request, context), unknown = await self._service.accept(
             ResponsesRequest, lambda model, request, context: (request, context), body, context
         )
@@ -49,34 +49,34 @@ class ResponsesService:
             earlier = [*orjson.loads(history), *orjson.loads(response)["output"]]
         given = await self._items(request, context.tenant)
         parts = request, context, earlier, given
-        return await self._service.in_thread(parts, ResponseView, self._service.model, *parts), unknown
+        return await self._service.in_thread(parts, ResponseHandler, self._service.model, *parts), unknown
 
-    async def whole(self, view: ResponseView) -> Json:
-        if view.request.background:
-            return await self._start(view)
-        async for _ in view.stream(self._service.events(view)):
+    async def whole(self, handler: ResponseHandler) -> Json:
+        if handler.request.background:
+            return await self._start(handler)
+        async for _ in handler.stream(self._service.events(handler)):
             pass
-        response: Json = (await self._keep(view, view.last_event()))["response"]
+        response: Json = (await self._keep(handler, handler.last_event()))["response"]
         return response
 
-    async def stream(self, view: ResponseView) -> Stream:
+    async def stream(self, handler: ResponseHandler) -> Stream:
         """It raises only before its first event. After that, a failure is the last event."""
-        if not view.request.background:
-            batches = self._in_foreground(view)
+        if not handler.request.background:
+            batches = self._in_foreground(handler)
         else:
-            if not view.context.resumed:
-                await self._start(view)
-            batches = self._stored_events(view.context.tenant, view.log.id, -1)
+            if not handler.context.resumed:
+                await self._start(handler)
+            batches = self._stored_events(handler.context.tenant, handler.log.id, -1)
         async with aclosing(batches):
             async for batch in batches:
-                view.cursor.begin(self._service.model.system_fingerprint(view.reply.fingerprint or ""))
+                handler.cursor.begin(self._service.model.system_fingerprint(handler.reply.fingerprint or ""))
                 events = []
                 for data in batch:
                     if data["type"] == "error" or (
-                        data["type"] == "response.failed" and not view.request.background
+                        data["type"] == "response.failed" and not handler.request.background
                     ):
                         events.append(Event(None, data))
-                    elif event_id := view.cursor.advance(0, False, view.reply.num_cached_tokens[0]):
+                    elif event_id := handler.cursor.advance(0, False, handler.reply.num_cached_tokens[0]):
                         events.append(Event(event_id, data))
                 yield events
 
@@ -147,25 +147,29 @@ class ResponsesService:
                     raise bad_field("input", f"refers to more than {MAX_BODY_BYTES} bytes of items")
         return items
 
-    async def _in_foreground(self, view: ResponseView) -> Batches:
+    async def _in_foreground(self, handler: ResponseHandler) -> Batches:
         try:
-            async with aclosing(view.stream(self._service.events(view))) as batches:
+            async with aclosing(handler.stream(self._service.events(handler))) as batches:
                 async for batch in batches:
                     yield batch
-            last = view.last_event()
+            last = handler.last_event()
         except Exception as error:
-            if not view.log.num_events:
+            if not handler.log.num_events:
                 raise
-            last = _failure(view, error)
-        yield [await self._keep(view, last)]
+            last = _failure(handler, error)
+        yield [await self._keep(handler, last)]
 
-    async def _keep(self, view: ResponseView, last: Json) -> Json:
+    async def _keep(self, handler: ResponseHandler, last: Json) -> Json:
         """It is stored before the client can know that it ended. If it cannot be, its `store` says false."""
-        if not view.request.store:
+        if not handler.request.store:
             return last
         try:
             if await self._store(
-                "put", view.context.tenant, view.log.id, dumps(last["response"]), orjson.dumps(view.history)
+                "put",
+                handler.context.tenant,
+                handler.log.id,
+                dumps(last["response"]),
+                orjson.dumps(handler.history),
             ):
                 return last
             logger.warning("A response was not stored: there is no room for it within --response-store-bytes")
@@ -173,11 +177,11 @@ class ResponsesService:
             logger.warning("A response was not stored: %s", error)
         return last | {"response": last["response"] | {"store": False}}
 
-    async def _start(self, view: ResponseView) -> Json:
+    async def _start(self, handler: ResponseHandler) -> Json:
         """Whatever is wrong with the request is still raised here, before it is queued."""
-        self._service.reply_memory.check(view.size.expected_bytes)
-        await self._service.compile(view)
-        tenant = view.context.tenant
+        self._service.reply_memory.check(handler.size.expected_bytes)
+        await self._service.compile(handler)
+        tenant = handler.context.tenant
         if not self._running.has_room(tenant):
             raise RequestError(
                 f"{self._running.used} background responses are running already; try later",
@@ -187,46 +191,46 @@ class ResponsesService:
             )
         self._running.add(tenant)
         try:
-            await self._store("open", tenant, events := view.log.queue(), orjson.dumps(view.history))
+            await self._store("open", tenant, events := handler.log.queue(), orjson.dumps(handler.history))
         except BaseException:
             self._running.add(tenant, -1)
             raise
-        self._background.start(self._in_background(view))
+        self._background.start(self._in_background(handler))
         return dict(events[-1]["response"])
 
-    async def _in_background(self, view: ResponseView) -> None:
+    async def _in_background(self, handler: ResponseHandler) -> None:
         """One call to the store at a time keeps events in order, and those made meanwhile go in the next."""
         unsent: list[Json] = []
         news = asyncio.Event()
 
         async def generate() -> None:
             try:
-                async with aclosing(view.stream(self._service.events(view))) as batches:
+                async with aclosing(handler.stream(self._service.events(handler))) as batches:
                     async for batch in batches:
                         unsent.extend(batch)
                         news.set()
-                unsent.append(view.last_event())
+                unsent.append(handler.last_event())
             except Exception as error:
-                unsent.append(_failure(view, error))
+                unsent.append(_failure(handler, error))
             news.set()
 
         generating, wanted = asyncio.create_task(generate()), True
         try:
-            with self._service.gate.busy():
+            with self._service.limiter.busy():
                 while wanted:
                     timer = asyncio.get_running_loop().call_later(RENEW_S, news.set)
                     await news.wait()
                     timer.cancel()
                     news.clear()
                     batch, unsent[:] = unsent[:], []
-                    wanted = await self._store("append", view.context.tenant, view.log.id, batch)
+                    wanted = await self._store("append", handler.context.tenant, handler.log.id, batch)
         except RequestError as error:
             logger.warning("A background response was given up: %s", error)
         finally:
             generating.cancel()
-            self._running.add(view.context.tenant, -1)
+            self._running.add(handler.context.tenant, -1)
 
 
-def _failure(view: ResponseView, error: Exception) -> Json:
+def _failure(handler: ResponseHandler, error: Exception) -> Json:
     failure = as_request_error(error)
-    return view.log.fail(failure.message, failure.status)
+    return handler.log.fail(failure.message, failure.status)

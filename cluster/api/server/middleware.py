@@ -1,4 +1,6 @@
-"""What every HTTP request passes: the key, the stated size and the gate, and a count on its way out."""
+"""What every HTTP request passes: the key, the stated size and the concurrency limit, and a count on its way
+out.
+"""
 
 import re
 from contextlib import ExitStack
@@ -26,7 +28,7 @@ def _plain(scope: Scope) -> Scope:
     return {**scope, "path": path, "method": method, "tenant": ""}
 
 
-class Door:
+class RequestMiddleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
@@ -68,10 +70,10 @@ class Door:
         # A full server must still let a background response be cancelled, deleted or polled.
         adds_work = scope["method"] == "POST" and not scope["path"].endswith("/cancel")
         if adds_work or b"stream" in scope["query_string"]:
-            stack.enter_context(self._service.gate.entered(scope["tenant"]))
+            stack.enter_context(self._service.limiter.entered(scope["tenant"]))
 
     def _count(self, scope: Scope, status: int) -> None:
-        self._service.meter.count_responses(status)
+        self._service.metrics.count_responses(status)
         if status >= 500:
             logger.error("Answered with status %d", status)
         elif "failure" in scope and scope["failure"].code != CLIENT_LEFT:

@@ -31,10 +31,10 @@ def add_response_routes(app: FastAPI, responses: ResponsesService) -> None:
 
     @app.post("/v1/responses", response_model=reply, openapi_extra=takes(protocol.ResponsesRequest))
     async def create(http: Request) -> Response:
-        view, unknown = await responses.accept(await read_json(http), context_of(http))
-        if view.streamed:
-            return EventStream(responses.stream(view), naming(unknown), named=True)
-        return LargeJson(await responses.whole(view), naming(unknown))
+        handler, unknown = await responses.accept(await read_json(http), context_of(http))
+        if handler.streamed:
+            return EventStream(responses.stream(handler), naming(unknown), named=True)
+        return LargeJson(await responses.whole(handler), naming(unknown))
 
     @app.get("/v1/responses/{response_id}", response_model=reply)
     async def retrieve(

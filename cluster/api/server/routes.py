@@ -15,13 +15,13 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from seriatim.cluster.api import tokenization
-from seriatim.cluster.api.chat.handler import ChatView
+from seriatim.cluster.api.chat.handler import ChatHandler
 from seriatim.cluster.api.chat.protocol import ChatCompletion, ChatRequest
-from seriatim.cluster.api.common.choices import ChoicesView
+from seriatim.cluster.api.common.choices import ChoicesHandler
 from seriatim.cluster.api.common.service import Service
-from seriatim.cluster.api.completions.handler import CompletionView
+from seriatim.cluster.api.completions.handler import CompletionHandler
 from seriatim.cluster.api.completions.protocol import Completion, CompletionRequest
-from seriatim.cluster.api.generate.handler import GenerateView
+from seriatim.cluster.api.generate.handler import GenerateHandler
 from seriatim.cluster.api.generate.protocol import GenerateRequest, GenerateResponse
 from seriatim.cluster.api.generate.render import render_chat, render_completions
 from seriatim.cluster.api.responses.protocol import ResponsesRequest
@@ -38,7 +38,7 @@ from seriatim.cluster.api.server.http import (
     read_json,
     takes,
 )
-from seriatim.cluster.api.server.middleware import Door
+from seriatim.cluster.api.server.middleware import RequestMiddleware
 from seriatim.cluster.api.server.responses_routes import add_response_routes
 from seriatim.cluster.api.tokenization import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
 from seriatim.cluster.protocol.errors import RequestError
@@ -65,7 +65,7 @@ def build_routes(
     app.state.has_event_ids = settings.enable_event_ids
     for kind in (RequestError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, error_response)
-    app.add_middleware(Door, service)
+    app.add_middleware(RequestMiddleware, service)
     app.add_middleware(  # Outermost, since a preflight has no key, and a page must be able to read a refusal.
         CORSMiddleware,
         allow_origins=settings.allowed_origins,
@@ -76,24 +76,24 @@ def build_routes(
         expose_headers=["X-Request-ID", "Retry-After", "X-Should-Retry", IGNORED_FIELDS_HEADER],
     )
 
-    async def generate(http: Request, kind: Any, endpoint: Callable[..., ChoicesView]) -> Response:
-        view, unknown = await service.accept(kind, endpoint, await read_json(http), context_of(http))
-        events = service.events(view)
-        if view.streamed:
-            return EventStream(view.stream(events), naming(unknown))
-        return LargeJson(await view.whole(events), naming(unknown))
+    async def generate(http: Request, kind: Any, endpoint: Callable[..., ChoicesHandler]) -> Response:
+        handler, unknown = await service.accept(kind, endpoint, await read_json(http), context_of(http))
+        events = service.events(handler)
+        if handler.streamed:
+            return EventStream(handler.stream(events), naming(unknown))
+        return LargeJson(await handler.whole(events), naming(unknown))
 
     @app.post("/v1/chat/completions", response_model=ChatCompletion, openapi_extra=takes(ChatRequest))
     async def chat(http: Request) -> Response:
-        return await generate(http, ChatRequest, ChatView)
+        return await generate(http, ChatRequest, ChatHandler)
 
     @app.post("/v1/completions", response_model=Completion, openapi_extra=takes(CompletionRequest))
     async def completions(http: Request) -> Response:
-        return await generate(http, CompletionRequest, CompletionView)
+        return await generate(http, CompletionRequest, CompletionHandler)
 
     @app.post("/inference/v1/generate", response_model=GenerateResponse, openapi_extra=takes(GenerateRequest))
     async def generate_tokens(http: Request) -> Response:
-        return await generate(http, GenerateRequest, GenerateView)
+        return await generate(http, GenerateRequest, GenerateHandler)
 
     async def render(http: Request, kind: Any, endpoint: Callable[..., Any]) -> Response:
         """A tool's schema may hold integers that orjson cannot write."""
@@ -149,7 +149,7 @@ def build_routes(
 
     @app.get("/load")
     async def load() -> Response:
-        return json_reply({"server_load": service.gate.num_requests})
+        return json_reply({"server_load": service.limiter.num_requests})
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:

@@ -12,7 +12,7 @@ from seriatim.cluster.cli.gpu_check import inputs
 from seriatim.cluster.cli.gpu_check.models import all_scaled, expert_model, experts_of, linear_shapes, scaled
 from seriatim.cluster.cli.gpu_check.report import Report
 from seriatim.kernels.expert_tree import EXPERT_RANGES
-from seriatim.kernels.interface import Gate, HeadNorm, Kernels, Linear
+from seriatim.kernels.interface import HeadNorm, Kernels, Linear, SwiGLU
 from seriatim.kernels.reference.backend import ReferenceKernels
 from seriatim.kernels.triton.tile_set import Matmul
 from seriatim.workers.config.model import ModelSpec
@@ -139,7 +139,7 @@ def experts(side: Side) -> Iterator[Tensor]:
         )
         activated = inputs.poisoned(kernels, rows * k, spec.intermediate_size)
         outputs = inputs.poisoned(kernels, rows * k, hidden, dtype=torch.float32)
-        gate = Gate(*experts_of(spec).swiglu)
+        gate = SwiGLU(*experts_of(spec).swiglu)
         kernels.expert_linear(side.draw(rows, hidden), gate_up, routing, gate, activated)
         kernels.expert_linear(activated, down, routing, None, outputs)
 
@@ -160,19 +160,19 @@ def sampler(side: Side) -> Iterator[Tensor]:
     rows = len(_SAMPLERS)
     history = 60
     state = inputs.sampling_state(side.device, side.spec, history, _SAMPLERS)
-    seats = inputs.ints(kernels, range(rows))
+    seq_indices = inputs.ints(kernels, range(rows))
     positions = inputs.ints(kernels, [history] * rows)
     logits = side.draw(rows, vocab, dtype=torch.float32, scale=3)
     scores = torch.empty_like(logits)
-    kernels.adjust_logits(logits, seats, positions, state, scores)
+    kernels.adjust_logits(logits, seq_indices, positions, state, scores)
     masks = inputs.ints(kernels, [0x5A5A5A5A] * mask_words(vocab)).view(1, -1)
     kernels.apply_mask(scores, inputs.ints(kernels, [1]), masks, vocab - 7)
     picks = inputs.ints(kernels, [-2] * rows)
-    kernels.sample(scores, seats, positions, state, picks)
+    kernels.sample(scores, seq_indices, positions, state, picks)
     out = inputs.logprobs(kernels, rows, 20)
     kernels.logprobs(logits, picks, inputs.ints(kernels, [20] * rows), out)
     yield from (scores.clamp(min=-99), picks, *vars(out).values())
-    kernels.sample(scores, seats, positions, state, picks, True)
+    kernels.sample(scores, seq_indices, positions, state, picks, True)
     yield scores.clamp(min=-99)
 
 

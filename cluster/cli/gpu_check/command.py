@@ -38,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=Path("gpu-check.jsonl"),
         help="The file to which each result is appended as it comes. By default %(default)s.",
     )
-    parser.add_argument("--patience", type=_positive, default=1, help="Multiplies each section's time limit.")
+    parser.add_argument(
+        "--time-factor", type=_positive, default=1, help="Multiplies each section's time limit."
+    )
     offline = parser.add_argument_group("with no GPU")
     offline.add_argument("--compile-only", action="store_true", help="Build every kernel, and run none.")
     offline.add_argument("--ptx-dir", type=Path, help="Where to write each kernel's PTX.")
@@ -79,7 +81,7 @@ def _compile_only(arguments: argparse.Namespace, report: Report) -> int:
 
 
 def _run_sections(arguments: argparse.Namespace, report: Report) -> int:
-    limit_s = MACHINE.seconds * max(1, arguments.patience)
+    limit_s = MACHINE.seconds * max(1, arguments.time_factor)
     if not run_apart(MACHINE, arguments.model, replace(report, section="machine"), limit_s):
         print("\n--compile-only needs no GPU.")
         return 1
@@ -91,7 +93,7 @@ def _run_sections(arguments: argparse.Namespace, report: Report) -> int:
         print(f"\n## {name}", flush=True)
         section = (SECTIONS | EXTRA_SECTIONS)[name]
         started = time.monotonic()
-        allowed = section.seconds * arguments.patience * (gpus if section.starts_ranks else 1)
+        allowed = section.seconds * arguments.time_factor * (gpus if section.starts_ranks else 1)
         deadline = max(deadline, started) + allowed
         passed = run_apart(
             section, arguments.model, Report(report.path, report.run, name), deadline - started

@@ -24,7 +24,7 @@ from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.runner.graph_shapes import PassShape
 from seriatim.workers.startup.tuning.trial import MatmulTrial
 
-_REHEARSED = [
+_WARM_UP_SHAPES = [
     *(PassShape(1 << power, 1 << power, 0) for power in range(MOST_ROWS.bit_length())),
     *(PassShape(1 << power, 0, 1) for power in range(1, MOST_TOKENS.bit_length())),
 ]
@@ -88,7 +88,7 @@ def _check(spec: ModelSpec, dtype: str, chip: Chip, ptx_dir: Path | None, report
         return {compiled.hash: (launch, compiled) for launch, compiled in build(kernels, work)}
 
     report.note(f"For sm_{chip.capability} in {dtype}, with ptxas {kernels.identity()['ptxas']}:")
-    built = steps(_REHEARSED)
+    built = steps(_WARM_UP_SHAPES)
     faults = [
         f"{launch} would be compiled during a request"
         for key, (launch, _) in steps(_BETWEEN).items()

@@ -22,7 +22,7 @@ from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.errors import StartupError
 from seriatim.workers.protocol.sampling_params import SamplingParams
 from seriatim.workers.startup.gpu import GpuStartup
-from seriatim.workers.startup.warmup import Rehearsal
+from seriatim.workers.startup.warmup import Warmup
 
 
 class LenientStartup(GpuStartup):
@@ -30,9 +30,9 @@ class LenientStartup(GpuStartup):
 
     refusal: str | None = None
 
-    def settle_kernels(self, rehearsal: Rehearsal) -> None:
+    def settle_kernels(self, warmup: Warmup) -> None:
         try:
-            super().settle_kernels(rehearsal)
+            super().settle_kernels(warmup)
         except StartupError as error:
             self.refusal = str(error)
 

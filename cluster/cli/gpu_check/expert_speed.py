@@ -12,7 +12,7 @@ from seriatim.cluster.cli.gpu_check.comparison import Comparison, compare
 from seriatim.cluster.cli.gpu_check.models import all_scaled, expert_model, experts_of, linear_shapes, scaled
 from seriatim.cluster.cli.gpu_check.report import Report
 from seriatim.kernels.expert_tree import EXPERT_RANGES
-from seriatim.kernels.interface import Gate
+from seriatim.kernels.interface import SwiGLU
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.devices.timing import copies_past_l2
@@ -62,7 +62,7 @@ class _ExpertLayer:
 
         def layer(logits: Tensor) -> None:
             kernels.route(logits, True, routing)
-            kernels.expert_linear(x, self._gate_up, routing, Gate(*experts.swiglu), activated)
+            kernels.expert_linear(x, self._gate_up, routing, SwiGLU(*experts.swiglu), activated)
             kernels.expert_linear(activated, self._down, routing, None, outputs)
             kernels.mix_experts(outputs, routing, range(EXPERT_RANGES), out)
 

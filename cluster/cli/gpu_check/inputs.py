@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from seriatim.cluster.cli.gpu_check.models import worker_config
-from seriatim.kernels.interface import Batch, Kernels, KVCache, Logprobs, Routing, SamplingState
+from seriatim.kernels.interface import AttentionMetadata, Kernels, KVCache, Logprobs, Routing, SamplingState
 from seriatim.kernels.matrices import MXFP4_GROUP, FourBit, int4_scales
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.devices.base import Device
 from seriatim.workers.protocol.sampling_params import SamplingParams
-from seriatim.workers.protocol.scheduler_output import Admission, Plan
-from seriatim.workers.runner.sequence_states import Seats
+from seriatim.workers.protocol.scheduler_output import NewSequenceData, SchedulerOutput
+from seriatim.workers.runner.sequence_states import SequenceStates
 
 BLOCK_SIZE = 16
 
@@ -65,11 +65,11 @@ def paged(
     return kernels.new_cache(count, BLOCK_SIZE, spec.num_kv_heads, spec.head_dim, dtype), tables
 
 
-def batch(kernels: Kernels, tables: Tensor, spans: Sequence[range]) -> Batch:
-    """Seat i computes the positions of span i. They are all decodes, or all prompts."""
+def batch(kernels: Kernels, tables: Tensor, spans: Sequence[range]) -> AttentionMetadata:
+    """Sequence i computes the positions of span i. They are all decodes, or all prompts."""
     decodes = len(spans) if all(len(span) == 1 for span in spans) else 0
-    return Batch(
-        ints(kernels, [seat for seat, span in enumerate(spans) for _ in span]),
+    return AttentionMetadata(
+        ints(kernels, [seq_index for seq_index, span in enumerate(spans) for _ in span]),
         ints(kernels, [position for span in spans for position in span]),
         ints(kernels, [0, *accumulate(map(len, spans))]),
         tables,
@@ -82,15 +82,27 @@ def batch(kernels: Kernels, tables: Tensor, spans: Sequence[range]) -> Batch:
 def sampling_state(
     device: Device, spec: ModelSpec, history: int, settings: Sequence[dict[str, Any]]
 ) -> SamplingState:
-    """One seat for each of the settings, half of whose history is its prompt."""
-    seats = Seats(worker_config(spec, max_num_seqs=len(settings), max_model_len=history + 1), device)
-    tokens = tuple(index * index % spec.vocab_size for index in range(history))
-    admissions = tuple(
-        Admission(seat, seat, 0, tokens, history // 2, 0, 0, seat % 3, SamplingParams(1, seed=-seat, **given))
-        for seat, given in enumerate(settings)
+    """One sequence for each of the settings, half of whose history is its prompt."""
+    seq_indices = SequenceStates(
+        worker_config(spec, max_num_seqs=len(settings), max_model_len=history + 1), device
     )
-    seats.take(Plan(0, admissions, ()))
-    return seats.sampling
+    tokens = tuple(index * index % spec.vocab_size for index in range(history))
+    new_seqs = tuple(
+        NewSequenceData(
+            seq_index,
+            seq_index,
+            0,
+            tokens,
+            history // 2,
+            0,
+            0,
+            seq_index % 3,
+            SamplingParams(1, seed=-seq_index, **given),
+        )
+        for seq_index, given in enumerate(settings)
+    )
+    seq_indices.take(SchedulerOutput(0, new_seqs, ()))
+    return seq_indices.sampling
 
 
 def logprobs(kernels: Kernels, rows: int, top: int) -> Logprobs:

@@ -82,8 +82,8 @@ def _rowwise(gpu: Gpu, spec: ModelSpec, rows: int) -> Iterator[Comparison]:
 
 def _sampling(gpu: Gpu, spec: ModelSpec, rows: int) -> Iterator[Comparison]:
     kernels = gpu.kernels
-    seats = inputs.ints(kernels, range(rows))
-    picks = seats.clone()
+    seq_indices = inputs.ints(kernels, range(rows))
+    picks = seq_indices.clone()
     logits = 3 * noise(kernels, rows, spec.vocab_size, dtype=torch.float32)
 
     def draw(scores: Tensor) -> Tensor:
@@ -105,20 +105,20 @@ def _sampling(gpu: Gpu, spec: ModelSpec, rows: int) -> Iterator[Comparison]:
     ]
     for name, settings, theirs in samplers:
         state = inputs.sampling_state(gpu, spec, 2, [settings] * rows)
-        ours = partial(kernels.sample, logits, seats, seats, state, picks)
+        ours = partial(kernels.sample, logits, seq_indices, seq_indices, state, picks)
         yield Comparison(f"sampler, {name}, {rows} rows", [ours], [theirs])
     five = inputs.ints(kernels, [5] * rows)
     out = inputs.logprobs(kernels, rows, 5)
     yield Comparison(
         f"log-softmax and top 5, {rows} rows",
-        [lambda: kernels.logprobs(logits, seats, five, out)],
+        [lambda: kernels.logprobs(logits, seq_indices, five, out)],
         [lambda: logits.log_softmax(1).topk(5).values],
     )
 
 
 def _adjusting(gpu: Gpu, spec: ModelSpec, rows: int) -> Iterator[Comparison]:
     kernels = gpu.kernels
-    seats = inputs.ints(kernels, range(rows))
+    seq_indices = inputs.ints(kernels, range(rows))
     length = scaled(spec, 1024)
     logits, scores = noise(kernels, 2, rows, spec.vocab_size, dtype=torch.float32)
     state = inputs.sampling_state(gpu, spec, length, [{"frequency_penalty": 0.5}] * rows)
@@ -126,22 +126,22 @@ def _adjusting(gpu: Gpu, spec: ModelSpec, rows: int) -> Iterator[Comparison]:
     output = state.history[:rows, length // 2 : length].long()
     yield Comparison(
         f"penalties, {rows} rows",
-        [lambda: kernels.adjust_logits(logits, seats, positions, state, scores)],
+        [lambda: kernels.adjust_logits(logits, seq_indices, positions, state, scores)],
         [lambda: scores.copy_(logits).scatter_(1, output, -0.5, reduce="add")],
     )
     masks = inputs.ints(kernels, [0x55555555] * mask_words(spec.vocab_size)).repeat(rows, 1)
     banned = logits > 0
     yield Comparison(
         f"mask, {rows} rows",
-        [lambda: kernels.apply_mask(scores, seats, masks, spec.vocab_size)],
+        [lambda: kernels.apply_mask(scores, seq_indices, masks, spec.vocab_size)],
         [lambda: scores.masked_fill_(banned, -torch.inf)],
     )
     table = noise(kernels, spec.vocab_size, spec.hidden_size)
     out = noise(kernels, rows, spec.hidden_size)
     yield Comparison(
         f"embedding, {rows} rows",
-        [lambda: kernels.embed(seats, Linear(table, None, spec.vocab_size, spec.hidden_size), 0, out)],
-        [lambda: table.index_select(0, seats)],
+        [lambda: kernels.embed(seq_indices, Linear(table, None, spec.vocab_size, spec.hidden_size), 0, out)],
+        [lambda: table.index_select(0, seq_indices)],
     )
 
 

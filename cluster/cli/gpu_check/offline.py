@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from seriatim.cluster.cli.gpu_check.models import worker_config
 from seriatim.cluster.cli.gpu_check.seeded_weights import SeededWeights
-from seriatim.kernels.interface import Batch, Logprobs
+from seriatim.kernels.interface import AttentionMetadata, Logprobs
 from seriatim.kernels.triton.backend import TritonKernels
 from seriatim.kernels.triton.launcher import Launch
 from seriatim.kernels.triton.peer_gather import PeerGather
@@ -30,7 +30,7 @@ from seriatim.workers.loader.quantization.methods import Gptq
 from seriatim.workers.models.decoder import Decoder
 from seriatim.workers.models.parameters import load_parameters
 from seriatim.workers.runner.graph_shapes import PassShape
-from seriatim.workers.runner.sequence_states import Seats
+from seriatim.workers.runner.sequence_states import SequenceStates
 
 CHIPS = {
     chip.capability: chip
@@ -119,7 +119,7 @@ class OfflineModel:
         self.ranks = AbsentPeers(kernels, ranks)
         parameters = load_parameters(SeededWeights(config, META), spec, sharding, 0, kernels)
         self._decoder = Decoder(config, parameters, sharding, 0, kernels)
-        self._seats = Seats(config, Host(kernels))
+        self._states = SequenceStates(config, Host(kernels))
         shape = (1 << 16, config.block_size, len(sharding.kv_heads[0]), spec.head_dim)
         self._caches = [kernels.new_cache(*shape, kernels.activation_dtype)] * spec.num_layers
 
@@ -128,8 +128,10 @@ class OfflineModel:
         tokens = ints(shape.tokens)
         sequences = shape.decodes + shape.prompts
         batches = [
-            Batch(tokens, tokens, ints(sequences + 1), table, ints(2), shape.decodes, shape.prompts)
-            for table in self._seats.block_tables
+            AttentionMetadata(
+                tokens, tokens, ints(sequences + 1), table, ints(2), shape.decodes, shape.prompts
+            )
+            for table in self._states.block_tables
         ]
         self._decoder.forward(tokens, batches, self._caches, self.ranks)
         return self._decoder.logits(ints(sequences), self.ranks)
@@ -137,7 +139,7 @@ class OfflineModel:
     def sample(self, logits: Tensor) -> None:
         """With every feature of the sampler."""
         kernels = self.kernels
-        state = self._seats.sampling
+        state = self._states.sampling
         count, vocab = logits.shape
         rows = ints(count)
         top = ints(count, 20)

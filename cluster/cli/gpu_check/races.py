@@ -15,7 +15,7 @@ from seriatim.workers.startup.tuning.trial import MatmulTrial, noise
 _EXPERTS = 8
 
 
-def _trials(gpu: Gpu, spec: ModelSpec) -> Iterator[tuple[str, MatmulTrial]]:
+def _quarantine(gpu: Gpu, spec: ModelSpec) -> Iterator[tuple[str, MatmulTrial]]:
     kernels = gpu.kernels
     width = spec.hidden_size
     dense = Matmul("four-bit", "", scaled(spec, 256), width, width, float32_out=True)
@@ -30,7 +30,7 @@ def run(spec: ModelSpec, report: Report) -> None:
     gpu = Gpu(torch.bfloat16)
     kernels = gpu.kernels
     tiles = kernels.tiles.allowed("four-bit")
-    trials = dict(_trials(gpu, expert_model(spec)))
+    trials = dict(_quarantine(gpu, expert_model(spec)))
     with kernels.compiling():
         for trial in trials.values():
             for tile in tiles:

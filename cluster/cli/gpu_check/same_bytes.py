@@ -19,7 +19,7 @@ from seriatim.cluster.engine.scheduler.scheduler import Progress
 from seriatim.cluster.protocol.request import Choice, EngineRequest
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.protocol.sampling_params import SamplingParams
-from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.runner.model_runner import ModelRunner
 from seriatim.workers.startup.base import Group
 
 
@@ -75,7 +75,7 @@ _SAMPLERS: list[dict[str, Any]] = [
 class _PreemptingEngine(LocalEngine):
     """It preempts each sequence after every third token."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         super().__init__(runner, max_passes=4)
         self._records_seen: dict[int, int] = {}
 

@@ -78,7 +78,7 @@ def run_apart(section: Section, model: str, report: Report, limit_s: float) -> b
             process.kill()
             process.join()
         if status is None:
-            report.fail(f"out of time after {limit_s:.0f} s; --patience gives it more", stacks.read_text())
+            report.fail(f"out of time after {limit_s:.0f} s; --time-factor gives it more", stacks.read_text())
         elif status < 0:
             report.fail(f"its process died of {signal.Signals(-status).name}", stacks.read_text())
     return status == 0

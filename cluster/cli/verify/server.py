@@ -12,7 +12,7 @@ from seriatim.cluster.cli.target import Target, TargetError
 from seriatim.cluster.cli.verify.answer import Answer, Json
 
 _REFUSALS = (400, 404, 405, 422, 429, 501)
-_PATIENCE_S = 60  # For which a request that is told 429 is sent again.
+_RETRY_429_S = 60  # For which a request that is told 429 is sent again.
 _MAX_REPLY_BYTES = 64 << 20
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
@@ -86,7 +86,7 @@ class Server:
 
     async def _post(self, body: Json) -> bytes:
         url = self._target.route("chat/completions" if "messages" in body else "completions")
-        deadline = time.monotonic() + min(_PATIENCE_S, self._target.timeout_s)
+        deadline = time.monotonic() + min(_RETRY_429_S, self._target.timeout_s)
         while True:
             async with self._session.post(url, json=body, allow_redirects=False) as response:
                 data = bytearray()

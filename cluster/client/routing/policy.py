@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from seriatim.cluster.client.routing.prefixes import Marks, PrefixIndex, tokens_in
+from seriatim.cluster.client.routing.prefixes import PrefixHashes, PrefixIndex, tokens_in
 
 _TOKENS_PER_SEQUENCE = 64  # Computing so many again is taken to cost as much as one more neighbour.
 _SLACK = 4
@@ -25,28 +25,28 @@ class Candidate:
 _Candidate = TypeVar("_Candidate", bound=Candidate)
 
 
-def by_prefix(candidates: Sequence[_Candidate], marks: Marks, turn: int) -> _Candidate:
+def by_prefix(candidates: Sequence[_Candidate], prefix_hashes: PrefixHashes, turn: int) -> _Candidate:
     """The holder of the longest prefix, unless it has a quarter more load than another, and 4 besides.
 
     A lead of under an eighth of the prompt is ignored, or a template's header would draw every request.
     Only new text uses up an engine's turn, so that new prefixes are dealt out evenly to idle engines.
     """
-    matches = {each: each.index.match(marks) for each in candidates}
+    matches = {each: each.index.match(prefix_hashes) for each in candidates}
     best, most = max(matches.values()), _SLACK + min(each.load for each in candidates) / 4
 
     def cost(each: _Candidate) -> tuple[float, int]:
         lost = best - matches[each]
-        penalty = min(lost / _TOKENS_PER_SEQUENCE, most) if 8 * lost >= tokens_in(marks) else 0
+        penalty = min(lost / _TOKENS_PER_SEQUENCE, most) if 8 * lost >= tokens_in(prefix_hashes) else 0
         return each.load + penalty, each.last_turn
 
     chosen = min(candidates, key=cost)
-    if 2 * matches[chosen] <= tokens_in(marks):
+    if 2 * matches[chosen] <= tokens_in(prefix_hashes):
         chosen.last_turn = turn
-    chosen.index.add(marks)
+    chosen.index.add(prefix_hashes)
     return chosen
 
 
-def in_turn(candidates: Sequence[_Candidate], marks: Marks, turn: int) -> _Candidate:
+def in_turn(candidates: Sequence[_Candidate], prefix_hashes: PrefixHashes, turn: int) -> _Candidate:
     chosen = min(candidates, key=lambda each: each.last_turn)
     chosen.last_turn = turn
     return chosen

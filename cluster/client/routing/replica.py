@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from seriatim.cluster.client.routing.policy import Candidate
-from seriatim.cluster.protocol.outcome import EngineStatus, Setback
+from seriatim.cluster.protocol.outcome import EngineStatus, RetryableFailure
 
 
-class Member(Candidate):
+class EngineReplica(Candidate):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name, self.fingerprint = name, ""
@@ -18,7 +18,7 @@ class Member(Candidate):
         self.silent_beats = 0
         self.round = -1  # In which the last question that it answered was asked.
         self.num_prompts = 0
-        self._attempts: dict[Callable[[Setback], None], None] = {}
+        self._attempts: dict[Callable[[RetryableFailure], None], None] = {}
 
     @property
     def is_ready(self) -> bool:
@@ -30,11 +30,11 @@ class Member(Candidate):
         self.max_model_len = status.max_model_len
         self.other_load = max(0, status.num_running + status.num_waiting - self.own_load) + status.num_waiting
         self.index.max_tokens = status.cache_tokens
-        for marks in status.prefixes:
-            self.index.add(marks)
+        for prefix_hashes in status.prefixes:
+            self.index.add(prefix_hashes)
 
     @contextmanager
-    def running(self, num_sequences: int, end: Callable[[Setback], None]) -> Iterator[None]:
+    def running(self, num_sequences: int, end: Callable[[RetryableFailure], None]) -> Iterator[None]:
         self._attempts[end] = None
         self.own_load += num_sequences
         try:
@@ -43,11 +43,11 @@ class Member(Candidate):
             del self._attempts[end]
             self.own_load -= num_sequences
 
-    def setback(self, reason: str) -> Setback:
+    def retryable(self, reason: str) -> RetryableFailure:
         """For an attempt that it can no longer speak for. Any request may have killed it."""
-        return Setback(reason, "declined" if self.has_left else "shared")
+        return RetryableFailure(reason, "declined" if self.has_left else "shared")
 
     def give_up(self, reason: str) -> None:
         self.failure = reason
         for end in self._attempts:
-            end(self.setback(reason))
+            end(self.retryable(reason))

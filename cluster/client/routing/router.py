@@ -7,8 +7,8 @@ from itertools import count
 from typing import Any, Protocol
 
 from seriatim.cluster.client.routing.policy import POLICIES
-from seriatim.cluster.client.routing.prefixes import Marks
-from seriatim.cluster.client.routing.replica import Member
+from seriatim.cluster.client.routing.prefixes import PrefixHashes
+from seriatim.cluster.client.routing.replica import EngineReplica
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.protocol.errors import brief, unavailable
 from seriatim.cluster.runtime.background import Background
@@ -20,7 +20,7 @@ _ROUND_S = 0.1  # After a failure, how long every other engine has to answer bef
 _OTHER_MODEL = "an engine serves another model or has other limits, as in a redeploy"
 
 
-class Replicas(Protocol):
+class Deployment(Protocol):
     def names(self) -> Collection[str]:
         """Those that Serve lists as running."""
 
@@ -28,7 +28,7 @@ class Replicas(Protocol):
         """Something to await or to cancel."""
 
 
-class Fleet:
+class EngineRouter:
     """Make it outside any request. It asks each engine for its status once a beat.
 
     `limit_length` is told each engine's `max_model_len`, which with `auto` only the engine knows.
@@ -36,14 +36,14 @@ class Fleet:
 
     def __init__(
         self,
-        replicas: Replicas,
-        contract: str,
+        deployment: Deployment,
+        config_hash: str,
         settings: Settings,
         limit_length: Callable[[int], None] = lambda length: None,
     ) -> None:
         self._limit_length = limit_length
-        self.replicas, self._contract, self._settings = replicas, contract, settings
-        self.members: dict[str, Member] = {}
+        self.deployment, self._config_hash, self._settings = deployment, config_hash, settings
+        self.replicas: dict[str, EngineReplica] = {}
         self.fingerprint = ""  # Of the engine that was last heard from.
         self._round, self._turns = 0, count(1)
         self._askers: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
@@ -54,14 +54,14 @@ class Fleet:
     @property
     def failure(self) -> str | None:
         """Why no request could be answered now, if none could."""
-        listed = [member for member in self.members.values() if not member.has_left]
-        if any(member.is_ready for member in listed):
+        listed = [replica for replica in self.replicas.values() if not replica.has_left]
+        if any(replica.is_ready for replica in listed):
             return None
         return listed[0].failure if listed else "no engine is running"
 
     def readiness(self) -> tuple[int, int]:
         """Of those that Serve lists, how many are ready and how many are not."""
-        ready = [member.is_ready for member in self.members.values() if not member.has_left]
+        ready = [replica.is_ready for replica in self.replicas.values() if not replica.has_left]
         return sum(ready), len(ready) - sum(ready)
 
     async def ready(self) -> None:
@@ -80,8 +80,13 @@ class Fleet:
         await self._wait_until(lambda: self._able(None, 0) == self._able(None, since), seconds)
 
     async def choose(
-        self, marks: Marks, fingerprint: str | None, since: int, full: Collection[Member], length: int = 0
-    ) -> Member | None:
+        self,
+        prefix_hashes: PrefixHashes,
+        fingerprint: str | None,
+        since: int,
+        full: Collection[EngineReplica],
+        length: int = 0,
+    ) -> EngineReplica | None:
         """An engine that has answered since that round and takes that length, or None if all are full."""
         limit = self._settings.failover_timeout_s
         # Without this wait, every stream of a failed engine would go to whichever other answered first.
@@ -92,16 +97,20 @@ class Fleet:
             if self._able(fingerprint, since):
                 reason = f"no engine's KV cache holds this request's {length} tokens"
             raise unavailable(f"{reason}, and the request has waited failover_timeout_s, {limit:g} s")
-        able = [member for member in able if member not in full]
-        prompt = [member for member in able if member.silent_beats < _LATE_BEATS] or able
-        return POLICIES[self._settings.routing_policy](prompt, marks, next(self._turns)) if able else None
+        able = [replica for replica in able if replica not in full]
+        prompt = [replica for replica in able if replica.silent_beats < _LATE_BEATS] or able
+        return (
+            POLICIES[self._settings.routing_policy](prompt, prefix_hashes, next(self._turns))
+            if able
+            else None
+        )
 
-    def _able(self, fingerprint: str | None, since: int, length: int = 0) -> list[Member]:
+    def _able(self, fingerprint: str | None, since: int, length: int = 0) -> list[EngineReplica]:
         return [
-            member
-            for member in self.members.values()
-            if member.is_ready and member.round >= since and fingerprint in (None, member.fingerprint)
-            if length <= member.max_model_len
+            replica
+            for replica in self.replicas.values()
+            if replica.is_ready and replica.round >= since and fingerprint in (None, replica.fingerprint)
+            if length <= replica.max_model_len
         ]
 
     async def _wait_until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
@@ -115,52 +124,52 @@ class Fleet:
     async def _run(self) -> None:
         timeout_s = self._settings.health_timeout_s
         while True:
-            listed = self.replicas.names()
+            listed = self.deployment.names()
             for name in listed:
                 if name not in self._askers:
-                    member, due = self.members.setdefault(name, Member(name)), asyncio.Event()
-                    member.has_left = False
-                    self._askers[name] = self._background.start(self._ask(member, due)), due
-            for member in list(self.members.values()):
-                if member.name not in listed and not member.has_left:
-                    member.has_left = True
-                    self._askers.pop(member.name)[0].cancel()
-                self._count_beat(member)
+                    replica, due = self.replicas.setdefault(name, EngineReplica(name)), asyncio.Event()
+                    replica.has_left = False
+                    self._askers[name] = self._background.start(self._ask(replica, due)), due
+            for replica in list(self.replicas.values()):
+                if replica.name not in listed and not replica.has_left:
+                    replica.has_left = True
+                    self._askers.pop(replica.name)[0].cancel()
+                self._count_beat(replica)
             self.recheck()
             await asyncio.sleep(beat_s(timeout_s))
 
-    def _count_beat(self, member: Member) -> None:
+    def _count_beat(self, replica: EngineReplica) -> None:
         """One that has left cannot be asked. Serve ends it after shutdown_timeout, unless it is cut off."""
         timeout_s = self._settings.health_timeout_s
-        limit_s = timeout_s + (self._settings.shutdown_timeout if member.has_left else 0)
-        member.silent_beats += 1
-        if member.has_left and not member.own_load:
-            del self.members[member.name]
-        elif member.silent_beats > num_beats(limit_s, timeout_s):
+        limit_s = timeout_s + (self._settings.shutdown_timeout if replica.has_left else 0)
+        replica.silent_beats += 1
+        if replica.has_left and not replica.own_load:
+            del self.replicas[replica.name]
+        elif replica.silent_beats > num_beats(limit_s, timeout_s):
             reason = f"an engine gave no sign of life within health_timeout_s, {timeout_s:g} s"
-            if member.failure != reason:
-                logger.error("Giving up on the engine %s: it has been silent for %g s", member.name, limit_s)
-            member.give_up(reason)
+            if replica.failure != reason:
+                logger.error("Giving up on the engine %s: it has been silent for %g s", replica.name, limit_s)
+            replica.give_up(reason)
 
-    async def _ask(self, member: Member, due: asyncio.Event) -> None:
+    async def _ask(self, replica: EngineReplica, due: asyncio.Event) -> None:
         while True:
             due.clear()
             asked_in = self._round
             try:
-                status = await answer_to(self.replicas.call(member.name, "status", member.num_prompts))
+                status = await answer_to(self.deployment.call(replica.name, "status", replica.num_prompts))
             except Exception as error:
-                member.failure = f"an engine was lost ({brief(error)})"
+                replica.failure = f"an engine was lost ({brief(error)})"
             else:
-                if status.name != member.name:
-                    member.failure = "an engine has left"
-                elif status.contract != self._contract:
-                    if member.failure != _OTHER_MODEL:
-                        logger.warning("Not using the engine %s: its model or limits differ", member.name)
-                    member.failure, member.silent_beats = _OTHER_MODEL, 0
+                if status.name != replica.name:
+                    replica.failure = "an engine has left"
+                elif status.config_hash != self._config_hash:
+                    if replica.failure != _OTHER_MODEL:
+                        logger.warning("Not using the engine %s: its model or limits differ", replica.name)
+                    replica.failure, replica.silent_beats = _OTHER_MODEL, 0
                 else:
-                    member.hear(status, asked_in)
-            if member.is_ready:
-                self.fingerprint = member.fingerprint
-                self._limit_length(member.max_model_len)
+                    replica.hear(status, asked_in)
+            if replica.is_ready:
+                self.fingerprint = replica.fingerprint
+                self._limit_length(replica.max_model_len)
             self._news.set()
             await due.wait()

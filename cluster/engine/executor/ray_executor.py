@@ -23,7 +23,7 @@ from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.errors import StartupError
 from seriatim.workers.protocol.grammar import CompiledGrammar
 from seriatim.workers.protocol.images import BadImage, ImageFile
-from seriatim.workers.protocol.scheduler_output import Plan, PlanResult
+from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, SchedulerOutput
 
 _WAIT_NOTICE_S = 20
 _GRAMMAR_POLL_S = 0.01
@@ -31,7 +31,7 @@ _OWN_NODE_WAIT_S = 3
 PROGRESS_S = 8
 
 
-class WorkerGroup:
+class RayExecutor:
     """Once it has started, `config` has the limits that the workers' devices settled."""
 
     num_blocks: int
@@ -147,8 +147,8 @@ class WorkerGroup:
 
         return list(await asyncio.gather(*map(load, self._workers, places)))
 
-    def execute(self, plan: Plan | None) -> Coroutine[Any, Any, PlanResult | None]:
-        """Call `Runner.execute` on every rank now."""
+    def execute(self, plan: SchedulerOutput | None) -> Coroutine[Any, Any, ModelRunnerOutput | None]:
+        """Call `ModelRunner.execute` on every rank now."""
         return self._first_answer([worker.execute.remote(plan) for worker in self._workers])
 
     async def load_grammar(self, compiled: CompiledGrammar) -> None:

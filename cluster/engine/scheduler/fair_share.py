@@ -1,8 +1,9 @@
-"""The order in which sequences get seats and KV blocks. It has three levels.
+"""The order in which sequences get to run, and get KV blocks. It has three levels.
 
 1. Tenants, which are API keys, get equal shares of the engine.
 2. A tenant's requests go by priority. Within one they take turns, oldest first, and a turn is a sixteenth of
-   the seats. So a few choices stay together and share their prompt, and a thousand cannot take every seat.
+   `max_num_seqs`. So a few choices stay together and share their prompt, and a thousand cannot fill the
+   batch.
 3. An eighth of the engine is kept for the tenant's least served traffic, by priority and size. So neither
    urgent nor large requests can keep a small one waiting.
 
@@ -27,15 +28,15 @@ _STARTED, _RESUMED, _NEW = range(3)
 class FairShare:
     """Orders the live sequences of an engine's requests.
 
-    A sequence's weight is the larger of its shares of the seats and of the KV cache, counted in units of
-    which the whole engine has `num_seats * cache_tokens`.
+    A sequence's weight is the larger of its shares of the batch and of the KV cache, counted in units of
+    which the whole engine has `max_num_seqs * cache_tokens`.
     """
 
-    def __init__(self, num_seats: int, cache_tokens: int) -> None:
-        self._num_seats = num_seats
-        self._seat_weight = cache_tokens
-        self._turn_seats = max(1, num_seats // _TURNS)
-        self._reserved_weight = max(1, num_seats // _RESERVED_ONE_IN) * cache_tokens
+    def __init__(self, max_num_seqs: int, cache_tokens: int) -> None:
+        self._max_num_seqs = max_num_seqs
+        self._sequence_weight = cache_tokens
+        self._turn_length = max(1, max_num_seqs // _TURNS)
+        self._reserved_weight = max(1, max_num_seqs // _RESERVED_ONE_IN) * cache_tokens
         self._ranks: dict[RequestState, tuple[int, int, int]] = {}
         self._numbers = count()
         self._first: list[Sequence] | None = None
@@ -44,14 +45,14 @@ class FairShare:
         request = state.request
         for earlier, sequence in zip([None, *state.sequences], state.sequences, strict=False):
             is_shared = earlier is not None and earlier.choice.has_prompt_of(sequence.choice)
-            prompt_weight = 0 if is_shared else len(sequence.choice.prompt) * self._num_seats
-            sequence.weight = max(self._seat_weight, prompt_weight)
-        is_large = sum(each.weight for each in state.sequences) > self._turn_seats * self._seat_weight
+            prompt_weight = 0 if is_shared else len(sequence.choice.prompt) * self._max_num_seqs
+            sequence.weight = max(self._sequence_weight, prompt_weight)
+        is_large = sum(each.weight for each in state.sequences) > self._turn_length * self._sequence_weight
         state.traffic_class = (request.tenant, request.priority, is_large)
         self._rank(state, _RESUMED if request.is_resumed else _NEW)
 
     def note_started(self, state: RequestState) -> None:
-        """From its first seat on, no later arrival of its priority goes before it."""
+        """Once it has started, no later arrival of its priority goes before it."""
         if state in self._ranks and self._ranks[state][1] != _STARTED:
             self._rank(state, _STARTED)
 
@@ -62,14 +63,14 @@ class FairShare:
             self._ranks.pop(state, None)
 
     def first(self) -> list[Sequence]:
-        """As many as there are seats."""
+        """The first `max_num_seqs` sequences."""
         if self._first is None:
             by_tenant: dict[str, list[RequestState]] = {}
             for state in self._ranks:
                 by_tenant.setdefault(state.request.tenant, []).append(state)
             orders = [_with_weight_before(self._of_tenant(states)) for states in by_tenant.values()]
             merged = heapq.merge(*orders, key=itemgetter(0))
-            self._first = [sequence for _, sequence in islice(merged, self._num_seats)]
+            self._first = [sequence for _, sequence in islice(merged, self._max_num_seqs)]
         return self._first
 
     def _rank(self, state: RequestState, standing: int) -> None:
@@ -92,9 +93,9 @@ class FairShare:
         going_on: deque[Iterator[Sequence]] = deque()
         first_round = (iter(state.live.values()) for state in states)
         while sequences := next(first_round, None) or (going_on.popleft() if going_on else None):
-            turn = list(islice(sequences, self._turn_seats))
+            turn = list(islice(sequences, self._turn_length))
             yield from turn
-            if len(turn) == self._turn_seats:
+            if len(turn) == self._turn_length:
                 going_on.append(sequences)
 
     def _with_reserve(

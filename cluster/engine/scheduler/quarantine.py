@@ -3,11 +3,11 @@
 from seriatim.cluster.engine.scheduler.sequence import Sequence
 
 # How far a suspect must get alone. Its earlier attempts delivered all but the plans that were in flight.
-TRIAL_TOKENS = 16
+QUARANTINE_TOKENS = 16
 
 
-class Trials:
-    """After each trial the other requests get as many plans as it took, so many suspects starve nobody."""
+class Quarantine:
+    """After each quarantine the other requests get as many plans as it took, so many suspects starve nobody."""
 
     def __init__(self) -> None:
         self.suspects: dict[str, list[Sequence]] = {}  # Oldest first. They are in no other queue.
@@ -20,9 +20,9 @@ class Trials:
 
     @property
     def is_passed(self) -> bool:
-        """Choices that wait for a seat do not count: they might have to wait for the others' ends."""
-        seated = [each for each in self.current if each.seat is not None]
-        return all(each.ended for each in self.current) or (bool(seated) and all(map(_has_passed, seated)))
+        """Choices that are waiting do not count: they might have to wait for the others' ends."""
+        running = [each for each in self.current if each.seq_index is not None]
+        return all(each.ended for each in self.current) or (bool(running) and all(map(_has_passed, running)))
 
     def begin(self) -> None:
         self.current, self._plans_owed = self.suspects.pop(next(iter(self.suspects))), 0
@@ -32,4 +32,6 @@ class Trials:
 
 
 def _has_passed(sequence: Sequence) -> bool:
-    return len(sequence.tokens) >= len(sequence.choice.prompt) + len(sequence.choice.output) + TRIAL_TOKENS
+    return (
+        len(sequence.tokens) >= len(sequence.choice.prompt) + len(sequence.choice.output) + QUARANTINE_TOKENS
+    )

@@ -1,8 +1,8 @@
 """Deciding what each step computes. Integers only: no tensors, no clock and no I/O.
 
-There is no prefill or decode phase. A plan spends one token budget on whichever sequences are behind,
-in the order of `FairShare`. A sequence that lacks a seat or blocks takes them from the last in that order,
-which is preempted and later computed again.
+There is no prefill or decode phase. A plan spends one token budget on whichever sequences are behind, in the
+order of `FairShare`. A sequence that lacks room in the batch or blocks takes them from the last in that
+order, which is preempted and later computed again.
 
 Workers run plans in order. So a block can be handed to a new owner while a plan that writes to it is
 still in flight: the new owner's writes come later, and it reads nothing that it did not write.
@@ -15,19 +15,19 @@ from itertools import chain, count, islice
 from seriatim.cluster.engine.scheduler.block_pool import BlockPool, root_key
 from seriatim.cluster.engine.scheduler.block_table import BlockTable
 from seriatim.cluster.engine.scheduler.fair_share import FairShare
-from seriatim.cluster.engine.scheduler.quarantine import Trials
+from seriatim.cluster.engine.scheduler.quarantine import Quarantine
 from seriatim.cluster.engine.scheduler.sequence import RequestState, Sequence
 from seriatim.cluster.engine.scheduler.token_budget import divide
 from seriatim.cluster.protocol.chunk import Chunk
 from seriatim.cluster.protocol.request import EngineRequest
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.protocol.scheduler_output import (
-    Admission,
     DraftCounts,
-    Plan,
-    PlanResult,
-    Row,
-    RowResult,
+    ModelRunnerOutput,
+    NewSequenceData,
+    ScheduledSequence,
+    SchedulerOutput,
+    SequenceOutput,
 )
 
 # How many leading blocks a sequence can skip, and those of them that each of its tables then needs.
@@ -51,7 +51,7 @@ class _Outline:
         default_factory=set
     )  # They have a prompt that the plan leaves unfinished.
     blocked: set[object] = field(default_factory=set)  # Traffic classes whose next sequence lacks blocks.
-    admissions: list[Admission] = field(default_factory=list)
+    new_seqs: list[NewSequenceData] = field(default_factory=list)
     is_crowded: bool = False  # A running sequence lacked blocks, so a newcomer would only lose its own.
 
 
@@ -62,13 +62,13 @@ class Scheduler:
         self._config, self._fingerprint, self._prefix_caching = config, fingerprint, prefix_caching
         self.pool, self._windows = BlockPool(num_blocks), config.spec.table_windows
         self._fair_share = FairShare(config.max_num_seqs, num_blocks * config.block_size)
-        self._trials = Trials()
+        self._quarantine = Quarantine()
         self.running: dict[int, Sequence] = {}
         self.num_waiting = 0
-        self.in_flight: deque[Plan] = deque()
+        self.in_flight: deque[SchedulerOutput] = deque()
         self.num_preemptions, self.draft_counts = 0, DraftCounts()
         self._requests: dict[str, RequestState] = {}
-        self._free_seats = list(reversed(range(config.max_num_seqs)))
+        self._free_indices = list(reversed(range(config.max_num_seqs)))
         self._sequence_numbers, self._plan_numbers = count(), count()
 
     def add(self, request: EngineRequest) -> None:
@@ -82,17 +82,17 @@ class Scheduler:
         self._requests[request.request_id] = state
         self.num_waiting += len(state.live)
         if request.is_suspect:
-            self._trials.suspects[request.request_id] = state.sequences
+            self._quarantine.suspects[request.request_id] = state.sequences
         else:
             self._fair_share.add(state)
 
     @property
-    def on_trial(self) -> str | None:
+    def quarantined(self) -> str | None:
         """The request that has the workers to itself."""
-        return self._trials.current[0].request.request_id if self._trials.current else None
+        return self._quarantine.current[0].request.request_id if self._quarantine.current else None
 
     def requests_at_workers(self) -> set[str]:
-        """Those with a seat, and those that have lost theirs since a plan that is still in flight."""
+        """Those that are running, and those that were preempted since a plan that is still in flight."""
         numbers = {row.sequence for plan in self.in_flight for row in plan.rows} | self.running.keys()
         return {
             name
@@ -101,11 +101,11 @@ class Scheduler:
         }
 
     def count_waiting(self, request_id: str) -> int | None:
-        """A request's sequences that have no seat, or None if it is not here."""
+        """A request's sequences that are not running, or None if it is not here."""
         return self._requests[request_id].num_waiting if request_id in self._requests else None
 
     def abort(self, request_id: str) -> None:
-        self._trials.suspects.pop(request_id, None)
+        self._quarantine.suspects.pop(request_id, None)
         if state := self._requests.pop(request_id, None):
             for sequence in state.sequences:
                 self._end(sequence)
@@ -117,20 +117,22 @@ class Scheduler:
         return progress
 
     def preempt(self, sequence: Sequence) -> None:
-        """Free a running sequence's seat and blocks. It keeps its place in the order."""
-        self._unseat(sequence)
+        """Free a running sequence's index and blocks. It keeps its place in the order."""
+        self._release(sequence)
         self.num_preemptions += 1
 
-    def plan(self, max_passes: int = 1) -> Plan | None:
+    def schedule(self, max_passes: int = 1) -> SchedulerOutput | None:
         """The next plan, or None if nothing can run until a result or a request arrives."""
-        trials = self._trials
-        if trials.current and trials.is_passed:
-            self._end_trial(trials.current[0].state)
-            trials.current = []
-        if trials.is_due or (trials.suspects and not (trials.current or self._fair_share.first())):
+        quarantine = self._quarantine
+        if quarantine.current and quarantine.is_passed:
+            self._end_quarantine(quarantine.current[0].state)
+            quarantine.current = []
+        if quarantine.is_due or (
+            quarantine.suspects and not (quarantine.current or self._fair_share.first())
+        ):
             if self.in_flight:
                 return None
-            trials.begin()
+            quarantine.begin()
 
         outline = self._outline()
         if not outline.shares:
@@ -144,11 +146,11 @@ class Scheduler:
         rows = tuple(
             self._row(sequence, share, max_passes, longest) for sequence, share in outline.shares.items()
         )
-        self.in_flight.append(Plan(next(self._plan_numbers), tuple(outline.admissions), rows))
-        trials.count_plan()
+        self.in_flight.append(SchedulerOutput(next(self._plan_numbers), tuple(outline.new_seqs), rows))
+        quarantine.count_plan()
         return self.in_flight[-1]
 
-    def commit(self, result: PlanResult) -> Progress:
+    def update_from_output(self, result: ModelRunnerOutput) -> Progress:
         """Settle the oldest plan in flight."""
         plan = self.in_flight.popleft()
         if result.number != plan.number:
@@ -163,28 +165,28 @@ class Scheduler:
             self._advance(sequence, outcome, progress)
         return progress
 
-    def _end_trial(self, state: RequestState) -> None:
+    def _end_quarantine(self, state: RequestState) -> None:
         if state.live:
             self._fair_share.add(state)
             self._fair_share.note_started(state)
 
     def _outline(self) -> _Outline:
         """Visit the sequences in order. Each may take any of the budget that is not kept for a later one."""
-        if self._trials.current:
-            first = list(islice(self._trials.current[0].state.live.values(), self._config.max_num_seqs))
+        if self._quarantine.current:
+            first = list(islice(self._quarantine.current[0].state.live.values(), self._config.max_num_seqs))
         else:
             first = self._fair_share.first()
         chosen = set(first)
         rest = [each for each in self.running.values() if each not in chosen]
-        later = deque(each for each in chain(first, rest) if each.seat is not None)
+        later = deque(each for each in chain(first, rest) if each.seq_index is not None)
         outline = _Outline(self._config.max_num_batched_tokens, later)
-        order = first if self._trials.current else first + rest
+        order = first if self._quarantine.current else first + rest
 
         kept = divide(outline.budget, self._wants(order))
         num_kept = sum(kept.values())
         for sequence in order:
             num_kept -= kept.get(sequence, 0)
-            if sequence.seat is not None:
+            if sequence.seq_index is not None:
                 self._continue(later.popleft(), outline.budget - num_kept, outline)
             elif sequence in chosen:
                 self._start(sequence, outline.budget - num_kept, outline)
@@ -197,7 +199,7 @@ class Scheduler:
         wants: dict[Sequence, int] = {}
         behind: set[RequestState] = set()
         for sequence in order:
-            is_waiting = sequence.seat is None
+            is_waiting = sequence.seq_index is None
             if not is_waiting and sequence.num_wanted <= 1:
                 wants[sequence] = sequence.num_wanted
             elif sequence.state not in behind:
@@ -226,8 +228,8 @@ class Scheduler:
             return
         if not budget:
             outline.behind.add(state)
-        elif admission := self._admit(sequence, budget, outline):
-            outline.admissions.append(admission)
+        elif new_seq := self._admit(sequence, budget, outline):
+            outline.new_seqs.append(new_seq)
             self._give(sequence, min(sequence.num_wanted, budget), outline)
         else:
             outline.blocked.add(state.traffic_class)
@@ -242,7 +244,7 @@ class Scheduler:
     def _spend_the_rest(self, order: list[Sequence], outline: _Outline) -> None:
         """What was kept for a sequence that could not use it goes to those that run."""
         for sequence in order:
-            if outline.budget and sequence.seat is not None:
+            if outline.budget and sequence.seq_index is not None:
                 share = outline.shares.get(sequence, 0)
                 more = min(sequence.num_wanted - share, outline.budget)
                 if more and self._reserve(sequence, share + more):
@@ -271,8 +273,8 @@ class Scheduler:
     def _new_tables(self) -> list[BlockTable]:
         return [BlockTable(self.pool, self._config.block_size, window) for window in self._windows]
 
-    def _admit(self, sequence: Sequence, budget: int, outline: _Outline) -> Admission | None:
-        """Seat it, if there are blocks for all of its known tokens, or later sequences hold them.
+    def _admit(self, sequence: Sequence, budget: int, outline: _Outline) -> NewSequenceData | None:
+        """Start it, if there are blocks for all of its known tokens, or later sequences hold them.
 
         A windowed table takes only those of this plan, since later ones can reuse what it gives back.
         """
@@ -285,7 +287,7 @@ class Scheduler:
             ends = [min(known, num_cached + budget) if table.window else known for table in tables]
             num_new = sum(-(-end // block_size) - num_skipped for end in ends)
             num_missing = sum(map(self.pool.count_unheld, reused)) + num_new - self.pool.num_free
-            if num_missing <= 0 and self._free_seats:
+            if num_missing <= 0 and self._free_indices:
                 break
             if not self._make_room(num_missing, set(chain(*reused)), outline.later):
                 return None
@@ -297,7 +299,7 @@ class Scheduler:
         self.num_waiting -= 1
         sequence.state.num_running += 1
         self._fair_share.note_started(sequence.state)
-        return sequence.admit(self._free_seats.pop(), tables, num_cached)
+        return sequence.admit(self._free_indices.pop(), tables, num_cached)
 
     def _make_room(self, num_blocks: int, reused: set[int], later: deque[Sequence]) -> bool:
         """Preempt the last few of `later`, if that frees so many blocks beside `reused`, or else none."""
@@ -341,9 +343,11 @@ class Scheduler:
                     return count, lent
         return 0, []
 
-    def _row(self, sequence: Sequence, num_tokens: int, max_passes: int, longest_draft: int) -> Row:
-        if sequence.seat is None:
-            raise RuntimeError(f"sequence {sequence.number} was planned without a seat")
+    def _row(
+        self, sequence: Sequence, num_tokens: int, max_passes: int, longest_draft: int
+    ) -> ScheduledSequence:
+        if sequence.seq_index is None:
+            raise RuntimeError(f"sequence {sequence.number} was scheduled without an index")
         passes = min(max_passes, sequence.num_unplanned - num_tokens + 1)
         if not self._reserve(sequence, num_tokens + passes - 1):
             passes = 1  # Running ahead is not worth a preemption.
@@ -351,12 +355,14 @@ class Scheduler:
         if spare and not self._reserve(sequence, num_tokens + passes - 1 + spare):
             spare = 0
         new_blocks = tuple(map(BlockTable.take_unsent, sequence.tables))
-        row = Row(sequence.seat, sequence.number, sequence.epoch, num_tokens, passes, new_blocks, spare)
+        row = ScheduledSequence(
+            sequence.seq_index, sequence.number, sequence.epoch, num_tokens, passes, new_blocks, spare
+        )
         sequence.num_spare += spare
         sequence.num_in_flight += row.num_slots
         return row
 
-    def _advance(self, sequence: Sequence, outcome: RowResult, progress: Progress) -> None:
+    def _advance(self, sequence: Sequence, outcome: SequenceOutput, progress: Progress) -> None:
         request, records, start = sequence.request, outcome.records, sequence.num_records
         num_scored = len(sequence.tokens) - sequence.next_record
         sequence.tokens += (record.token_id for record in records[num_scored:])
@@ -376,24 +382,24 @@ class Scheduler:
         self._end(sequence)
         request_id = sequence.request.request_id
         if not sequence.state.live:
-            self._trials.suspects.pop(request_id, None)
+            self._quarantine.suspects.pop(request_id, None)
             siblings = self._requests.pop(request_id).sequences
             progress.finished[request_id] = tuple(sibling.num_records for sibling in siblings)
 
     def _end(self, sequence: Sequence) -> None:
         if not sequence.ended:
             sequence.ended = True
-            self._unseat(sequence)
+            self._release(sequence)
             self.num_waiting -= 1
             del sequence.state.live[sequence.index]
             self._fair_share.note_ended(sequence.state)
 
-    def _unseat(self, sequence: Sequence) -> None:
-        if sequence.seat is not None:
+    def _release(self, sequence: Sequence) -> None:
+        if sequence.seq_index is not None:
             del self.running[sequence.number]
             self.num_waiting += 1
             sequence.state.num_running -= 1
-            self._free_seats.append(sequence.seat)
+            self._free_indices.append(sequence.seq_index)
             for table in sequence.tables:
                 table.release()
-            sequence.seat, sequence.tables = None, []
+            sequence.seq_index, sequence.tables = None, []

@@ -6,7 +6,7 @@ from functools import cached_property
 from seriatim.cluster.engine.scheduler.block_pool import block_key
 from seriatim.cluster.engine.scheduler.block_table import BlockTable
 from seriatim.cluster.protocol.request import EngineRequest
-from seriatim.workers.protocol.scheduler_output import Admission
+from seriatim.workers.protocol.scheduler_output import NewSequenceData
 
 
 class RequestState:
@@ -50,7 +50,7 @@ class Sequence:
 
         # The rest describes the current admission.
         self.epoch = 0
-        self.seat: int | None = None
+        self.seq_index: int | None = None
         self.tables: list[BlockTable] = []
         self.num_admitted_tokens = 0
         self.num_computed = 0
@@ -87,16 +87,16 @@ class Sequence:
             self._keys.append(block_key(self._keys[-1], self.tokens[start:stop], images))
         return self._keys[index + 1]
 
-    def admit(self, seat: int, tables: list[BlockTable], num_cached: int) -> Admission:
+    def admit(self, seq_index: int, tables: list[BlockTable], num_cached: int) -> NewSequenceData:
         self.epoch += 1
         self.num_uncached = None
-        self.seat, self.tables = seat, tables
+        self.seq_index, self.tables = seq_index, tables
         self.num_admitted_tokens = len(self.tokens)
         self.num_computed, self.num_in_flight, self.num_spare = num_cached, 0, 0
         if self.epoch == 1:
             self.num_cached_tokens = self.num_computed
-        return Admission(
-            seat=seat,
+        return NewSequenceData(
+            seq_index=seq_index,
             sequence=self.number,
             epoch=self.epoch,
             tokens=tuple(self.tokens),

@@ -2,7 +2,7 @@
 
 import re
 
-from seriatim.cluster.text.parsers.dialect import CALL, CHANNEL, CONSTRAIN, END, MESSAGE, RETURN, START
+from seriatim.cluster.text.parsers.config import CALL, CHANNEL, CONSTRAIN, END, MESSAGE, RETURN, START
 from seriatim.cluster.text.parsers.parser import FINISH, Parser, Reading, Section
 
 RECIPIENT_PREFIX = "functions."

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Literal, NamedTuple, TypeVar
 
-from seriatim.cluster.text.parsers.dialect import Syntax
+from seriatim.cluster.text.parsers.config import Syntax
 
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]  # It yields when it needs more symbols.
@@ -87,7 +87,7 @@ class Parser(ABC):
 
     def _length_of(self, marker: str, start: int = 0) -> Reading[int]:
         """How many symbols from `start` are the marker, or 0 if they are not."""
-        symbols = [marker] if marker in self._syntax.dialect.markers else marker
+        symbols = [marker] if marker in self._syntax.parsers.markers else marker
         for index, symbol in enumerate(symbols, start):
             if (yield from self._peek(index)) != symbol:
                 return 0

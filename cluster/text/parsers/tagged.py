@@ -6,7 +6,7 @@ So a block that goes wrong before then is still all there, and is read again as 
 
 import json
 
-from seriatim.cluster.text.parsers.dialect import END_THINK, THINK
+from seriatim.cluster.text.parsers.config import END_THINK, THINK
 from seriatim.cluster.text.parsers.parser import FINISH, Parser, Reading
 
 _IDLE_KEYS = ("type", "id")
@@ -86,8 +86,8 @@ class TaggedParser(Parser):
     def _answer(self) -> Reading[None]:
         """Whitespace round a block is its framing, unless it is all that parts two pieces of text."""
         syntax, has_text, after_call = self._syntax, False, False
-        may_be_bare = syntax.dialect.calls.bare and not syntax.has_set_answer
-        may_reason = syntax.dialect.reasoning and not syntax.has_set_answer
+        may_be_bare = syntax.parsers.calls.bare and not syntax.has_set_answer
+        may_reason = syntax.parsers.reasoning and not syntax.has_set_answer
         while not self.is_done:
             if may_reason and (after_call or not has_text) and (yield from self._opens_reasoning()):
                 yield from self._reasoning()
@@ -111,14 +111,14 @@ class TaggedParser(Parser):
 
     def _opener(self, start: int) -> Reading[int]:
         """The length of the marker that opens a block at `start`, or 0."""
-        for opener in self._syntax.dialect.calls.openers:
+        for opener in self._syntax.parsers.calls.openers:
             if length := (yield from self._length_of(opener, start)):
                 return length
         return 0
 
     def _block(self, start: int, may_be_bare: bool) -> Reading[bool]:
         """Read the calls from `start`, if there are any."""
-        form = self._syntax.dialect.calls
+        form = self._syntax.parsers.calls
         length = yield from self._opener(start)
         if not (length or may_be_bare):
             return False
@@ -143,7 +143,7 @@ class TaggedParser(Parser):
     def _skip_ending(self, ending: str) -> Reading[None]:
         """Or as much of it as there is before the reply ends."""
         end = yield from self._spaces()
-        for symbol in [ending] if ending in self._syntax.dialect.markers else ending:
+        for symbol in [ending] if ending in self._syntax.parsers.markers else ending:
             if (found := (yield from self._peek(end))) == FINISH:
                 break
             if found != symbol:
@@ -195,7 +195,7 @@ class TaggedParser(Parser):
 
     def _stream_arguments(self, name: str) -> Reading[None]:
         self._open_call(name)
-        brackets, closer = _Brackets(), self._syntax.dialect.calls.closer
+        brackets, closer = _Brackets(), self._syntax.parsers.calls.closer
         while brackets.admits(symbol := (yield from self._peek())):
             if symbol == "\n" and closer and (yield from self._length_of(closer, 1)):
                 return  # No JSON string holds a newline, so a stray quote cannot swallow the next call.

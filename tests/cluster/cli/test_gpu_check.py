@@ -132,7 +132,7 @@ def test_every_section_runs_through_the_interpreter(check, tmp_path, model):
         (tmp_path / "vllm.py").write_text(FAKE_VLLM)
     else:  # The others use the same shapes for either model.
         sections = ["step_time", "torch_baseline", "profile"]
-    done, results = check("--model", model, "--patience", 10, "--sections", *sections, cpu_kernels=False)
+    done, results = check("--model", model, "--time-factor", 10, "--sections", *sections, cpu_kernels=False)
     assert done.returncode == 0, done.stdout + done.stderr
     assert [name for name in sections if not rows(results, name)] == []
     headline = rows(results, "summary")[0]
@@ -143,7 +143,7 @@ def test_every_section_runs_through_the_interpreter(check, tmp_path, model):
 @pytest.mark.long
 @pytest.mark.parametrize("model", ["toy", "toy-experts"])
 def test_every_layout_gives_one_digest(check, model):
-    done, results = check("--model", model, "--patience", 10, "--sections", "same_bytes", cpu_kernels=True)
+    done, results = check("--model", model, "--time-factor", 10, "--sections", "same_bytes", cpu_kernels=True)
     assert done.returncode == 0, done.stdout + done.stderr
     digests = [row["digest"] for row in rows(results, "same_bytes") if row["digest"]]
     assert len(digests) >= 8
@@ -173,7 +173,7 @@ def test_a_crash_a_hang_and_a_refusal_lose_no_later_figure(check):
             ("gathers", "module.run = lambda spec, report: time.sleep(999)"),
             (
                 "step_time",
-                "sys.modules['seriatim.workers.startup.warmup'].Rehearsal.run = lambda self: 'a step'",
+                "sys.modules['seriatim.workers.startup.warmup'].Warmup.run = lambda self: 'a step'",
             ),
         ]
     )

@@ -6,12 +6,12 @@ import pytest
 
 from seriatim.cluster.client import engine_client
 from seriatim.cluster.client.coalescing import gap_s
-from seriatim.cluster.client.resumable_request import Journey
+from seriatim.cluster.client.resumable_request import ResumableRequest
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.protocol.chunk import Chunk
 from seriatim.cluster.protocol.errors import RequestError
 from seriatim.cluster.protocol.request import Choice, EngineRequest
-from seriatim.cluster.text.output_processor import Reply
+from seriatim.cluster.text.output_processor import OutputProcessor
 from seriatim.cluster.text.pipeline import TextOptions
 from seriatim.workers.protocol.sampling_params import SamplingParams
 from seriatim.workers.protocol.scheduler_output import TokenRecord
@@ -24,7 +24,7 @@ A, B = (VOCABULARY.pieces.index(piece) for piece in (b"a", b"b"))
 def sent(monkeypatch, script, choices=1, stop=(), deadline=math.inf, **settings):
     """Each message's time and number of tokens, beside a crowd. A line is a time, a choice and a record."""
 
-    class Scripted(Journey):
+    class Scripted(ResumableRequest):
         async def run(self):
             counts = [0] * choices
             for time, choice, record in script:
@@ -38,9 +38,9 @@ def sent(monkeypatch, script, choices=1, stop=(), deadline=math.inf, **settings)
 
     async def read():
         client = engine_client.EngineClient(SimpleNamespace(), None, None, Settings(model="m", **settings), 2)
-        client._journeys |= dict.fromkeys(range(99))
+        client._requests |= dict.fromkeys(range(99))
         request = EngineRequest("r", (Choice((1,), SamplingParams(9)),) * choices)
-        reply = Reply(request, VOCABULARY, TextOptions(stop))
+        reply = OutputProcessor(request, VOCABULARY, TextOptions(stop))
         reply.deadline = deadline
         try:
             async for events in client.events(reply):
@@ -48,7 +48,7 @@ def sent(monkeypatch, script, choices=1, stop=(), deadline=math.inf, **settings)
         except RequestError:
             messages.append("error")
 
-    monkeypatch.setattr(engine_client, "Journey", Scripted)
+    monkeypatch.setattr(engine_client, "ResumableRequest", Scripted)
     loop, messages = Loop(), []
     loop.run_until_complete(read())
     return messages

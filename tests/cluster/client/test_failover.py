@@ -1,10 +1,10 @@
 import pytest
 
-from seriatim.cluster.client.failover import MAX_BLAMELESS_SETBACKS, Failover
+from seriatim.cluster.client.failover import MAX_BLAMELESS_RETRIES, Failover
 from seriatim.cluster.output.reorder import IntegrityError
 from seriatim.cluster.protocol.chunk import Chunk
 from seriatim.cluster.protocol.errors import RequestError
-from seriatim.cluster.protocol.outcome import Setback
+from seriatim.cluster.protocol.outcome import RetryableFailure
 from seriatim.cluster.protocol.request import Choice, EngineRequest
 from seriatim.workers.protocol.sampling_params import SamplingParams
 from seriatim.workers.protocol.scheduler_output import TokenRecord
@@ -21,7 +21,7 @@ def resumed_after(*chunks, choices=(PLAIN,)):
     failover = Failover(EngineRequest("r", choices), 4)
     for each in chunks:
         failover.accept(each)
-    failover.retry(Setback("lost", "shared"))
+    failover.retry(RetryableFailure("lost", "shared"))
     return failover
 
 
@@ -57,14 +57,14 @@ def test_an_engine_that_does_not_repeat_the_last_record_exactly_is_not_believed(
         (4, ["shared", "none", "shared", "sole"], [False, False, True], "request_fails_engines"),
         (2, ["shared"] * 3, [False, True], "too_many_failovers"),
         (0, ["declined", "none"], [False], "engine_unavailable"),
-        (4, ["none"] * (MAX_BLAMELESS_SETBACKS + 1), [False] * MAX_BLAMELESS_SETBACKS, "engine_unavailable"),
+        (4, ["none"] * (MAX_BLAMELESS_RETRIES + 1), [False] * MAX_BLAMELESS_RETRIES, "engine_unavailable"),
     ],
 )
 def test_attempts_are_bounded_and_the_third_runs_alone(limit, blames, alone, code):
     failover, seen = Failover(EngineRequest("r", (PLAIN,)), limit), []
     with pytest.raises(RequestError, match="the cause") as caught:
         for blame in blames:
-            failover.retry(Setback("the cause", blame))
+            failover.retry(RetryableFailure("the cause", blame))
             seen.append(failover.resubmission().is_suspect)
     assert (seen, caught.value.code) == (alone, code)
     assert ("X-Should-Retry" in caught.value.headers) == (code != "engine_unavailable")

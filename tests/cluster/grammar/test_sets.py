@@ -15,7 +15,7 @@ import pytest
 from seriatim.cluster.grammar import jobs
 from seriatim.cluster.grammar.constraint import Constraint, Refusal
 from seriatim.cluster.grammar.reply_rules import ReplyRules, ToolRule
-from seriatim.cluster.text.parsers.dialect import HARMONY_MARKERS, Dialect
+from seriatim.cluster.text.parsers.config import HARMONY_MARKERS, ParserConfig
 from seriatim.workers.grammar.engines import Tables
 from seriatim.workers.grammar.masks import mask_words
 from seriatim.workers.grammar.matcher import GrammarFailure
@@ -209,13 +209,13 @@ _CALL = '<think>[1, 1]</think>\n\n[1, 1]<tool_call>\n{"name": "NAME", "arguments
 
 
 @pytest.mark.parametrize(
-    ("dialect", "said"),
+    ("parsers", "said"),
     [
-        (Dialect("qwen3", "hermes"), _CALL),
-        (Dialect("qwen3", "hermes", _MARKED), _CALL),
-        (Dialect(None, "granite"), '[{"name": "NAME", "arguments": ARGUMENTS}]'),
+        (ParserConfig("qwen3", "hermes"), _CALL),
+        (ParserConfig("qwen3", "hermes", _MARKED), _CALL),
+        (ParserConfig(None, "granite"), '[{"name": "NAME", "arguments": ARGUMENTS}]'),
         (
-            Dialect("openai_gptoss", "openai", dict(zip(HARMONY_MARKERS, itertools.count(256)))),
+            ParserConfig("openai_gptoss", "openai", dict(zip(HARMONY_MARKERS, itertools.count(256)))),
             "<|channel|>analysis<|message|>[1, 1]<|end|><|start|>assistant"
             "<|channel|>commentary to=functions.NAME json<|message|>ARGUMENTS<|call|>",
         ),

@@ -33,7 +33,7 @@ def test_throughput_is_logged_only_for_a_period_with_work(scripted, lines, monke
     scripted.source.tokens = [70, 71]
 
     async def run():
-        task = asyncio.create_task(console.log_throughput(scripted.service.meter, list))
+        task = asyncio.create_task(console.log_throughput(scripted.service.metrics, list))
         for _ in range(5):
             await asyncio.sleep(0)
         assert not lines

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from seriatim.cluster.metrics.ledger import Ledger, Series
-from seriatim.cluster.metrics.meter import GONE_ENGINE_S, Meter
+from seriatim.cluster.metrics.server_metrics import GONE_ENGINE_S, ServerMetrics
 from seriatim.cluster.output.reorder import ReorderBuffer
 from seriatim.cluster.protocol.chunk import Chunk
 from seriatim.cluster.protocol.errors import inconsistent
@@ -139,19 +139,19 @@ def test_reordered_and_repeated_chunks_are_counted():
 
 def test_the_series_of_an_engine_outlast_it_for_a_while_and_no_longer():
     def engines():
-        return {each.labels.get("engine") for family in meter.collect() for each in family.samples} - {
+        return {each.labels.get("engine") for family in metrics.collect() for each in family.samples} - {
             None,
             "none",
         }
 
-    meter = Meter("tiny", 64)
+    metrics = ServerMetrics("tiny", 64)
     for now, listed, shown in [
         (0, "a", "a"),
         (5, "b", "ab"),
         (GONE_ENGINE_S, "b", "ab"),
         (GONE_ENGINE_S + 6, "b", "b"),
     ]:
-        meter.follow(list(listed), now)
+        metrics.follow(list(listed), now)
         assert engines() == set(shown)
 
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seriatim.cluster.api.chat.handler import ChatView
+from seriatim.cluster.api.chat.handler import ChatHandler
 from seriatim.cluster.api.chat.protocol import ChatRequest
-from seriatim.cluster.api.completions.handler import CompletionView
+from seriatim.cluster.api.completions.handler import CompletionHandler
 from seriatim.cluster.api.completions.protocol import CompletionRequest
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.output.actor import OrderedOutput
@@ -18,12 +18,12 @@ from seriatim.cluster.protocol.chunk import Chunk, Chunks, Waits
 from seriatim.cluster.protocol.json_text import dumps
 from seriatim.workers.protocol.sampling_params import SamplingParams
 from seriatim.workers.protocol.scheduler_output import (
-    Admission,
     DraftCounts,
-    Plan,
-    PlanResult,
-    Row,
-    RowResult,
+    ModelRunnerOutput,
+    NewSequenceData,
+    ScheduledSequence,
+    SchedulerOutput,
+    SequenceOutput,
     TokenRecord,
 )
 from tests.support.client import collect, user
@@ -72,9 +72,13 @@ def test_records_cross_between_processes_whole():
     records = (*(TokenRecord(0, *each) for each in details), TokenRecord(-1, failure="masked"))
     messages = [
         Chunks([Chunk("r", 1, 2, 3, records, 4, "f", Waits(0.5, 1.5)), chunk(0, 7)]),
-        PlanResult(1, (RowResult(2, 3, 4, records), RowResult(5, 6, 7, ())), DraftCounts(1, 2, 3)),
-        Plan(
-            1, (Admission(0, 1, 2, (3,), 1, 0, 1, 0, SamplingParams(5)),), (Row(0, 1, 2, 3, 4, ((5,),), 6),)
+        ModelRunnerOutput(
+            1, (SequenceOutput(2, 3, 4, records), SequenceOutput(5, 6, 7, ())), DraftCounts(1, 2, 3)
+        ),
+        SchedulerOutput(
+            1,
+            (NewSequenceData(0, 1, 2, (3,), 1, 0, 1, 0, SamplingParams(5)),),
+            (ScheduledSequence(0, 1, 2, 3, 4, ((5,),), 6),),
         ),
     ]
     assert repr(pickle.loads(pickle.dumps(messages))) == repr(messages)
@@ -163,19 +167,21 @@ def deliveries(draw, logs):
 
 def reply_to(api, body, messages, stream):
     options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-    endpoint, kind = (ChatView, ChatRequest) if "messages" in body else (CompletionView, CompletionRequest)
-    view, buffer = endpoint(api.model, kind(**body, **options), RequestContext()), ReorderBuffer()
+    endpoint, kind = (
+        (ChatHandler, ChatRequest) if "messages" in body else (CompletionHandler, CompletionRequest)
+    )
+    handler, buffer = endpoint(api.model, kind(**body, **options), RequestContext()), ReorderBuffer()
     buffer.open(("r", 0), dict.fromkeys(range(body["n"]), 0))
 
     async def events():
         for message in messages:
             released = [buffer.put(Chunk("r", 0, *part)) for part in message]
-            yield [event for ready in released if ready for event in view.reply.feed(ready)]
+            yield [event for ready in released if ready for event in handler.reply.feed(ready)]
 
     async def run():
         if stream:
-            return [part.data async for batch in view.stream(events()) for part in batch]
-        return await view.whole(events())
+            return [part.data async for batch in handler.stream(events()) for part in batch]
+        return await handler.whole(events())
 
     return json.loads(dumps(asyncio.run(run())))
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seriatim.cluster.text.parsers.dialect import HARMONY_MARKERS, Syntax, read_dialect
+from seriatim.cluster.text.parsers.config import HARMONY_MARKERS, Syntax, read_parser_config
 from seriatim.cluster.text.pipeline import TextOptions, TextPipeline, join
 from seriatim.cluster.text.vocabulary import Vocabulary
 from seriatim.workers.protocol.sampling_params import SamplingParams
@@ -216,7 +216,7 @@ class _Pieces:
 def test_real_tokens_are_parsed_as_harmony_parses_them(oracle, transcript):
     tokens = oracle.encode(transcript.said, allowed_special="all")
     markers = {marker: oracle.encode(marker, allowed_special="all")[0] for marker in HARMONY_MARKERS}
-    syntax = Syntax(read_dialect("", markers), "undecided", frozenset({"set_dial", "ping"}))
+    syntax = Syntax(read_parser_config("", markers), "undecided", frozenset({"set_dial", "ping"}))
     pipeline = TextPipeline(
         0,
         Vocabulary(_Pieces(oracle), frozenset(markers.values())),

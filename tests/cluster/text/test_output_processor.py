@@ -4,7 +4,7 @@ import pytest
 
 from seriatim.cluster.protocol.chunk import Chunk
 from seriatim.cluster.protocol.request import Choice, EngineRequest
-from seriatim.cluster.text.output_processor import Reply
+from seriatim.cluster.text.output_processor import OutputProcessor
 from seriatim.cluster.text.pipeline import TextOptions, join
 from seriatim.workers.protocol.sampling_params import SamplingParams
 from seriatim.workers.protocol.scheduler_output import TokenRecord
@@ -22,7 +22,7 @@ def test_a_choice_shows_anothers_prompt_scores_whichever_chunks_come_first(api, 
     ]
 
     for order in set(itertools.permutations(choice for choice, log in enumerate(logs) for _ in log)):
-        reply, sent = Reply(request, api.model.vocabulary, TextOptions()), [0, 0]
+        reply, sent = OutputProcessor(request, api.model.vocabulary, TextOptions()), [0, 0]
         events = reply.start()
         for choice in order:
             events += reply.feed(Chunk("r", 0, choice, sent[choice], (logs[choice][sent[choice]],)))

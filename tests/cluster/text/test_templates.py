@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from seriatim.cluster.text.parsers.dialect import read_dialect
+from seriatim.cluster.text.parsers.config import read_parser_config
 from seriatim.workers.errors import StartupError
 from tests.support import dialects
 from tests.support.client import user
@@ -53,7 +53,7 @@ def prompt(api, **body):
     ],
 )
 def test_the_parsers_are_told_from_the_template(name, reasoning, calls):
-    dialect = read_dialect(published_template(name), {})
+    dialect = read_parser_config(published_template(name), {})
     assert (dialect.reasoning, dialect.tools) == (reasoning, calls)
 
 

@@ -36,14 +36,19 @@ class Problem:
         return self
 
     def step(self, *spans, spare=0):
-        """Each span is a seat, a start and a stop. Returns their outputs. `spare` pads as a graph does."""
+        """Each span is a sequence's index, a start and a stop.
+
+        Returns their outputs. `spare` pads as a graph does.
+        """
         counts, dtype = [stop - start for _, start, stop in spans], self.kernels.activation_dtype
         padded = [*spans, *[(0, 0, 1)] * spare]
-        seats = [seat for seat, start, stop in padded for _ in range(start, stop)]
+        seq_indices = [seq_index for seq_index, start, stop in padded for _ in range(start, stop)]
         positions = [at for _, start, stop in padded for at in range(start, stop)]
-        batch = batch_of(seats, positions, counts, self.tables, spare)
-        qkv = strided(torch.cat([self.qkv[seat][start:stop] for seat, start, stop in padded]).to(dtype))
-        shape = (len(seats), self.heads * self.head_dim)
+        batch = batch_of(seq_indices, positions, counts, self.tables, spare)
+        qkv = strided(
+            torch.cat([self.qkv[seq_index][start:stop] for seq_index, start, stop in padded]).to(dtype)
+        )
+        shape = (len(seq_indices), self.heads * self.head_dim)
         with Guarded(*shape, dtype=dtype) as queries, Guarded(*shape, dtype=dtype) as out:
             self.kernels.rope_and_cache(qkv, self.norm, self.rope, batch, self.cache, queries)
             self.kernels.attention(
@@ -57,7 +62,7 @@ class Problem:
         return self.tables[0, at // size] * size + at % size
 
     def whole(self):
-        return self.step(*((seat, 0, length) for seat, length in enumerate(self.lengths)))
+        return self.step(*((seq_index, 0, length) for seq_index, length in enumerate(self.lengths)))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +81,7 @@ def test_agrees_with_the_reference_in_prefill_and_decode(reference, lengths, sha
     expected, ours = problem.start(reference).whole(), problem.start(interpreter.kernels(dtype), 5).whole()
     tolerance = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[dtype]
     torch.testing.assert_close(torch.cat(ours).float(), torch.cat(expected), atol=tolerance, rtol=0)
-    decoded = problem.step(*((seat, length - 1, length) for seat, length in enumerate(lengths)))
+    decoded = problem.step(*((seq_index, length - 1, length) for seq_index, length in enumerate(lengths)))
     assert_same_bits(torch.cat(decoded), torch.stack([rows[-1] for rows in ours]))
 
 
@@ -148,7 +153,7 @@ def test_masks_on_edge_tiles_alone_and_each_way_to_look_up_blocks_move_no_bit(re
 def test_a_batch_within_a_graphs_bounds_has_the_bits_of_one_that_fills_its_own(spans):
     problem, kernels = Problem((70, 9), 4, 2, 16, torch.bfloat16), interpreter.kernels(torch.bfloat16)
     whole = problem.start(kernels).whole()
-    expected = torch.cat([whole[seat][start:stop] for seat, start, stop in spans])
+    expected = torch.cat([whole[seq_index][start:stop] for seq_index, start, stop in spans])
     assert_same_bits(torch.cat(problem.step(*spans, spare=3)), expected)
 
 

@@ -54,7 +54,7 @@ def test_a_row_with_no_finite_score_has_no_token(kernels, settings):
 
 
 def test_biases_and_penalties_agree_with_the_reference(kernels, reference):
-    logits, seats, positions = (
+    logits, seq_indices, positions = (
         torch.randn(3, 600),
         torch.tensor([2, 0, 1]).int(),
         torch.tensor([1100, 9, 30]).int(),
@@ -72,8 +72,8 @@ def test_biases_and_penalties_agree_with_the_reference(kernels, reference):
         bias_values=torch.randn(3, 600),
     )
     with Guarded(3, 600) as ours, Guarded(3, 600) as expected:
-        kernels.adjust_logits(strided(logits), seats, positions, state, ours)
-        reference.adjust_logits(logits, seats, positions, state, expected)
+        kernels.adjust_logits(strided(logits), seq_indices, positions, state, ours)
+        reference.adjust_logits(logits, seq_indices, positions, state, expected)
     assert_same_bits(ours, expected)
 
 

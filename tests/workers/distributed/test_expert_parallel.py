@@ -14,7 +14,7 @@ from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.workers.devices.host import Host
 from seriatim.workers.distributed.collectives import SingleRank
 from seriatim.workers.protocol.sampling_params import SamplingParams
-from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.runner.model_runner import ModelRunner
 from seriatim.workers.startup.gpu import GpuStartup
 from tests.support import simulated_gpu
 from tests.support.ranks import on_ranks
@@ -39,7 +39,7 @@ def answers(runner):
 
 
 def on_the_cpu(config, communicator):
-    runner = Runner(config, Host(CpuKernels()), communicator)
+    runner = ModelRunner(config, Host(CpuKernels()), communicator)
     runner.allocate_cache(40)
     return answers(runner)
 

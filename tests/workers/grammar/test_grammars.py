@@ -14,7 +14,7 @@ from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.grammar.matcher import GrammarFailure, GrammarFilter
 from seriatim.workers.grammar.side_thread import SideThread
 from seriatim.workers.protocol.sampling_params import SamplingParams
-from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.runner.model_runner import ModelRunner
 from tests.support import simulated_gpu
 from tests.support.grammars import Compiled
 from tests.support.ranks import on_ranks
@@ -40,7 +40,7 @@ def test_ranks_stay_in_step_when_one_alone_gives_up_on_a_grammar(tiny):
     def generate(group):
         own.rank = group.rank
         gpu = Gpu(torch.bfloat16, group.rank)
-        runner = Runner(config, gpu, group.over_nccl(gpu))
+        runner = ModelRunner(config, gpu, group.over_nccl(gpu))
         runner.allocate_cache(4)
         with runner.communicator.watched(60):
             logs = LocalEngine(runner, max_passes=4).generate(requests)

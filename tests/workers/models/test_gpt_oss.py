@@ -18,7 +18,7 @@ from seriatim.workers.distributed.collectives import SingleRank
 from seriatim.workers.distributed.sharding import shard
 from seriatim.workers.errors import StartupError
 from seriatim.workers.layers.rope import make_rope
-from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.runner.model_runner import ModelRunner
 from tests.support import checkpoints, interpreter, quantized
 from tests.support.in_process import InProcess
 from tests.support.on_ray import ROOT
@@ -159,7 +159,7 @@ def test_120b_at_four_ranks_has_an_owner_for_every_tensor_and_fits(config):
     for rank, manifest in enumerate(manifests):
         ranks, kernels = SingleRank(), TritonKernels(torch.device("meta"), torch.bfloat16, interpreter.CHIP)
         ranks.rank, ranks.size = rank, 4
-        runner = Runner(config, Host(kernels), ranks, manifest)
+        runner = ModelRunner(config, Host(kernels), ranks, manifest)
         assert manifest.bytes_read < 1.002 * PUBLISHED_BYTES / 4
         # Four-bit rows are padded to whole tiles, from 2,880 inputs to 2,944.
         assert held_bytes(runner.parameters, {}) < 1.025 * PUBLISHED_BYTES / 4
@@ -167,7 +167,9 @@ def test_120b_at_four_ranks_has_an_owner_for_every_tensor_and_fits(config):
         room = Room(int(config.gpu_memory_utilization * 80e9) - held_bytes(runner, {}))
         runner.allocate_cache(count_blocks(config, runner.num_kv_heads, room))
         assert 0.89 * 80e9 < held_bytes(runner, {}) <= 0.9 * 80e9
-        assert runner.num_blocks > 32 * config.min_cache_blocks  # Every seat can hold the longest context.
+        assert (
+            runner.num_blocks > 32 * config.min_cache_blocks
+        )  # Every sequence can hold the longest context.
 
     for name, shape in PUBLISHED.items():
         copies = 4 if "norm" in name or "router" in name else 1

@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.protocol.request import Choice, EngineRequest
 from seriatim.workers.protocol.sampling_params import SamplingParams
-from seriatim.workers.spec_decode.ngram import DRAFTERS, PromptLookup, Speculation
+from seriatim.workers.spec_decode.ngram import PROPOSERS, NgramProposer, Speculation
 from tests.support import simulated_gpu
 from tests.support.in_process import InProcess, local_engine
 from tests.system import matrix
 
 
 def propose(text, most=9, shortest=2, longest=4):
-    lookup = PromptLookup(Speculation("ngram", most, shortest, longest))
+    lookup = NgramProposer(Speculation("ngram", most, shortest, longest))
     return bytes(lookup.propose(list(text.encode()), most)).decode()
 
 
@@ -32,8 +32,8 @@ def test_a_draft_is_what_followed_the_best_match(text, draft):
 
 
 @given(st.lists(st.sampled_from([0, 1, 0xD800, 200_000]), min_size=1, max_size=40), st.integers(1, 3))
-def test_a_drafter_that_has_followed_the_tokens_agrees_with_a_search_of_all_of_them(tokens, shortest):
-    lookup = PromptLookup(Speculation("ngram", 1, shortest, 4))
+def test_a_proposer_that_has_followed_the_tokens_agrees_with_a_search_of_all_of_them(tokens, shortest):
+    lookup = NgramProposer(Speculation("ngram", 1, shortest, 4))
     for count in range(1, len(tokens) + 1):
         seen = tokens[:count]
         ends = [e for n in range(shortest, 5) for e in range(n, count) if seen[e - n : e] == seen[-n:]]
@@ -62,7 +62,7 @@ def test_right_drafts_save_passes_and_change_no_byte(tiny, monkeypatch, device):
     monkeypatch.setattr(scheduler, "_end", lambda each: (answers.append(each.tokens), end(each)))
     expected = matrix.alone(plain)
     monkeypatch.setattr(Seer, "answers", answers)
-    monkeypatch.setitem(DRAFTERS, "ngram", Seer)
+    monkeypatch.setitem(PROPOSERS, "ngram", Seer)
 
     settings = {"speculative_config": {}, "max_num_seqs": 2, **matrix.SHARED}
     with simulated_gpu.installed(cpu_kernels=True):
@@ -75,13 +75,13 @@ def test_right_drafts_save_passes_and_change_no_byte(tiny, monkeypatch, device):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_passes_that_drafts_left_over_stay_within_the_sequences_blocks(tiny, monkeypatch, device):
-    """Past them, a seat's table still names the blocks of an earlier sequence."""
+    """Past them, a sequence index's table still names the blocks of an earlier sequence."""
     settings = {"model": str(tiny), "speculative_config": {}, "max_num_seqs": 1, "block_size": 16}
     prompt, params = tuple(range(10, 27)), SamplingParams(32, temperature=0.0, logit_bias=((5, 100.0),))
-    monkeypatch.setattr(PromptLookup, "propose", lambda self, tokens, most: [5] if len(tokens) < 24 else [])
+    monkeypatch.setattr(NgramProposer, "propose", lambda self, tokens, most: [5] if len(tokens) < 24 else [])
     with simulated_gpu.installed(cpu_kernels=True):
         engine = local_engine(Settings(**(matrix.GPU if device == "cuda" else {}) | settings))
-        forward, stops = engine.runner._forward, []
+        forward, stops = engine.runner._graph_runner, []
         launch = forward.launch
         forward.launch = lambda spans, *rest: (
             stops.extend(span.stop for span in spans),

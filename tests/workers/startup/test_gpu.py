@@ -19,7 +19,7 @@ from seriatim.workers.distributed.peer_memory import PeerMemory
 from seriatim.workers.errors import StartupError
 from seriatim.workers.protocol.sampling_params import SamplingParams
 from seriatim.workers.runner.graph_shapes import PassShape, graph_shapes, smallest_holding
-from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.runner.model_runner import ModelRunner
 from seriatim.workers.startup.base import Group
 from seriatim.workers.startup.gpu import GpuStartup
 from tests.support import simulated_gpu
@@ -63,7 +63,7 @@ def test_the_triton_kernels_give_the_same_bytes_from_padded_graphs_through_peer_
         gpu, alone = Gpu(torch.bfloat16, group.rank), group.size == 1
         ranks = SingleRank() if alone else PeerMemory(group.over_nccl(gpu), gpu, group.host)
         settings = {"cuda_graphs": False, "block_size": 3} if alone else {"max_num_batched_tokens": 7}
-        runner = Runner(dataclasses.replace(config, **settings), gpu, ranks)
+        runner = ModelRunner(dataclasses.replace(config, **settings), gpu, ranks)
         runner.allocate_cache(12)
         logs = LocalEngine(runner, max_passes=2).generate(requests)
         replays = simulated_gpu.current().num_replays

@@ -12,10 +12,10 @@ from seriatim.cluster.cli.gpu_check.seeded_weights import SeededWeights
 from seriatim.kernels.triton.backend import TritonKernels
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.distributed.collectives import SingleRank
-from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.runner.model_runner import ModelRunner
 from seriatim.workers.startup.tuning import tuner
 from seriatim.workers.startup.tuning.agreement import keep_agreeing_tiles
-from seriatim.workers.startup.warmup import Rehearsal
+from seriatim.workers.startup.warmup import Warmup
 from tests.support import simulated_gpu
 
 FAULTS = pytest.mark.parametrize("fault", [{}, {"fault": lambda out: 1 / 0}], ids=["bits", "build"])
@@ -30,9 +30,9 @@ def load(tmp_path, monkeypatch):
     def worker():
         config = worker_config(MODELS["toy"], max_num_seqs=1, max_num_batched_tokens=2, max_model_len=3)
         gpu = Gpu(torch.bfloat16)
-        runner = Runner(config, gpu, SingleRank(), SeededWeights(config))
+        runner = ModelRunner(config, gpu, SingleRank(), SeededWeights(config))
         with gpu.kernels.compiling():
-            Rehearsal(runner).launch_everything()
+            Warmup(runner).launch_everything()
         return gpu, runner
 
     with simulated_gpu.installed():

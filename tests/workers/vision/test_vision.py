@@ -109,8 +109,8 @@ def test_a_damaged_file_decodes_to_the_size_that_was_measured_or_is_refused(form
     ("family", "options", "grid"),
     [("qwen2.5-vl", {}, (8, 8)), ("qwen2.5-vl", {"max_pixels": 10**6}, (22, 22)), ("idefics3", {}, (5, 4))],
 )
-def test_a_rehearsal_takes_the_largest_image_that_options_and_context_allow(seeing, family, options, grid):
-    assert seeing(family).source.engine.tower.rehearse(options) == grid
+def test_the_warm_up_takes_the_largest_image_that_options_and_context_allow(seeing, family, options, grid):
+    assert seeing(family).source.engine.tower.warm_up(options) == grid
 
 
 def test_the_encoder_gives_an_image_up_for_a_later_one(seeing, monkeypatch):

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import Batch
+from seriatim.kernels.interface import AttentionMetadata
 from seriatim.kernels.triton.attention import SPLIT
 from seriatim.kernels.triton.tiles import LinearTile
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.distributed.collectives import gather_ints
-from seriatim.workers.runner.model_runner import Runner
+from seriatim.workers.runner.model_runner import ModelRunner
 from seriatim.workers.startup.tuning.trial import MatmulTrial, if_it_builds, noise, same_bits
 
 TOKENS = 130  # More than the tallest tile has rows.
@@ -55,7 +55,7 @@ def _matmul_probes(gpu: Gpu) -> list[Probe]:
     return [probe for probes in trials.values() for probe in probes]
 
 
-def _attention_probe(gpu: Gpu, runner: Runner, window: int | None) -> Probe:
+def _attention_probe(gpu: Gpu, runner: ModelRunner, window: int | None) -> Probe:
     """A few tokens on either side of a split's end, as a prompt and as decodes."""
     kernels, config, count = gpu.kernels, runner.config, len(_ATTENDED)
     blocks = -(-_ATTENDED.stop // config.block_size)
@@ -71,7 +71,7 @@ def _attention_probe(gpu: Gpu, runner: Runner, window: int | None) -> Probe:
     def attend(starts: Sequence[int], decodes: int) -> Tensor:
         sequences = len(starts) - 1
         places = (ints([0] * count), ints(_ATTENDED), ints(starts), ints(range(blocks))[None])
-        batch = Batch(*places, ints([decodes, sequences]), decodes, sequences - decodes)
+        batch = AttentionMetadata(*places, ints([decodes, sequences]), decodes, sequences - decodes)
         out = torch.zeros(queries.shape, dtype=torch.float32, device=kernels.device)
         kernels.attention(queries, cache, batch, config.spec.head_dim**-0.5, out, window)
         return out
@@ -79,7 +79,7 @@ def _attention_probe(gpu: Gpu, runner: Runner, window: int | None) -> Probe:
     return Probe(_PREFILL, None, partial(attend, [0, count], 0), partial(attend, range(count + 1), count))
 
 
-def find_disagreements(gpu: Gpu, runner: Runner) -> set[tuple[str, LinearTile | None]]:
+def find_disagreements(gpu: Gpu, runner: ModelRunner) -> set[tuple[str, LinearTile | None]]:
     """The kernels and tiles that fail on any rank. `kernels.matmuls` must hold the model's."""
     probes = _matmul_probes(gpu)
     probes += [_attention_probe(gpu, runner, window) for window in runner.config.spec.table_windows]
@@ -98,7 +98,7 @@ def _tallest(tiles: Sequence[LinearTile]) -> list[LinearTile]:
     return [tile for tile in tiles if tile.rows == max(each.rows for each in tiles)]
 
 
-def keep_agreeing_tiles(gpu: Gpu, runner: Runner) -> list[str]:
+def keep_agreeing_tiles(gpu: Gpu, runner: ModelRunner) -> list[str]:
     """Narrow the kernels' tiles until they agree. Returns a warning for each step that this took."""
     kernels, warnings = gpu.kernels, []
     while odd := find_disagreements(gpu, runner):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import Gate, Linear, Routing
+from seriatim.kernels.interface import Linear, Routing, SwiGLU
 from seriatim.kernels.triton.backend import TritonKernels
 from seriatim.kernels.triton.tile_set import Matmul
 from seriatim.kernels.triton.tiles import LinearTile
@@ -66,7 +66,7 @@ class MatmulTrial:
         gated = bool(self._matmul.gate)
         if self._routing:
             self._kernels.expert_linear(
-                self._x, weight, self._routing, Gate() if gated else None, self._out, tile
+                self._x, weight, self._routing, SwiGLU() if gated else None, self._out, tile
             )
         elif gated:
             self._kernels.gated_linear(self._x, weight, self._out, tile)

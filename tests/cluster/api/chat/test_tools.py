@@ -6,7 +6,7 @@ import re
 import jsonschema
 import pytest
 
-from seriatim.cluster.text.parsers.dialect import read_dialect
+from seriatim.cluster.text.parsers.config import read_parser_config
 from tests.support.client import user
 from tests.support.dialects import (
     ANALYSIS,
@@ -37,7 +37,7 @@ Start ::= "<" (Start | ">")"""
 
 def ask(api, **fields):
     """Several samples. Markers are made likely, so that free text is short and calls are tried."""
-    ids = [*api.model.dialect.markers.values(), *api.model.eos_token_ids]
+    ids = [*api.model.parsers.markers.values(), *api.model.eos_token_ids]
     body = {
         "messages": user("Go."),
         "n": 12,
@@ -65,7 +65,7 @@ def test_a_required_call_is_made(model):
     check_calls(samples := ask(model, tools=tools(), tool_choice="required"))
     assert len(samples) > 6 and all(calls and not content for content, _, calls, _ in samples)
     assert {name for _, _, calls, _ in samples for name, _ in calls} == set(SCHEMAS)
-    assert any(reasoning for _, reasoning, _, _ in samples) == bool(model.model.dialect.reasoning)
+    assert any(reasoning for _, reasoning, _, _ in samples) == bool(model.model.parsers.reasoning)
 
 
 @pytest.mark.parametrize(
@@ -98,10 +98,10 @@ def test_a_schema_binds_the_answer_and_leaves_reasoning_and_calls_free(model):
         answers = [json.loads(content) for content, _, calls, _ in samples if not calls]
         assert {answer["ok"] for answer in answers} <= {True, False} and (answers or given)
         assert any(calls for _, _, calls, _ in samples) == bool(given)
-        assert any(reasoning for _, reasoning, _, _ in samples) == bool(model.model.dialect.reasoning)
+        assert any(reasoning for _, reasoning, _, _ in samples) == bool(model.model.parsers.reasoning)
 
 
-@pytest.mark.parametrize("dialect", ["harmony", "r1"])
+@pytest.mark.parametrize("parsers", ["harmony", "r1"])
 @pytest.mark.parametrize(
     ("constraint", "pattern"),
     [
@@ -151,7 +151,7 @@ def test_a_model_with_no_format_of_its_own_can_be_made_to_call(api):
 
 
 @pytest.mark.parametrize(
-    ("dialect", "index"),
+    ("parsers", "index"),
     [
         ("harmony", 1),
         ("harmony", 2),
@@ -206,7 +206,7 @@ def test_a_cut_in_a_calls_header_leaves_no_text(speaking):
 
 def test_any_object_can_follow_the_reasoning(speaking):
     api = speaking("r1", scripted=False)
-    bias = dict.fromkeys([*api.model.dialect.markers.values(), *api.encode("}"), *api.encode('"')], 5)
+    bias = dict.fromkeys([*api.model.parsers.markers.values(), *api.encode("}"), *api.encode('"')], 5)
     samples = ask(api, response_format={"type": "json_object"}, logit_bias=bias)
     assert {type(json.loads(content)) for content, *_ in samples} == {dict}
     assert any(reasoning for _, reasoning, _, _ in samples)
@@ -214,7 +214,7 @@ def test_any_object_can_follow_the_reasoning(speaking):
 
 def test_harmony_at_random_is_never_an_error(speaking):
     api = speaking("harmony", scripted=False)
-    bias = dict.fromkeys(api.model.dialect.markers.values(), 5)
+    bias = dict.fromkeys(api.model.parsers.markers.values(), 5)
     body = {
         "messages": user("Go."),
         "tools": tools(),
@@ -233,7 +233,7 @@ def test_a_call_that_breaks_its_schema_is_never_passed_as_finished(speaking):
     assert (response.status_code, response.json()["error"]["code"]) == (500, "invalid_output")
 
 
-@pytest.mark.parametrize("dialect", ["harmony", "qwen3", "llama", "granite"])
+@pytest.mark.parametrize("parsers", ["harmony", "qwen3", "llama", "granite"])
 def test_without_parallel_calls_a_reply_ends_at_its_first(speaking, dialect):
     api, body = speaking(dialect), {"messages": user("Go."), "tools": tools(), "parallel_tool_calls": False}
     tokens = script(api, next(each.said for each in TRANSCRIPTS[dialect] if each.calls == THREE))
@@ -269,7 +269,7 @@ def test_reasoning_is_counted_and_can_be_left_out(speaking):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
-    ("dialect", "said"),
+    ("parsers", "said"),
     [("qwen3", "<think>ЖЖ</think>cd"), ("harmony", f"{ANALYSIS}ЖЖ{NEXT}{FINAL}cd<|return|>")],
 )
 def test_reasoning_that_is_left_out_is_in_no_field_of_either_endpoint(speaking, dialect, said, stream):
@@ -308,7 +308,7 @@ def test_a_call_in_reasoning_that_was_cut_short_is_only_a_draft(speaking):
     ids=["Qwen2.5-VL", "a Qwen3 fine-tune", "a Llama fine-tune", "Granite", "XML calls", "none"],
 )
 def test_parsers_are_told_from_the_template_or_else_the_tokens(template, tokens, reasoning, calls):
-    dialect = read_dialect(template, {token: index for index, token in enumerate(tokens)})
+    dialect = read_parser_config(template, {token: index for index, token in enumerate(tokens)})
     assert (dialect.reasoning, dialect.tools) == (reasoning, calls)
 
 

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from seriatim.cluster.api.chat.handler import ChatView
+from seriatim.cluster.api.chat.handler import ChatHandler
 from seriatim.cluster.api.chat.protocol import ChatRequest
 from seriatim.cluster.api.inputs.context import RequestContext
-from seriatim.cluster.api.responses.handler import ResponseView
+from seriatim.cluster.api.responses.handler import ResponseHandler
 from seriatim.cluster.api.responses.protocol import InputItem, ResponsesRequest
 from seriatim.cluster.protocol.json_text import dumps
 from tests.support import checkpoints
@@ -31,7 +31,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("dialect", "transcript"), CASES)
+@pytest.mark.parametrize(("parsers", "transcript"), CASES)
 def test_each_is_read_rightly_and_in_openais_types(speaking, dialect, transcript):
     expected = (transcript.content, transcript.reasoning, transcript.calls, transcript.finish)
     script(api := speaking(dialect), transcript.said)
@@ -53,23 +53,23 @@ def sent(value):
 async def replay(api, **fields):
     """With no HTTP, which makes thousands of replays cheap. Gives the chat reply and its chunks."""
     streaming = {"stream": True, "stream_options": {"include_usage": True}}
-    view = ChatView(api.model, ChatRequest(**CHAT, **fields, **streaming), RequestContext())
+    handler = ChatHandler(api.model, ChatRequest(**CHAT, **fields, **streaming), RequestContext())
     chunks = sent(
-        [chunk.data async for batch in view.stream(api.source.events(view.reply)) for chunk in batch]
+        [chunk.data async for batch in handler.stream(api.source.events(handler.reply)) for chunk in batch]
     )
-    view = ChatView(api.model, ChatRequest(**CHAT, **fields), RequestContext())
-    whole = sent(await view.whole(api.source.events(view.reply)))
+    handler = ChatHandler(api.model, ChatRequest(**CHAT, **fields), RequestContext())
+    whole = sent(await handler.whole(api.source.events(handler.reply)))
     assert essence(collect(chunks)) == essence(whole)
 
-    view = ResponseView(
+    handler = ResponseHandler(
         api.model,
         ResponsesRequest(**RESPONSE, **fields),
         RequestContext(),
         [],
         [InputItem(role="user", content="Go.")],
     )
-    events = [event async for batch in view.stream(api.source.events(view.reply)) for event in batch]
-    response, usage = final_of(sent([*events, view.last_event()])), whole["usage"]
+    events = [event async for batch in handler.stream(api.source.events(handler.reply)) for event in batch]
+    response, usage = final_of(sent([*events, handler.last_event()])), whole["usage"]
     assert said_in_response(response) == said_in(whole)
     reasoning_tokens = usage.get("completion_tokens_details", {}).get("reasoning_tokens", 0)
     assert [response["usage"][key] for key in ("input_tokens", "output_tokens", "output_tokens_details")] == [
@@ -82,7 +82,7 @@ async def replay(api, **fields):
 
 
 @pytest.mark.parametrize(
-    "dialect", [pytest.param(each, marks=[pytest.mark.long] * ("spelt" in each)) for each in DIALECTS]
+    "parsers", [pytest.param(each, marks=[pytest.mark.long] * ("spelt" in each)) for each in DIALECTS]
 )
 def test_cut_at_every_length_and_under_every_grouping_streams_and_wholes_agree(speaking, dialect):
     async def sweep(api):
@@ -106,7 +106,7 @@ def test_cut_at_every_length_and_under_every_grouping_streams_and_wholes_agree(s
     asyncio.run(sweep(speaking(dialect)))
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("parsers", DIALECTS)
 @settings(max_examples=60)
 @given(data=st.data())
 def test_damaged_transcripts_agree_too_and_lose_no_word(speaking, dialect, data):

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from seriatim.cluster.api.common import reply_memory
-from seriatim.cluster.api.completions.handler import CompletionView
+from seriatim.cluster.api.completions.handler import CompletionHandler
 from seriatim.cluster.api.completions.protocol import CompletionRequest
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.protocol.json_text import JsonArray, dumps, pieces_of
@@ -37,14 +37,14 @@ def test_a_reply_past_the_limit_is_refused_before_any_work(tiny, body, stream):
 
 
 def test_the_reckoned_size_is_near_the_real_one(api):
-    view = CompletionView(api.model, CompletionRequest(**SCORED), RequestContext())
-    assert 0.8 < view.size.expected_bytes / len(api.post(SCORED).content) < 1.5
+    handler = CompletionHandler(api.model, CompletionRequest(**SCORED), RequestContext())
+    assert 0.8 < handler.size.expected_bytes / len(api.post(SCORED).content) < 1.5
 
 
 def test_a_prompts_scores_are_held_once_however_many_choices_show_them(api):
     async def pieces():
-        view = CompletionView(api.model, CompletionRequest(**SCORED), RequestContext())
-        return pieces_of(await view.whole(api.source.events(view.reply)))
+        handler = CompletionHandler(api.model, CompletionRequest(**SCORED), RequestContext())
+        return pieces_of(await handler.whole(api.source.events(handler.reply)))
 
     listed = asyncio.run(pieces())
     held = {id(piece): len(piece) for piece in listed}

@@ -52,12 +52,12 @@ def test_and_so_it_does_with_images(seeing, family, name):
     check_rendered(seeing(family), matrix.IMAGE_REQUESTS[name])
 
 
-@pytest.mark.parametrize("dialect", ["harmony", "r1"])
+@pytest.mark.parametrize("parsers", ["harmony", "r1"])
 def test_and_with_reasoning_and_tools(speaking, dialect):
     api = speaking(dialect, scripted=False)
     for body in matrix.PARSED_REQUESTS[:-1]:
         body = body | {"include_reasoning": True}  # Generate lists every token.
-        check_rendered(api, body | {"logit_bias": dict.fromkeys(api.model.dialect.markers.values(), 3)})
+        check_rendered(api, body | {"logit_bias": dict.fromkeys(api.model.parsers.markers.values(), 3)})
 
 
 def test_render_carries_or_applies_every_sampling_field():
@@ -205,8 +205,10 @@ def test_vllms_own_bookkeeping_in_sampling_params_is_accepted(api):
 
 def test_a_prompt_is_scored_once_for_all_its_choices(api, monkeypatch):
     runner, computed = api.source.engine.runner, []
-    launch = runner._forward.launch
-    monkeypatch.setattr(runner._forward, "launch", lambda *args: [computed.extend(args[0]), launch(*args)])
+    launch = runner._graph_runner.launch
+    monkeypatch.setattr(
+        runner._graph_runner, "launch", lambda *args: [computed.extend(args[0]), launch(*args)]
+    )
     body = {"prompt": list(range(100, 261)), "prompt_logprobs": 1, "max_tokens": 1}
     choices = api.ask({**body, "n": 8})["choices"]
     assert sum(span.stop - span.start for span in computed) == 160 + 8

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 
+from seriatim.cluster.api.responses import service
 from seriatim.cluster.api.responses.store import LEASE_S
 from seriatim.cluster.protocol.errors import overloaded
 from tests.support.dialects import script

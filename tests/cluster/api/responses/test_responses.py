@@ -3,6 +3,7 @@ import json
 import pytest
 from openai.types.responses import Response
 
+from seriatim.cluster.api.responses import service
 from seriatim.cluster.protocol.errors import unavailable
 from tests.support.client import user
 from tests.support.dialects import ANALYSIS, DIAL, FINAL, NEXT, TO_DIAL, dial, script, tools

@@ -217,7 +217,7 @@ def test_a_drain_takes_no_new_request_and_ends_open_ones_whole_or_with_an_error(
 
     async def scenario(session):
         stream = await held_open(api, session, BODY | {"stream": True})
-        api.service.gate.is_shut = True
+        api.service.limiter.is_shut = True
         draining = asyncio.create_task(api.service.drain(600 if is_in_time else 0))
         for response in (await session.get("/health"), await session.post(COMPLETIONS, json=BODY)):
             assert (response.status_code, "shutting down" in response.text) == (503, True)

@@ -3,7 +3,7 @@ from itertools import count
 import pytest
 
 from seriatim.cluster.client.routing.policy import Candidate, by_prefix, in_turn
-from seriatim.cluster.client.routing.prefixes import PrefixIndex, marks_of
+from seriatim.cluster.client.routing.prefixes import PrefixIndex, prefix_hashes_of
 from seriatim.cluster.protocol.request import Choice, EngineRequest
 from seriatim.workers.protocol.images import Grid, ImageSpan
 from seriatim.workers.protocol.sampling_params import SamplingParams
@@ -11,8 +11,10 @@ from seriatim.workers.protocol.sampling_params import SamplingParams
 TURNS = count(1)
 
 
-def marks(prompt, salt=None, images=()):
-    return marks_of(EngineRequest("r", (Choice(tuple(prompt), SamplingParams(1), images=images),), salt))
+def prefix_hashes(prompt, salt=None, images=()):
+    return prefix_hashes_of(
+        EngineRequest("r", (Choice(tuple(prompt), SamplingParams(1), images=images),), salt)
+    )
 
 
 @pytest.fixture
@@ -24,18 +26,18 @@ def engines():
 
 
 def route(engines, prompt, policy=by_prefix):
-    return engines.index(policy(engines, marks(prompt), next(TURNS)))
+    return engines.index(policy(engines, prefix_hashes(prompt), next(TURNS)))
 
 
 def test_a_match_ends_where_the_tokens_the_salt_or_an_image_differ():
     index, image = PrefixIndex(), ImageSpan("one", 40, 44, Grid(1, 4))
     index.max_tokens = 1000
-    index.add(marks([1] * 100, images=(image,)))
+    index.add(prefix_hashes([1] * 100, images=(image,)))
     others = [
-        marks([1] * 200, images=(image,)),
-        marks([1] * 70 + [2] * 30, images=(image,)),
-        marks([1] * 100, images=(image._replace(key="two"),)),
-        marks([1] * 100, "salt", (image,)),
+        prefix_hashes([1] * 200, images=(image,)),
+        prefix_hashes([1] * 70 + [2] * 30, images=(image,)),
+        prefix_hashes([1] * 100, images=(image._replace(key="two"),)),
+        prefix_hashes([1] * 100, "salt", (image,)),
     ]
     assert list(map(index.match, others)) == [96, 64, 32, 0]
 
@@ -44,9 +46,9 @@ def test_the_index_forgets_the_oldest_prompts_tail_first_and_a_long_prompt_has_f
     index = PrefixIndex()
     index.max_tokens = 96
     for token in (1, 2):
-        index.add(marks([token] * 64))
-    assert [index.match(marks([token] * 64)) for token in (1, 2)] == [32, 64]
-    assert len(marks([1] * 131_072)) < 128
+        index.add(prefix_hashes([token] * 64))
+    assert [index.match(prefix_hashes([token] * 64)) for token in (1, 2)] == [32, 64]
+    assert len(prefix_hashes([1] * 131_072)) < 128
 
 
 def test_new_prefixes_are_dealt_out_despite_a_shared_header_and_then_stay(engines):

@@ -1,4 +1,4 @@
-"""The real fleet and engines, on the simulator's clock and network."""
+"""The real router and engines, on the simulator's clock and network."""
 
 import asyncio
 from dataclasses import replace
@@ -31,14 +31,14 @@ def play(scenario, engines, **settings):
 
 def test_waiting_for_an_engine_is_bounded_and_the_error_says_what_is_missing():
     async def scenario(world):
-        fleet = Ingress(world, "ingress").fleet
+        router = Ingress(world, "ingress").router
         with pytest.raises(RequestError, match=r"no engine is running.*failover_timeout_s, 7 s") as caught:
-            await fleet.choose(MARKS, None, 0, [])
+            await router.choose(MARKS, None, 0, [])
         assert (caught.value.status, world.loop.now) == (503, 7)
         world.serve.add(1)
         with pytest.raises(RequestError, match="no engine has the fingerprint"):
-            await fleet.choose(MARKS, "0", 0, [])
-        assert (await fleet.choose(MARKS, "1", 0, [])).name == "engine 0"
+            await router.choose(MARKS, "0", 0, [])
+        assert (await router.choose(MARKS, "1", 0, [])).name == "engine 0"
 
     play(scenario, [], failover_timeout_s=7)
 
@@ -48,16 +48,16 @@ def test_a_request_goes_only_to_an_engine_that_holds_its_length():
         longest = world.config.max_model_len
         world.config = replace(world.config, auto_model_len=True)
         world.serve.add(0)
-        fleet = Ingress(world, "ingress").fleet
+        router = Ingress(world, "ingress").router
         world.config = replace(world.config, max_model_len=longest - 1)
         world.serve.add(0)
         await asyncio.sleep(3)
         for length, able in [(longest - 1, {"engine 0", "engine 1"}), (longest, {"engine 0"})]:
-            assert {(await fleet.choose((), None, 0, [], length)).name for _ in range(4)} == able
+            assert {(await router.choose((), None, 0, [], length)).name for _ in range(4)} == able
         with pytest.raises(
             RequestError, match=f"no engine's KV cache holds this request's {longest + 1} tokens"
         ):
-            await fleet.choose((), None, 0, [], longest + 1)
+            await router.choose((), None, 0, [], longest + 1)
 
     play(scenario, [], routing_policy="round_robin")
 
@@ -70,7 +70,7 @@ def test_an_engine_of_another_model_is_not_used():
         with pytest.raises(RequestError, match="another model"):
             ingress.client.health()
         world.serve.add(0)
-        await ingress.fleet.ready()
+        await ingress.router.ready()
         assert ingress.client.health() == {"ready_engines": 1, "unready_engines": 1}
 
     play(scenario, [0])
@@ -78,11 +78,11 @@ def test_an_engine_of_another_model_is_not_used():
 
 def test_an_ingress_learns_of_prefixes_that_another_has_sent():
     async def scenario(world):
-        fleet, engine = Ingress(world, "ingress").fleet, world.serve.engines[1]
+        router, engine = Ingress(world, "ingress").router, world.serve.engines[1]
         request = random_request(world.draw, 1)
         await engine.service.generate(request, MARKS, Ingress(world, "other").outputs[0], replica=engine.name)
         await asyncio.sleep(1)
-        assert [(await fleet.choose(MARKS, None, 0, [])).name for _ in range(2)] == [engine.name] * 2
+        assert [(await router.choose(MARKS, None, 0, [])).name for _ in range(2)] == [engine.name] * 2
 
     play(scenario, [0, 0], enable_prefix_caching=True)
 
@@ -90,11 +90,11 @@ def test_an_ingress_learns_of_prefixes_that_another_has_sent():
 def test_after_a_failure_the_first_engine_to_answer_does_not_get_every_stream():
     async def scenario(world):
         world.network.slow_share = 0
-        fleet = Ingress(world, "ingress").fleet
+        router = Ingress(world, "ingress").router
         await asyncio.sleep(1)
-        since = fleet.recheck()
-        chosen = await asyncio.gather(*(fleet.choose((), None, since, []) for _ in range(4)))
-        assert sorted(member.name for member in chosen) == ["engine 0"] * 2 + ["engine 1"] * 2
+        since = router.recheck()
+        chosen = await asyncio.gather(*(router.choose((), None, since, []) for _ in range(4)))
+        assert sorted(replica.name for replica in chosen) == ["engine 0"] * 2 + ["engine 1"] * 2
 
     play(scenario, [0, 0], routing_policy="round_robin")
 

@@ -28,8 +28,8 @@ def request(name, prompt, max_tokens=4, salt=None, **params):
 
 def drain(scheduler, worker):
     chunks = []
-    while plan := scheduler.plan():
-        chunks += scheduler.commit(worker.execute(plan)).chunks
+    while plan := scheduler.schedule():
+        chunks += scheduler.update_from_output(worker.execute(plan)).chunks
     return chunks
 
 
@@ -78,10 +78,10 @@ def simulate(seed):
             else:
                 aborted.add(name)
                 scheduler.abort(name)
-        while len(scheduler.in_flight) < depth and scheduler.plan(draw.randint(1, 6)):
+        while len(scheduler.in_flight) < depth and scheduler.schedule(draw.randint(1, 6)):
             pass
         if scheduler.in_flight:
-            progress = scheduler.commit(worker.execute(scheduler.in_flight[0]))
+            progress = scheduler.update_from_output(worker.execute(scheduler.in_flight[0]))
             assert not progress.finished.keys() & finished.keys()
             finished |= progress.finished
             for chunk in progress.chunks:
@@ -122,21 +122,21 @@ def test_the_choices_of_a_prompt_share_its_prefill(windows, caching, budget):
     prompt, params = (1,) * 30, SamplingParams(8)
     scheduler.add(EngineRequest("r", tuple(Choice(prompt, params, noise) for noise in range(4))))
     plans = []
-    while plan := scheduler.plan():
+    while plan := scheduler.schedule():
         plans.append(plan)
-        scheduler.commit(worker.execute(plan))
-    assert [a.num_computed for plan in plans for a in plan.admissions] == [0, 28, 28, 28]
+        scheduler.update_from_output(worker.execute(plan))
+    assert [a.num_computed for plan in plans for a in plan.new_seqs] == [0, 28, 28, 28]
     assert sum(row.num_tokens for plan in plans for row in plan.rows) == 28 + 4 * (2 + 7)
-    assert budget < 30 or len(plans[0].admissions) == 4, "no choice waits for the first"
+    assert budget < 30 or len(plans[0].new_seqs) == 4, "no choice waits for the first"
 
 
 def test_a_windowed_table_gives_back_the_blocks_that_it_has_left():
     scheduler, worker = make(windows=(None, 6), max_num_batched_tokens=4)
     scheduler.add(request("a", [1] * 24, max_tokens=15))
     held = []
-    while plan := scheduler.plan():
+    while plan := scheduler.schedule():
         held.append(100 - scheduler.pool.num_free)
-        scheduler.commit(worker.execute(plan))
+        scheduler.update_from_output(worker.execute(plan))
     assert (held[0], max(held)) == (6 + 1, 10 + 3)
 
 
@@ -145,9 +145,9 @@ def test_no_request_is_admitted_past_a_prompt_that_waits_for_blocks():
     for name, length, output in [("old", 16, 20), ("long", 32, 1), ("short", 1, 2)]:
         scheduler.add(request(name, [len(name)] * length, output))
     while scheduler.running or scheduler.num_waiting:
-        while len(scheduler.in_flight) < 2 and scheduler.plan():
+        while len(scheduler.in_flight) < 2 and scheduler.schedule():
             pass
-        scheduler.commit(worker.execute(scheduler.in_flight[0]))
+        scheduler.update_from_output(worker.execute(scheduler.in_flight[0]))
     assert scheduler.num_preemptions <= 1
 
 
@@ -157,7 +157,7 @@ def test_a_hit_falls_back_to_where_the_whole_window_is_still_cached():
         scheduler.add(request("first", [1] * 33, max_tokens=1))
         drain(scheduler, worker)
         for entry in entries:  # Take it as any other sequence would, when it is the oldest.
-            scheduler.pool._evictable.move_to_end(worker.seats[0][1][1][entry], last=False)
+            scheduler.pool._evictable.move_to_end(worker.states[0][1][1][entry], last=False)
             scheduler.pool._blank.append(scheduler.pool._evict())
         scheduler.add(request("next", [1] * 33, max_tokens=1))
         return drain(scheduler, worker)[0].num_cached_tokens
@@ -181,10 +181,10 @@ def test_the_queue_goes_by_priority_then_resumed_requests_then_arrival():
     ("limits", "preemptions"),
     [({"max_num_seqs": 1}, 1), ({"spare": 0}, 1), ({"max_num_batched_tokens": 2}, 0)],
 )
-def test_an_urgent_request_takes_a_seat_blocks_or_the_budget_from_a_running_one(limits, preemptions):
+def test_an_urgent_request_takes_a_place_blocks_or_the_budget_from_a_running_one(limits, preemptions):
     scheduler, worker = make(**limits)
     scheduler.add(request("running", [1] * 30))
-    scheduler.commit(worker.execute(scheduler.plan()))
+    scheduler.update_from_output(worker.execute(scheduler.schedule()))
     scheduler.add(replace(request("urgent", [2] * 20), priority=-1))
     assert order_of_ends(scheduler, worker) == ["urgent", "running"]
     assert scheduler.num_preemptions == preemptions
@@ -193,33 +193,33 @@ def test_an_urgent_request_takes_a_seat_blocks_or_the_budget_from_a_running_one(
 def test_suspects_run_alone_for_a_while_and_the_others_get_as_many_plans_between():
     scheduler, worker = make()
     scheduler.add(request("plain", [1], 39))
-    scheduler.commit(worker.execute(scheduler.plan()))
+    scheduler.update_from_output(worker.execute(scheduler.schedule()))
     for name in ("a", "b"):
         scheduler.add(replace(request(name, [2], 39), is_suspect=True))
     turns = []
-    while plan := scheduler.plan():
-        turns.append((scheduler.on_trial, len(plan.rows)))
-        scheduler.commit(worker.execute(plan))
+    while plan := scheduler.schedule():
+        turns.append((scheduler.quarantined, len(plan.rows)))
+        scheduler.update_from_output(worker.execute(plan))
     assert turns[:49] == [("a", 1)] * 16 + [(None, 2)] * 16 + [("b", 1)] * 16 + [(None, 3)]
 
 
-def test_a_request_that_has_lost_its_seat_is_at_the_workers_until_its_plan_is_settled():
+def test_a_request_that_was_preempted_is_at_the_workers_until_its_plan_is_settled():
     scheduler, worker = make()
     scheduler.add(request("a", [1]))
-    plan = scheduler.plan()
+    plan = scheduler.schedule()
     scheduler.preempt(scheduler.running[0])
     assert scheduler.requests_at_workers() == {"a"}
-    scheduler.commit(worker.execute(plan))
+    scheduler.update_from_output(worker.execute(plan))
     assert scheduler.requests_at_workers() == set()
 
 
 def test_a_first_token_is_never_held_for_further_passes():
     scheduler, _ = make()
     scheduler.add(request("a", [1], max_tokens=30))
-    assert [row.num_passes for row in scheduler.plan(8).rows] == [1]
-    assert [row.num_passes for row in scheduler.plan(8).rows] == [8]
+    assert [row.num_passes for row in scheduler.schedule(8).rows] == [1]
+    assert [row.num_passes for row in scheduler.schedule(8).rows] == [8]
     scheduler.add(request("b", [1], max_tokens=30))
-    assert [row.num_passes for row in scheduler.plan(8).rows] == [1, 1]
+    assert [row.num_passes for row in scheduler.schedule(8).rows] == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,7 @@ def test_the_engine_checks_a_request_whoever_made_it(bad):
     scheduler, _ = make()
     with pytest.raises(ValueError, match=r"prompt|must be|holds|no token|resumed"):
         scheduler.add(bad)
-    assert scheduler.plan() is None
+    assert scheduler.schedule() is None
 
 
 def test_the_pool_uses_blank_blocks_first_and_evicts_a_tail_before_its_prefix():
@@ -264,10 +264,10 @@ def test_nobody_is_preempted_for_a_slot_that_only_right_drafts_would_need():
     scheduler, _ = make(num_blocks=40, block_size=1, speculation=Speculation("ngram", 3, 1, 1))
     scheduler.add(request("old", [1] * 16, 20))
     scheduler.add(request("young", [2] * 17, 20))
-    assert [len(scheduler.plan().rows) for _ in range(2)] == [2, 2]
+    assert [len(scheduler.schedule().rows) for _ in range(2)] == [2, 2]
     assert scheduler.pool.num_free < 4 and any(each.num_spare for each in scheduler.running.values())
     for _ in range(2):
-        scheduler.plan()
+        scheduler.schedule()
     assert len(scheduler.running) == 2
 
 

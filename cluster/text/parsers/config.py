@@ -43,7 +43,7 @@ CALL_FORMATS = {
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ParserConfig:
     """The names are vLLM's. Harmony, which is gpt-oss's, has both parsers or neither."""
 
     reasoning: str | None = None
@@ -69,7 +69,7 @@ Opening = Literal["reasoning", "undecided", "answer"]
 class Syntax:
     """What one request's replies can hold."""
 
-    dialect: Dialect
+    parsers: ParserConfig
     opening: Opening = "answer"
     tool_names: frozenset[str] = frozenset()  # A call of anything else is text.
     has_set_answer: bool = False  # A constrained one, which may hold anything. Calls can only replace it.
@@ -87,9 +87,9 @@ def _detect_tools(template: str, added_tokens: Mapping[str, int]) -> str | None:
     return next(iter(shown or [name for mark, name in marks.items() if mark in added_tokens]), None)
 
 
-def read_dialect(
+def read_parser_config(
     template: str, added_tokens: Mapping[str, int], reasoning: str = "auto", tools: str = "auto"
-) -> Dialect:
+) -> ParserConfig:
     missing = [marker for marker in HARMONY_MARKERS if marker not in added_tokens]
     for flag, name, own in [
         ("--reasoning-parser", reasoning, "openai_gptoss"),
@@ -100,17 +100,17 @@ def read_dialect(
         if name not in ("auto", own) and not missing:
             raise StartupError(f"this model writes harmony, so {flag} can only be {own}, not {name}")
     if not missing:
-        return Dialect(
+        return ParserConfig(
             "openai_gptoss", "openai", {marker: added_tokens[marker] for marker in HARMONY_MARKERS}
         )
 
     detected = "qwen3" if THINK in template or END_THINK in template or END_THINK in added_tokens else None
-    named = Dialect(
+    named = ParserConfig(
         {"auto": detected, "none": None}.get(reasoning, reasoning),
         {"auto": _detect_tools(template, added_tokens), "none": None}.get(tools, tools),
     )
     used = [*named.calls.openers, named.calls.closer, *((THINK, END_THINK) if named.reasoning else ())]
-    return Dialect(
+    return ParserConfig(
         named.reasoning,
         named.tools,
         {marker: added_tokens[marker] for marker in used if marker in added_tokens},

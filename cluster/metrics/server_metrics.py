@@ -28,16 +28,16 @@ _HISTOGRAMS = {
     "inter_token_latency_seconds": ("Between a choice's tokens. A group shares its wait.", _TOKEN_S),
     "request_time_per_output_token_seconds": ("A choice's mean time between tokens.", _TOKEN_S),
     "e2e_request_latency_seconds": ("From a request's arrival to a choice's end.", _REQUEST_S),
-    "request_queue_time_seconds": ("From reaching an engine to getting a seat.", _REQUEST_S),
-    "request_prefill_time_seconds": ("From getting a seat to the first token.", _REQUEST_S),
+    "request_queue_time_seconds": ("From reaching an engine to being scheduled.", _REQUEST_S),
+    "request_prefill_time_seconds": ("From being scheduled to the first token.", _REQUEST_S),
     "request_decode_time_seconds": ("From the first token to the last.", _REQUEST_S),
-    "request_inference_time_seconds": ("From getting a seat to the last token.", _REQUEST_S),
+    "request_inference_time_seconds": ("From being scheduled to the last token.", _REQUEST_S),
     "request_prompt_tokens": ("The length of a choice's prompt.", None),
     "request_generation_tokens": ("The length of a choice's output.", None),
 }
 
 
-class Meter:
+class ServerMetrics:
     """Every series exists before its first count, which would otherwise not show as an increase."""
 
     def __init__(self, model_name: str, max_model_len: int) -> None:
