@@ -20,12 +20,13 @@ from torch import Tensor
 from seriatim.cluster.cli.gpu_check.models import MODELS, worker_config
 from seriatim.cluster.cli.gpu_check.seeded_weights import SeededWeights
 from seriatim.kernels.cpu.backend import CpuKernels
+from seriatim.kernels.interface import Kernels
 from seriatim.kernels.reference.backend import ReferenceKernels
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.config.source import ModelSource, read_json
-from seriatim.workers.distributed.sharding import shard
-from seriatim.workers.loader.reader import WeightReader
-from seriatim.workers.models.parameters import load_parameters
+from seriatim.workers.distributed.collectives import SingleRank
+from seriatim.workers.loader.reader import WeightReader, Weights
+from seriatim.workers.models.causal_lm import CausalLM
 from seriatim.workers.models.read_spec import read_spec
 
 
@@ -42,6 +43,14 @@ class _Written(SeededWeights):
         return tensor
 
 
+def _load(weights: Weights, spec: ModelSpec, kernels: Kernels, ranks: int = 1, spread: bool = False) -> None:
+    """The last rank's share. With a short context, the rope's tables are too small to count."""
+    last = SingleRank()
+    last.rank = ranks - 1
+    last.size = ranks
+    CausalLM(worker_config(spec, max_model_len=16, expert_parallel=spread), weights, kernels, last)
+
+
 def _checkpoints(arguments: argparse.Namespace) -> Iterator[tuple[str, ModelSpec, list[Path]]]:
     if arguments.model:
         source = ModelSource(arguments.model).pinned()
@@ -50,7 +59,7 @@ def _checkpoints(arguments: argparse.Namespace) -> Iterator[tuple[str, ModelSpec
     for name in ("gpt-oss-20b", "qwen2.5-7b-gptq"):
         spec = dataclasses.replace(MODELS[name], num_layers=arguments.layers)
         with tempfile.TemporaryDirectory() as folder:
-            load_parameters(_Written(spec, Path(folder)), spec, shard(spec, 1), 0, ReferenceKernels())
+            _load(_Written(spec, Path(folder)), spec, ReferenceKernels())
             yield f"{name}, {spec.num_layers} layers", spec, list(Path(folder).iterdir())
 
 
@@ -63,7 +72,7 @@ def _peak(spec: ModelSpec, files: list[Path], ranks: int, spread: bool) -> float
     kernels = CpuKernels()
     Path("/proc/self/clear_refs").write_text("5")
     before, weights = _status_bytes("VmRSS"), WeightReader(files, torch.bfloat16)
-    load_parameters(weights, spec, shard(spec, ranks, spread), ranks - 1, kernels)
+    _load(weights, spec, kernels, ranks, spread)
     return (_status_bytes("VmHWM") - before) / (weights.num_bytes / ranks)
 
 

@@ -44,9 +44,8 @@ class Linear:
     scales: Tensor | None = None
     group_size: int = 0
     order: Tensor | None = None
-    # What the Triton kernels must know of four-bit weights, beside their tensors.
     is_mxfp4: bool = False
-    widens_in_pairs: bool = False
+    widens_in_pairs: bool = False  # Only the Triton kernels do.
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -188,6 +187,11 @@ class Kernels(ABC):
     @abstractmethod
     def identity(self) -> dict[str, str]:
         """The device type and the compiler versions that can change a result."""
+
+    def can_repeat(self, work: Callable[[], object]) -> bool:
+        """Do the work, and say whether `repeatable` would do such work rightly, and faster."""
+        work()
+        return False
 
     def repeatable(self, work: Callable[[], object]) -> Callable[[], object]:
         """A way to do `work` many times. It may only call these kernels, each time on the same buffers."""

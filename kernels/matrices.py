@@ -32,7 +32,7 @@ def in_chunks(matrix: Rows, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
 
 @dataclass(frozen=True)
 class FourBit:
-    """Codes of four bits, with a scale for each group of inputs. The scales' type tells the format.
+    """Codes of four bits, with a scale for each group of inputs.
 
     Int4 has int32 scales, made by `int4_scales`, and a weight is (code - zero point) * scale.
     MXFP4 has uint8 scales, and a weight is the code read as an E2M1 float, times 2 ** (scale - 127).
@@ -42,14 +42,11 @@ class FourBit:
     scales: Tensor  # [out, groups]; the last group may be short
     group_size: int  # A multiple of 8.
     order: Tensor | None = None  # [in]: the input that each place holds, if they are shuffled
+    is_mxfp4: bool = False
 
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.words), self.words.shape[1] * CODES_PER_WORD
-
-    @property
-    def is_mxfp4(self) -> bool:
-        return self.scales.dtype == torch.uint8
 
     def __getitem__(self, rows: slice | Tensor) -> "FourBit":
         return replace(self, words=self.words[rows], scales=self.scales[rows])

@@ -11,8 +11,8 @@ from seriatim.workers.config.source import ModelSource, read_json
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.distributed.sharding import shard
 from seriatim.workers.errors import StartupError
-from seriatim.workers.loader.quantization.methods import Gptq
-from seriatim.workers.models.read_spec import OPTIONAL_KEYS, read_spec
+from seriatim.workers.loader.quantization.registry import METHODS
+from seriatim.workers.models.read_spec import optional_keys, read_spec
 from seriatim.workers.models.read_vision import flatten
 from seriatim.workers.protocol.sampling_params import MAX_SCALE
 
@@ -95,9 +95,9 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
 
 
 def _read_spec(source: ModelSource, config: dict[str, Any], wanted: str | None) -> ModelSpec:
-    """Older GPTQ checkpoints keep their quantization_config in a file of its own."""
-    unnamed = wanted == Gptq.method and not config.get("quantization_config")
-    if unnamed and (path := source.find("quantize_config.json")):
+    """Older checkpoints keep their quantization_config in a file of its own."""
+    own_file = wanted and not config.get("quantization_config") and METHODS[wanted].config_file
+    if own_file and (path := source.find(own_file)):
         config = {**config, "quantization_config": {"quant_method": wanted, **read_json(path)}}
     spec = read_spec(config)
     if wanted and wanted != (found := spec.quantization.method if spec.quantization else "not quantised"):
@@ -106,7 +106,7 @@ def _read_spec(source: ModelSource, config: dict[str, Any], wanted: str | None) 
 
 
 def _override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    if unknown := sorted(overrides.keys() - config.keys() - OPTIONAL_KEYS):
+    if unknown := sorted(overrides.keys() - config.keys() - optional_keys()):
         raise StartupError(
             f"--hf-overrides names {', '.join(unknown)}, which this model's config does not have"
         )

@@ -21,7 +21,8 @@ from pydantic import (
 )
 
 from seriatim.cluster.text.template import RESERVED_NAMES
-from seriatim.workers.spec_decode.ngram import PROPOSERS, Speculation
+from seriatim.workers.config.worker import Speculation
+from seriatim.workers.spec_decode.registry import PROPOSERS
 
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _LOOKUP_MIN, _LOOKUP_MAX = 3, 8

@@ -28,7 +28,7 @@ from seriatim.cluster.config.setting_types import (
     origins,
     template_variables,
 )
-from seriatim.workers.loader.quantization.methods import method_named
+from seriatim.workers.loader.quantization.registry import method_named
 
 
 def flag_of(setting: str) -> str:

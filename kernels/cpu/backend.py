@@ -14,6 +14,7 @@ from seriatim.kernels.cpu import attention, four_bit, linear, logprobs, panels, 
 from seriatim.kernels.cpu.arena import Arena
 from seriatim.kernels.cpu.jit import Array
 from seriatim.kernels.cpu.simd import LANES
+from seriatim.kernels.cpu.torch_watcher import TorchWatcher
 from seriatim.kernels.interface import (
     AttentionMetadata,
     HeadNorm,
@@ -68,7 +69,9 @@ def _pack(weight: Matrix, bias: Tensor | None, empty: Callable[..., Tensor]) -> 
     padded_bias = None if bias is None else panels.pad_to_tiles(bias.float())
     if isinstance(weight, FourBit):
         codes, scales = four_bit.pack(weight)
-        return Linear(codes, padded_bias, *weight.shape, scales, weight.group_size, weight.order)
+        return Linear(
+            codes, padded_bias, *weight.shape, scales, weight.group_size, weight.order, weight.is_mxfp4
+        )
     return Linear(panels.pack(weight, empty), padded_bias, weight.shape[0], weight.shape[1])
 
 
@@ -90,6 +93,12 @@ class CpuKernels(Kernels):
             self._recording.append((kernel, arguments))
         kernel(*arguments)
 
+    def can_repeat(self, work: Callable[[], object]) -> bool:
+        """Only our own kernels are recorded, so work in which torch computes or copies cannot be."""
+        with TorchWatcher() as watcher:  # type: ignore[no-untyped-call]
+            work()
+        return not watcher.has_written
+
     def repeatable(self, work: Callable[[], object]) -> Callable[[], object]:
         """Checking tensors and making arrays of them takes as long as a small model's arithmetic."""
         calls: list[_Call] = []
@@ -110,7 +119,8 @@ class CpuKernels(Kernels):
     def _scratch(self, floats: int) -> Array:
         """At least that many floats for each thread, on cache lines of its own."""
         if self._scratch_memory.shape[1] < floats:
-            self._scratch_memory = torch.zeros(self.threads, floats + -floats % LANES).numpy()
+            self._scratch_memory = torch.empty(self.threads, floats + -floats % LANES).numpy()
+            self._scratch_memory.fill(0)
         return self._scratch_memory
 
     def identity(self) -> dict[str, str]:

@@ -33,7 +33,7 @@ def pack(weight: FourBit) -> tuple[Tensor, Tensor]:
     def tiled(values: Tensor) -> Tensor:
         return pad_to_tiles(values).view(-1, TILE_COLUMNS, values.shape[1]).transpose(1, 2).contiguous()
 
-    if weight.scales.dtype != torch.uint8:
+    if not weight.is_mxfp4:
         return tiled(weight.words), tiled(weight.scales)
     halves = tiled(weight.words.contiguous().view(torch.int16))  # MXFP4 widens by way of 16-bit lanes.
     return halves.view(len(halves), -1).view(torch.int32).view(len(halves), -1, TILE_COLUMNS), tiled(

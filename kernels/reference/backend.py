@@ -33,7 +33,7 @@ def widen(weight: Linear) -> Tensor:
         return weight.packed.float()
     codes = unpack_codes(weight.packed)
     scales = weight.scales[..., torch.arange(weight.in_features) // weight.group_size]
-    if scales.dtype == torch.uint8:
+    if weight.is_mxfp4:
         values = torch.tensor([*_E2M1, *(-value for value in _E2M1)])[codes] * (scales - 127.0).exp2()
     else:
         values = (codes - (scales & ZERO_POINT_MASK)) * (scales & ~ZERO_POINT_MASK).view(torch.float32)
@@ -67,7 +67,15 @@ class ReferenceKernels(Kernels):
 
     def pack_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         if isinstance(weight, FourBit):
-            return Linear(weight.words, bias, *weight.shape, weight.scales, weight.group_size, weight.order)
+            return Linear(
+                weight.words,
+                bias,
+                *weight.shape,
+                weight.scales,
+                weight.group_size,
+                weight.order,
+                weight.is_mxfp4,
+            )
         return Linear(weight[:], bias, weight.shape[0], weight.shape[1])
 
     def new_cache(

@@ -44,7 +44,7 @@ def test_every_code_has_its_published_value(kernels, reference):
     e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6] * 2)
     for each in (kernels, reference):
         for exponent in (20, 127, 130, 240):
-            weight = FourBit(words, torch.tensor([[exponent]], dtype=torch.uint8), 32)
+            weight = FourBit(words, torch.tensor([[exponent]], dtype=torch.uint8), 32, is_mxfp4=True)
             assert torch.equal(run(each, torch.eye(32), weight)[:, 0], e2m1 * 2.0 ** (exponent - 127))
         for scale in (65504, 6e-8, -0.3337):
             scales, zeros = torch.tensor([[scale, scale]]).half(), torch.tensor([[15, 0]]).int()

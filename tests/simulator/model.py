@@ -75,6 +75,7 @@ class FakeRunner:
     def __init__(self, config, weights=0):
         self.config, self.weights, self.states, self.cache = config, weights, {}, {}
         self.drafts = DraftCounts()
+        self._proposers = {}
 
     def execute(self, plan):
         budget, windows = self.config.max_num_batched_tokens, self.config.spec.table_windows
@@ -84,7 +85,7 @@ class FakeRunner:
             seq = SequenceState(
                 a, a.params, list(a.tokens), a.num_computed, a.num_computed, a.next_record, None
             )
-            seq.proposer = self.config.speculation and _Seer(a, windows, self.weights)
+            self._proposers[a.seq_index] = self.config.speculation and _Seer(a, windows, self.weights)
             self.states[a.seq_index] = seq, [[] for _ in windows]
         for row in plan.rows:
             seq, tables = self.states[row.seq_index]
@@ -100,7 +101,8 @@ class FakeRunner:
 
     def _step(self, seq, tables):
         """One position, and those of a draft, which write to the cache whether they are right or wrong."""
-        seq.draft = seq.guess(self.config.speculation.num_tokens) if seq.num_spare else ()
+        room = seq.draft_room(self.config.speculation.num_tokens) if seq.num_spare else 0
+        seq.draft = self._proposers[seq.new_seq.seq_index].propose(seq.tokens, room) if room else ()
         tokens, start = [*seq.tokens, *seq.draft], seq.num_computed
         seq.num_computed = seq.num_launched = start + 1
         self.drafts.num_drafted += len(seq.draft)

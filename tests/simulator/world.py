@@ -8,8 +8,7 @@ from types import SimpleNamespace
 
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.runtime.log import logger
-from seriatim.workers.config.worker import WorkerConfig
-from seriatim.workers.spec_decode.ngram import Speculation
+from seriatim.workers.config.worker import Speculation, WorkerConfig
 from tests.simulator.faults import FAULTS
 from tests.simulator.load import MAX_MODEL_LEN, Client, random_request
 from tests.simulator.machine import Loop, Network
@@ -28,7 +27,7 @@ class World:
         vision = SimpleNamespace(image_token=IMAGE_TOKEN, rope_sections=None)
         self.config = WorkerConfig(
             None,
-            SimpleNamespace(vocab_size=VOCAB, table_windows=windows, vision=vision),
+            SimpleNamespace(vocab_size=VOCAB, table_windows=windows, vision=vision, named_values=dict),
             "float32",
             MAX_MODEL_LEN,
             max_num_seqs=draw.choice([1, 3, 16]),

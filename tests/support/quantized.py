@@ -108,7 +108,9 @@ def random_matrix(kind, columns, depth):
         return (torch.randn(columns, depth) * depth**-0.5).to(kind)
     words = _words(torch.randint(0, 16, (columns, depth)))
     if kind == "mxfp4":
-        return FourBit(words, torch.randint(120, 124, (columns, depth // 32), dtype=torch.uint8), 32)
+        return FourBit(
+            words, torch.randint(120, 124, (columns, depth // 32), dtype=torch.uint8), 32, is_mxfp4=True
+        )
     shape, order = (columns, -(-depth // abs(kind))), torch.randperm(depth).int() if kind < 0 else None
     scales = int4_scales((0.02 * torch.randn(shape)).half(), torch.randint(0, 16, shape).int())
     return FourBit(words, scales, abs(kind), order)

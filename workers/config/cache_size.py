@@ -24,8 +24,8 @@ def gibibytes(size: int) -> str:
 
 
 def block_bytes(config: WorkerConfig, num_kv_heads: int) -> int:
-    spec = config.spec
-    return 2 * spec.num_caches * num_kv_heads * spec.head_dim * config.block_size * config.element_bytes
+    per_token = sum(each.values_per_token(num_kv_heads) for each in config.spec.cache_layout.tensors)
+    return per_token * config.block_size * config.element_bytes
 
 
 def count_blocks(config: WorkerConfig, num_kv_heads: int, room: Room) -> int:
@@ -42,7 +42,7 @@ def count_blocks(config: WorkerConfig, num_kv_heads: int, room: Room) -> int:
         wanted = max(needed, min(DEFAULT_CPU_CACHE_BYTES // each, config.max_num_seqs * needed))
         blocks, flag = min(wanted, fitting // 2), room.flags
     if blocks < config.fitted_to(blocks).min_cache_blocks:
-        also = ", lower --max-num-batched-tokens" if config.spec.window else ""
+        also = ", lower --max-num-batched-tokens" if config.spec.widest_window else ""
         hint = "" if config.auto_model_len else ". --max-model-len auto takes the most that fits"
         raise StartupError(
             f"the KV cache holds {config.tokens_in(blocks)} tokens ({blocks} blocks), but one sequence of "

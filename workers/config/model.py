@@ -1,18 +1,24 @@
 """A model's shape and arithmetic, whatever its family."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Protocol
 
+from seriatim.workers.config.cache import CacheLayout, CacheSpec
 from seriatim.workers.config.fingerprint import values_of
 from seriatim.workers.config.rope_scaling import RopeScaling
-from seriatim.workers.loader.quantization.methods import Quantization
 
-ExpertLayout = Literal["gpt-oss", "granite", "qwen"]
+
+class Quantization(Protocol):
+    """A checkpoint's quantisation method with its options. `loader/quantization/` has the classes."""
+
+    method: ClassVar[str]
 
 
 @dataclass(frozen=True)
 class ExpertSpec:
-    layout: ExpertLayout  # How a checkpoint names and arranges them.
+    layout: str  # How a checkpoint names and arranges them: a key of `loader.experts.LAYOUTS`.
     count: int
     per_token: int
     intermediate_size: int
@@ -48,24 +54,22 @@ class ModelSpec:
     rope_theta: float
     rope_scaling: RopeScaling
     tied_embeddings: bool
-    quantization: Quantization
-    qkv_bias: bool = False
-    output_bias: bool = False
+    quantization: Quantization | None
+    caches: tuple[CacheSpec, ...]  # One for each layer.
+    attention_bias: bool = False
     mlp_bias: bool = False
-    head_norm: bool = False
-    sinks: bool = False
-    window: int | None = None
-    windowed_layers: tuple[int, ...] = ()
     experts: ExpertSpec | None = None
     attention_scale: float | None = None  # By default, head_dim ** -0.5.
     embedding_gain: float = 1.0
     residual_gain: float = 1.0  # On what each block adds.
     logit_divisor: float = 1.0
     vision: VisionSpec | None = None
+    # Whatever else a family's layers need of config.json, as JSON's own types. The fingerprint covers it.
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def named_values(self) -> dict[str, Any]:
         """For the fingerprint. It has the weights too, which tell whether there are biases."""
-        implied = ("qkv_bias", "output_bias", "mlp_bias", "head_norm", "sinks", "window", "windowed_layers")
+        implied = ("attention_bias", "mlp_bias", "caches")
         method = self.quantization and self.quantization.method
         return {**values_of(self, *implied), "windows": self.windows, "quantization_method": method}
 
@@ -76,17 +80,20 @@ class ModelSpec:
     @property
     def windows(self) -> list[int | None]:
         """How many positions each layer sees, or None for all."""
-        return [self.window if layer in self.windowed_layers else None for layer in range(self.num_layers)]
+        return [cache.window for cache in self.caches[: self.num_layers]]
+
+    @property
+    def widest_window(self) -> int | None:
+        return max(filter(None, self.windows), default=None)
+
+    @cached_property
+    def cache_layout(self) -> CacheLayout:
+        return CacheLayout(self.caches[: self.num_layers])
 
     @property
     def table_windows(self) -> list[int | None]:
         """A sequence has one block table for the layers of each of these."""
-        return sorted(set(self.windows), key=bool)
-
-    @property
-    def num_caches(self) -> int:
-        """A cache is shared by one layer of each table, so that any block can serve in any table."""
-        return max(map(self.windows.count, self.table_windows))
+        return self.cache_layout.table_windows
 
     def experts_of(self, layer: int) -> ExpertSpec | None:
         return self.experts if self.experts and layer not in self.experts.dense_layers else None

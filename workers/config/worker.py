@@ -6,10 +6,19 @@ from typing import Literal
 
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.config.source import ModelSource
-from seriatim.workers.spec_decode.ngram import Speculation
 
 # Up to about this many rows, a pass waits for its weights and not for its arithmetic.
 _CHEAP_ROWS = {"cpu": 8, "cuda": 64}
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """The settings of speculative decoding."""
+
+    method: str
+    num_tokens: int  # The longest draft.
+    lookup_min: int
+    lookup_max: int
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ class GpuBudget:
     def __init__(self, config: WorkerConfig) -> None:
         self._free_at_start, total = torch.cuda.mem_get_info()
         self.total_bytes: int = total
-        self._rounding = (2 * config.spec.num_caches + 10) * _GRANULE_BYTES  # Of the cache's tensors.
+        num_tensors = len(config.spec.cache_layout.tensors)
+        self._rounding = (2 * num_tensors + 10) * _GRANULE_BYTES  # Of the cache's tensors.
         self._shared = config.gpus_per_worker < 1
         # As in vLLM, a cache whose size is given takes no notice of the utilization.
         automatic = config.num_blocks is None and config.kv_cache_bytes is None

@@ -1,13 +1,18 @@
-"""Fixed buffers for activations that the ranks compute in parts."""
+"""Fixed buffers for activations, including those that the ranks compute in parts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from seriatim.kernels.interface import Kernels
 from seriatim.workers.distributed.collectives import Communicator
 from seriatim.workers.distributed.sharding import Split
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -66,3 +71,36 @@ class ColumnBuffer:
         return Columns(
             shard(outgoing, self._split[self._rank]), whole, outgoing, incoming, copies, self._even
         )
+
+
+class Workspace:
+    """The activation buffers of one model. Layers that ask for the same name and shape share one.
+
+    They are made once, at their largest, because a CUDA graph or a recorded pass holds their addresses.
+    """
+
+    def __init__(self, kernels: Kernels, rank: int, max_tokens: int) -> None:
+        self.max_tokens = max_tokens
+        self._kernels = kernels
+        self._rank = rank
+        self._shared: dict[Hashable, Any] = {}
+
+    def shared(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        if key not in self._shared:
+            self._shared[key] = make()
+        made: _T = self._shared[key]
+        return made
+
+    def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """[max_tokens, width], by default in the activations' dtype."""
+        kind = dtype or self._kernels.activation_dtype
+        make = partial(torch.empty, self.max_tokens, width, dtype=kind, device=self._kernels.device)
+        return self.shared((name, width, kind), make)
+
+    def columns(self, name: str, split: Split) -> ColumnBuffer:
+        """The same for an activation of which each rank computes its part of `split`."""
+        kernels = self._kernels
+        make = partial(
+            ColumnBuffer, split, self._rank, self.max_tokens, kernels.activation_dtype, kernels.device
+        )
+        return self.shared((name, split), make)

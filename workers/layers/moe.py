@@ -8,9 +8,11 @@ from seriatim.kernels.interface import Kernels, Routing, SwiGLU
 from seriatim.workers.config.model import ExpertSpec
 from seriatim.workers.distributed.collectives import Communicator
 from seriatim.workers.distributed.sharding import Sharding
-from seriatim.workers.layers.buffers import ColumnBuffer, Columns
-from seriatim.workers.layers.residual import FeedForward, ResidualStream
-from seriatim.workers.models.parameters import Experts
+from seriatim.workers.layers.buffers import ColumnBuffer
+from seriatim.workers.layers.context import ForwardContext
+from seriatim.workers.layers.loader import LayerLoader
+from seriatim.workers.layers.residual import ExpertOutputs
+from seriatim.workers.loader.experts import LAYOUTS
 
 # Up to this many rows, every rank gathers every sum, in one exchange. Past it the bytes matter more, and
 # each rank finishes a share of the rows. The sums are the same.
@@ -54,45 +56,78 @@ class _SpreadMix:
         return self._whole[:count]
 
 
-class ExpertBlock:
-    def __init__(
-        self, experts: ExpertSpec, sharding: Sharding, rank: int, max_rows: int, kernels: Kernels
-    ) -> None:
-        self._experts, self._kernels, self._gate = experts, kernels, SwiGLU(*experts.swiglu)
-        share, k = sharding.experts[rank], experts.per_token
+class _Buffers:
+    """The routing and activations that all of a model's expert layers share."""
+
+    def __init__(self, loader: LayerLoader, experts: ExpertSpec) -> None:
+        kernels = loader.kernels
+        sharding = loader.sharding
+        share = sharding.experts[loader.rank]
+        tokens = loader.workspace.max_tokens
+        pairs = tokens * experts.per_token
 
         def buffer(dtype: torch.dtype, *shape: int) -> Tensor:
             return torch.empty(shape, dtype=dtype, device=kernels.device)
 
-        self._first_expert, self._logits = share.ids.start, buffer(torch.float32, max_rows, experts.count)
-        self._ids, self._weights = buffer(torch.int32, max_rows, k), buffer(torch.float32, max_rows, k)
-        self._pairs, self._starts = buffer(torch.int32, max_rows * k), buffer(torch.int32, len(share.ids) + 1)
-        self._outputs = buffer(torch.float32, max_rows * k, len(share.hidden))
-        self._spread = None
-        split, place = tuple(each.intermediate for each in sharding.experts), rank
+        self.logits = buffer(torch.float32, tokens, experts.count)
+        self.ids = buffer(torch.int32, tokens, experts.per_token)
+        self.weights = buffer(torch.float32, tokens, experts.per_token)
+        self.pairs = buffer(torch.int32, pairs)
+        self.starts = buffer(torch.int32, len(share.ids) + 1)
+        self.outputs = buffer(torch.float32, pairs, len(share.hidden))
+        self.spread = None
         if len(share.ranges) < EXPERT_RANGES:
-            self._spread = _SpreadMix(sharding, rank, max_rows, len(share.hidden), kernels)
-            split, place = (share.intermediate,), 0
-        self._activated = ColumnBuffer(split, place, max_rows * k, kernels.activation_dtype, kernels.device)
+            self.spread = _SpreadMix(sharding, loader.rank, tokens, len(share.hidden), kernels)
+        split = (
+            (share.intermediate,) if self.spread else tuple(each.intermediate for each in sharding.experts)
+        )
+        place = 0 if self.spread else loader.rank
+        self.activated = ColumnBuffer(split, place, pairs, kernels.activation_dtype, kernels.device)
 
-    def for_pass(self, stream: ResidualStream, delta: Columns, ranks: Communicator) -> FeedForward[Experts]:
-        x = stream.normed
-        kernels, count, pairs = self._kernels, len(x), len(x) * self._experts.per_token
-        logits, activated, outputs = self._logits[:count], self._activated.rows(pairs), self._outputs[:pairs]
-        picks = self._ids[:count], self._weights[:count], self._pairs[:pairs]
-        routing = Routing(self._experts.count, self._first_expert, *picks, self._starts)
 
-        def run(experts: Experts, next_norm: Tensor) -> None:
-            kernels.linear(x, experts.router, logits)
-            kernels.route(logits, self._experts.normalize, routing)
-            kernels.expert_linear(x, experts.gate_up, routing, self._gate, activated.own)
-            kernels.expert_linear(activated.gather(ranks), experts.down, routing, None, outputs)
-            if self._spread:
-                stream.add(self._spread.mix(outputs, routing, ranks), next_norm)
-            elif ranks.size > 1:
-                kernels.mix_experts(outputs, routing, range(EXPERT_RANGES), delta.own)
-                stream.add(delta.gather(ranks), next_norm)
-            else:
-                stream.add_mix(outputs, routing, next_norm)
+class MixtureOfExperts:
+    """A router and gated experts, under the layer called `name`, in the checkpoint layout that `experts`
+    says.
+    """
 
-        return run
+    def __init__(self, loader: LayerLoader, name: str, experts: ExpertSpec) -> None:
+        share = loader.sharding.experts[loader.rank]
+        stored = LAYOUTS[experts.layout](loader.weights, name, loader.spec, experts)
+        for expert in range(experts.count):
+            if expert not in share.ids:
+                stored.skip(expert)
+        shape = (experts.count, loader.spec.hidden_size)
+        self.router = loader.linear(
+            f"{name}.{stored.router}", shape, range(experts.count), stored.router_bias
+        )
+        self.gate_up = loader.experts(name, lambda expert: stored.gate_up(expert, share.intermediate))
+        self.down = loader.experts(name, lambda expert: stored.down(expert, share.hidden))
+
+        self._experts = experts
+        self._first_expert = share.ids.start
+        self._activation = SwiGLU(*experts.swiglu)
+        self._buffers = loader.workspace.shared(experts, lambda: _Buffers(loader, experts))
+        self._result = loader.workspace.columns("MLP's result", loader.sharding.hidden)
+
+    def __call__(self, step: ForwardContext, x: Tensor) -> Tensor | ExpertOutputs:
+        """From [tokens, hidden] to what the residual stream is to add."""
+        kernels = step.kernels
+        buffers = self._buffers
+        k = self._experts.per_token
+        logits = step.rows(buffers.logits)
+        activated = step.columns(buffers.activated, k)
+        outputs = step.rows(buffers.outputs, k)
+        result = step.columns(self._result)
+        picks = step.rows(buffers.ids), step.rows(buffers.weights), step.rows(buffers.pairs, k)
+        routing = Routing(self._experts.count, self._first_expert, *picks, buffers.starts)
+
+        kernels.linear(x, self.router, logits)
+        kernels.route(logits, self._experts.normalize, routing)
+        kernels.expert_linear(x, self.gate_up, routing, self._activation, activated.own)
+        kernels.expert_linear(activated.gather(step.ranks), self.down, routing, None, outputs)
+        if buffers.spread:
+            return buffers.spread.mix(outputs, routing, step.ranks)
+        if step.ranks.size == 1:
+            return ExpertOutputs(outputs, routing, result.whole)
+        kernels.mix_experts(outputs, routing, range(EXPERT_RANGES), result.own)
+        return result.gather(step.ranks)

@@ -1,31 +1,55 @@
-"""The residual stream of one pass."""
+"""The residual stream of one forward pass."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from seriatim.kernels.interface import Kernels, Routing
 
-_Weights = TypeVar("_Weights")
-# Given a layer's weights and the next norm's, it computes the block and adds the result to the stream.
-FeedForward: TypeAlias = Callable[[_Weights, Tensor], None]
+
+class Norm(Protocol):
+    """An RMS norm's weight, as `RmsNorm` has it."""
+
+    weight: Tensor
 
 
-@dataclass(frozen=True)
+class ExpertOutputs(NamedTuple):
+    """What a token's experts gave, not yet mixed, since one kernel can mix, add and normalise."""
+
+    outputs: Tensor
+    routing: Routing
+    scratch: Tensor  # [tokens, hidden]
+
+
 class ResidualStream:
-    """One kernel adds a block's output to `residual`, and writes the next block's input to `normed`."""
+    """[tokens, hidden] in float32. An addition waits for the next norm, so that both are one kernel."""
 
-    kernels: Kernels
-    residual: Tensor
-    normed: Tensor
-    eps: float
-    gain: float
+    def __init__(self, kernels: Kernels, values: Tensor, normed: Tensor, eps: float, gain: float) -> None:
+        self._kernels = kernels
+        self._values = values
+        self._normed = normed
+        self._eps = eps
+        self._gain = gain
+        self._pending: list[Tensor | ExpertOutputs] = []
 
-    def add(self, output: Tensor | None, norm: Tensor) -> None:
-        self.kernels.add_rms_norm(self.residual, output, norm, self.eps, self.normed, self.gain)
+    def add(self, output: Tensor | ExpertOutputs) -> None:
+        """Add a block's output. It is read, and may be overwritten, at the next `normed`."""
+        self._pending.append(output)
 
-    def add_mix(self, outputs: Tensor, routing: Routing, norm: Tensor) -> None:
-        """From the outputs of all of a layer's experts."""
-        self.kernels.mix_and_norm(outputs, routing, self.residual, norm, self.eps, self.normed, self.gain)
+    def normed(self, norm: Norm) -> Tensor:
+        """The stream with all that has been added, through a norm. The next call overwrites it."""
+        for earlier in self._pending[:-1]:
+            self._add_and_norm(
+                earlier, norm, earlier.scratch if isinstance(earlier, ExpertOutputs) else earlier
+            )
+        self._add_and_norm(self._pending[-1] if self._pending else None, norm, self._normed)
+        self._pending.clear()
+        return self._normed
+
+    def _add_and_norm(self, output: Tensor | ExpertOutputs | None, norm: Norm, out: Tensor) -> None:
+        if isinstance(output, ExpertOutputs):
+            self._kernels.mix_and_norm(
+                output.outputs, output.routing, self._values, norm.weight, self._eps, out, self._gain
+            )
+        else:
+            self._kernels.add_rms_norm(self._values, output, norm.weight, self._eps, out, self._gain)

@@ -1,15 +1,15 @@
 """One layer's experts, as each family publishes them."""
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
 
 import torch
 
-from seriatim.kernels.matrices import MXFP4_GROUP, FourBit, Matrix
-from seriatim.workers.config.model import ExpertLayout, ExpertSpec, ModelSpec
+from seriatim.kernels.matrices import FourBit, Matrix
+from seriatim.workers.config.model import ExpertSpec, ModelSpec
 from seriatim.workers.errors import StartupError
 from seriatim.workers.loader.projections import Projection, fuse, ignore_projection, read_projection
-from seriatim.workers.loader.quantization.methods import Gptq, Mxfp4
+from seriatim.workers.loader.quantization.base import QuantizationMethod, Shape
+from seriatim.workers.loader.quantization.registry import method_of
 from seriatim.workers.loader.reader import Weights
 
 
@@ -20,7 +20,7 @@ class StoredExperts(ABC):
     router_bias = False
 
     def __init__(self, weights: Weights, layer: str, spec: ModelSpec, experts: ExpertSpec) -> None:
-        self._weights, self._layer, self._quantization = weights, layer, spec.quantization
+        self._weights, self._layer, self._quantization = weights, layer, method_of(spec)
         self._count, self._hidden, self._inner = experts.count, spec.hidden_size, experts.intermediate_size
         self._open()
 
@@ -44,7 +44,7 @@ def _alternated(halves: Matrix) -> Matrix:
 
 
 class _Qwen(StoredExperts):
-    """Three plain linear layers an expert, so GPTQ applies to them."""
+    """Three plain linear layers an expert, so any method for those applies."""
 
     router = "mlp.gate"
 
@@ -55,10 +55,7 @@ class _Qwen(StoredExperts):
         weight, _ = read_projection(
             self._weights, self._quantization, self._name(expert, part), shape, rows, False
         )
-        shuffles = isinstance(self._quantization, Gptq) and self._quantization.desc_act
-        if shuffles and isinstance(weight, FourBit) and weight.order is None:  # As its fellows have one.
-            weight = replace(weight, order=torch.arange(shape[1], dtype=torch.int32))
-        return Projection(weight)
+        return Projection(self._quantization.as_expert(weight) if self._quantization else weight)
 
     def gate_up(self, expert: int, rows: range) -> Projection:
         fused = fuse([self._read(expert, part, (self._inner, self._hidden), rows) for part in ("gate", "up")])
@@ -74,7 +71,7 @@ class _Qwen(StoredExperts):
 
     def skip(self, expert: int) -> None:
         for part in ("gate", "up", "down"):
-            ignore_projection(self._weights, self._name(expert, part))
+            ignore_projection(self._weights, self._quantization, self._name(expert, part))
 
 
 class _Granite(StoredExperts):
@@ -101,35 +98,35 @@ class _Granite(StoredExperts):
 
 
 class _GptOssStack:
-    """Floats are [experts, in, out]. MXFP4 is [experts, out, in / 32, 16 bytes], with a scale for each 32."""
+    """One projection of all the experts, with its biases. Unquantised, it is [experts, in, out]."""
 
-    def __init__(self, weights: Weights, name: str, packed: bool, count: int, width: int, depth: int) -> None:
-        self._bias, self._scales = weights.take(f"{name}_bias", (count, width)), None
-        if not (packed and weights.has(f"{name}_blocks")):
+    def __init__(
+        self, weights: Weights, method: QuantizationMethod | None, name: str, count: int, shape: Shape
+    ) -> None:
+        width, depth = shape
+        self._bias = weights.take(f"{name}_bias", (count, width))
+        self._read_quantized = method.open_experts(weights, name, count, shape) if method else None
+        if self._read_quantized is None:
             self._values = weights.take(name, (count, depth, width))
-            return
-        if depth % MXFP4_GROUP:
-            raise StartupError(f"MXFP4 needs a multiple of {MXFP4_GROUP} inputs, and {name} has {depth}")
-        groups = (count, width, depth // MXFP4_GROUP)
-        self._values = weights.take(f"{name}_blocks", (*groups, MXFP4_GROUP // 2), torch.uint8)
-        self._scales = weights.take(f"{name}_scales", groups, torch.uint8)
 
     def read(self, expert: int, own: slice) -> Projection:
-        if self._scales is None:
-            return Projection(self._values[expert, :, own].T, self._bias[expert, own])
-        words = self._values[expert, own].flatten(1).view(torch.int32)
-        return Projection(FourBit(words, self._scales[expert, own], MXFP4_GROUP), self._bias[expert, own])
+        matrix = self._read_quantized(expert, own) if self._read_quantized else self._values[expert, :, own].T
+        return Projection(matrix, self._bias[expert, own])
 
 
 class _GptOss(StoredExperts):
-    router, router_bias = "mlp.router", True
+    """Stacks whose outputs alternate between gate and up already."""
+
+    router = "mlp.router"
+    router_bias = True
 
     def _open(self) -> None:
-        packed, hidden, inner = isinstance(self._quantization, Mxfp4), self._hidden, self._inner
-        self._gate_up, self._down = (
-            _GptOssStack(self._weights, f"{self._layer}.mlp.experts.{name}", packed, self._count, *shape)
-            for name, shape in [("gate_up_proj", (2 * inner, hidden)), ("down_proj", (hidden, inner))]
-        )
+        def stack(name: str, shape: Shape) -> _GptOssStack:
+            name = f"{self._layer}.mlp.experts.{name}"
+            return _GptOssStack(self._weights, self._quantization, name, self._count, shape)
+
+        self._gate_up = stack("gate_up_proj", (2 * self._inner, self._hidden))
+        self._down = stack("down_proj", (self._hidden, self._inner))
 
     def gate_up(self, expert: int, rows: range) -> Projection:
         return self._gate_up.read(expert, slice(2 * rows.start, 2 * rows.stop))
@@ -138,4 +135,4 @@ class _GptOss(StoredExperts):
         return self._down.read(expert, slice(rows.start, rows.stop))
 
 
-LAYOUTS: dict[ExpertLayout, type[StoredExperts]] = {"gpt-oss": _GptOss, "granite": _Granite, "qwen": _Qwen}
+LAYOUTS: dict[str, type[StoredExperts]] = {"gpt-oss": _GptOss, "granite": _Granite, "qwen": _Qwen}

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from seriatim.kernels.matrices import FourBit, Matrix
 from seriatim.workers.errors import StartupError
-from seriatim.workers.loader.quantization import gptq
-from seriatim.workers.loader.quantization.methods import Gptq, Quantization
+from seriatim.workers.loader.quantization.base import QuantizationMethod, Shape
 from seriatim.workers.loader.reader import Stored, Weights
 
 
@@ -43,25 +42,25 @@ class StoredRows:
 
 
 def read_projection(
-    weights: Weights, quantization: Quantization, name: str, shape: tuple[int, int], rows: range, biased: bool
+    weights: Weights, method: QuantizationMethod | None, name: str, shape: Shape, rows: range, biased: bool
 ) -> Projection:
-    """A quantised checkpoint may leave any layer as it was, so the tensors' names decide."""
+    """Those outputs of a linear layer, quantised if its tensors are."""
     bias = weights.take(f"{name}.bias", shape[:1])[rows.start : rows.stop] if biased else None
-    if not weights.has(f"{name}.qweight"):
-        return Projection(StoredRows(((weights.take(f"{name}.weight", shape), rows),)), bias)
-    if not isinstance(quantization, Gptq):
+    if method and (matrix := method.read_linear(weights, name, shape, rows)) is not None:
+        # Some quantisers store a bias of zeros for every layer that has none.
+        if weights.has(f"{name}.bias") and weights.take(f"{name}.bias", shape[:1])[:].any():
+            raise StartupError(f"the checkpoint has a tensor {name}.bias, which its config does not call for")
+        return Projection(matrix, bias)
+    if weights.has(f"{name}.qweight"):
         raise StartupError(
             f"the checkpoint has {name}.qweight, but no quantization_config that says GPTQ. "
             "--quantization gptq reads a quantize_config.json instead"
         )
-    # Some quantisers store a bias of zeros for every layer that has none.
-    if weights.has(f"{name}.bias") and weights.take(f"{name}.bias", shape[:1])[:].any():
-        raise StartupError(f"the checkpoint has a tensor {name}.bias, which its config does not call for")
-    return Projection(gptq.read_gptq(weights, quantization, name, shape, rows), bias)
+    return Projection(StoredRows(((weights.take(f"{name}.weight", shape), rows),)), bias)
 
 
-def ignore_projection(weights: Weights, name: str) -> None:
-    for tensor in ("weight", "bias", *gptq.TENSORS):
+def ignore_projection(weights: Weights, method: QuantizationMethod | None, name: str) -> None:
+    for tensor in ("weight", "bias", *(method.tensors if method else ())):
         weights.ignore(f"{name}.{tensor}")
 
 

@@ -1,12 +1,13 @@
 """From a config.json to a model's spec. Whatever we would not compute faithfully is refused here."""
 
+from seriatim.workers.config.cache import AttentionCache
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.config.rope_scaling import YarnScaling, read_rope
-from seriatim.workers.config.values import Config, listed, number, section, size
+from seriatim.workers.config.values import Config, flag, listed, number, section, size
 from seriatim.workers.errors import StartupError
-from seriatim.workers.loader.quantization.methods import Mxfp4, read_quantization
-from seriatim.workers.models.families import FAMILIES, Family
-from seriatim.workers.models.read_vision import flatten, without_mrope
+from seriatim.workers.loader.quantization.registry import method_of, read_quantization
+from seriatim.workers.models.read_vision import flatten
+from seriatim.workers.models.registry import ARCHITECTURES, family_of
 
 # Options that change the arithmetic, with the values that leave it as we compute it.
 _PLAIN_VALUES: dict[str, tuple[object, ...]] = {
@@ -14,42 +15,56 @@ _PLAIN_VALUES: dict[str, tuple[object, ...]] = {
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "use_sliding_window": (False,),
+    "sliding_window": (),
     "is_causal": (True,),
     "dual_chunk_attention_config": (),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
     "clip_qkv": (),
 }
-# Keys that are read here though a config.json may leave them out.
-OPTIONAL_KEYS = frozenset(
-    {*_PLAIN_VALUES, *(key for family in FAMILIES.values() for key in family.defaults)}
-    | {"tie_word_embeddings", "mlp_bias", "rope_scaling", "layer_types", "mlp_only_layers"}
-    | {"architectures", "quantization_config", "dtype", "torch_dtype", "eos_token_id"}
-)
+_OPTIONAL_KEYS = {"tie_word_embeddings", "attention_bias", "mlp_bias", "rope_scaling", "layer_types"}
+_OPTIONAL_KEYS |= {
+    "mlp_only_layers",
+    "architectures",
+    "quantization_config",
+    "dtype",
+    "torch_dtype",
+    "eos_token_id",
+}
+
+
+def optional_keys() -> set[str]:
+    """Those that are read though a config.json may leave them out."""
+    defaults = (key for name in ARCHITECTURES for key in family_of(name).defaults)
+    return {*_PLAIN_VALUES, *_OPTIONAL_KEYS, *defaults}
 
 
 def read_spec(config: Config) -> ModelSpec:
-    architecture, family = _family(config := flatten(config))
+    config = flatten(config)
+    architecture = _architecture(config)
+    family = family_of(architecture)
     if "sliding_window" in family.defaults and config.get("sliding_window", 0) is None:
         raise StartupError("the model's config needs a sliding_window; layer_types says which layers use it")
-    config = {**family.defaults, **{key: value for key, value in config.items() if value is not None}}
-    config = without_mrope(config) if "mrope_section" in family.defaults else config
+    given = {key: value for key, value in config.items() if value is not None}
+    config = family.respell({**family.defaults, **given})
     for key, values in _PLAIN_VALUES.items():
-        if key in config and config[key] not in values:
+        if key in config and key not in family.own_options and config[key] not in values:
             raise StartupError(f"the model's config option {key}={config[key]!r} is not supported")
     spec = family.describe(_plain_decoder(architecture, config), config)
-    _check_windows(spec, config, family)
+    _check_layer_types(spec, config)
     _check_shape(spec)
+    if method := method_of(spec):
+        method.check(spec)
     return spec
 
 
-def _family(config: Config) -> tuple[str, Family]:
-    by_type = [name for name, family in FAMILIES.items() if family.model_type == config.get("model_type")]
+def _architecture(config: Config) -> str:
+    by_type = [name for name in ARCHITECTURES if family_of(name).model_type == config.get("model_type")]
     named = config.get("architectures") or by_type or [config.get("model_type")]
     for name in named if isinstance(named, list) else [named]:
-        if isinstance(name, str) and name in FAMILIES:
-            return name, FAMILIES[name]
-    raise StartupError(f"the architecture {named} is not supported; these are: {', '.join(FAMILIES)}")
+        if isinstance(name, str) and name in ARCHITECTURES:
+            return name
+    raise StartupError(f"the architecture {named} is not supported; these are: {', '.join(ARCHITECTURES)}")
 
 
 def _plain_decoder(architecture: str, config: Config) -> ModelSpec:
@@ -74,15 +89,14 @@ def _plain_decoder(architecture: str, config: Config) -> ModelSpec:
         rope_scaling=scaling,
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         quantization=read_quantization(section(config, "quantization_config")),
+        caches=(AttentionCache(size(config, "head_dim")),) * size(config, "num_hidden_layers"),
+        attention_bias=flag(config, "attention_bias"),
+        mlp_bias=flag(config, "mlp_bias"),
     )
 
 
-def _check_windows(spec: ModelSpec, config: Config, family: Family) -> None:
-    if "sliding_window" in config and not (spec.window or family.idle_sliding_window):
-        raise StartupError(
-            f"the model's config option sliding_window={config['sliding_window']!r} is not supported"
-        )
-    known = {"full_attention", "sliding_attention"} if spec.window else {"full_attention"}
+def _check_layer_types(spec: ModelSpec, config: Config) -> None:
+    known = {"full_attention", "sliding_attention"} if spec.widest_window else {"full_attention"}
     if other := set(map(str, listed(config, "layer_types"))) - known:
         raise StartupError(f"the model's config option layer_types holds {sorted(other)}: not supported")
 
@@ -99,5 +113,3 @@ def _check_shape(spec: ModelSpec) -> None:
         raise StartupError(f"rope_theta must be more than 1 for YaRN, not {spec.rope_theta}")
     if (experts := spec.experts) and experts.per_token > experts.count:
         raise StartupError(f"num_experts_per_tok is {experts.per_token}, of only {experts.count} experts")
-    if isinstance(spec.quantization, Mxfp4) and not (experts and experts.layout == "gpt-oss"):
-        raise StartupError(f"mxfp4 weights are supported for gpt-oss only, not for {spec.architecture}")

@@ -7,10 +7,17 @@ from torch import Tensor
 
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.base import Device
-from seriatim.workers.protocol.scheduler_output import DraftCounts
+from seriatim.workers.models.causal_lm import CausalLM
+from seriatim.workers.protocol.scheduler_output import DraftCounts, SchedulerOutput
 from seriatim.workers.runner.sampler import Sampler
 from seriatim.workers.runner.sequence_states import SequenceState, SequenceStates
 from seriatim.workers.runner.staging import IntBuffer
+from seriatim.workers.spec_decode.proposer import DraftRequest
+from seriatim.workers.spec_decode.registry import PROPOSERS
+
+
+def _request(seq: SequenceState, most: int) -> DraftRequest:
+    return DraftRequest(seq.new_seq.seq_index, seq.tokens, seq.draft_room(most))
 
 
 class Drafts:
@@ -20,10 +27,12 @@ class Drafts:
     """
 
     def __init__(
-        self, config: WorkerConfig, states: SequenceStates, sampler: Sampler, device: Device
+        self, config: WorkerConfig, model: CausalLM, states: SequenceStates, sampler: Sampler, device: Device
     ) -> None:
         self._states, self._sampler, self._max_rows = states, sampler, config.max_draft_rows
         self._longest = config.speculation.num_tokens if config.speculation else 0
+        speculation = config.speculation
+        self._proposer = PROPOSERS[speculation.method](speculation, model) if speculation else None
         self._rows = IntBuffer(self._max_rows, device)
         self._open: tuple[Tensor, list[tuple[SequenceState, int]]] | None = None
         self.counts = DraftCounts()
@@ -32,16 +41,27 @@ class Drafts:
     def are_open(self) -> bool:
         return self._open is not None
 
+    def start(self, plan: SchedulerOutput) -> None:
+        if self._proposer:
+            for new_seq in plan.new_seqs:
+                self._proposer.start(new_seq.seq_index)
+
     def are_likely(self, shares: Sequence[tuple[SequenceState, int]]) -> bool:
         """Whether it is worth waiting for the last pass's tokens, without which there can be no draft."""
-        return self._room(shares) > 0 and any(seq.guess(1) for seq, _ in shares)
+        if self._proposer is None or self._room(shares) <= 0:
+            return False
+        requests = (_request(seq, 1) for seq, _ in shares)
+        return any(request.most and self._proposer.is_promising(request) for request in requests)
 
     def add(self, shares: Sequence[tuple[SequenceState, int]]) -> None:
         """Give drafts to those that decode and whose tokens are all known, while the pass has room."""
-        room = self._room(shares)
-        for seq, _ in shares if room > 0 else ():
-            is_known = seq.num_launched < len(seq.tokens)
-            if is_known and (draft := seq.guess(min(room, self._longest))):
+        if self._proposer is None or (room := self._room(shares)) <= 0:
+            return
+        most = min(room, self._longest)
+        takers = [seq for seq, _ in shares if seq.num_launched < len(seq.tokens) and seq.draft_room(most)]
+        proposals = self._proposer.propose([_request(seq, most) for seq in takers]) if takers else []
+        for seq, proposal in zip(takers, proposals, strict=True):
+            if draft := proposal[: seq.draft_room(min(room, most))]:
                 self._states.set_draft(seq, draft)
                 room -= len(draft)
                 self.counts.num_drafts += 1

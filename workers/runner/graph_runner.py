@@ -11,7 +11,7 @@ from seriatim.kernels.interface import AttentionMetadata, KVCache
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.base import Device, Work
 from seriatim.workers.distributed.collectives import Communicator
-from seriatim.workers.models.decoder import NO_IMAGES, Decoder
+from seriatim.workers.models.causal_lm import NO_IMAGES, CausalLM
 from seriatim.workers.runner.graph_shapes import MOST_PROMPTS, PassShape, graph_shapes, smallest_holding
 from seriatim.workers.runner.image_staging import ImageStaging
 from seriatim.workers.runner.sequence_states import SequenceStates
@@ -30,12 +30,12 @@ class GraphRunner:
     def __init__(
         self,
         config: WorkerConfig,
-        model: Decoder,
+        model: CausalLM,
         states: SequenceStates,
         device: Device,
         ranks: Communicator,
     ) -> None:
-        self._model, self._states, self._device, self._ranks = model, states, device, ranks
+        self._model, self._states, self._device = model, states, device
         self._token_seq_indices = IntBuffer(config.max_num_batched_tokens, device)
         self._positions = IntBuffer(config.max_num_batched_tokens, device)
         # The two counts of a `AttentionMetadata`, then its query starts.
@@ -101,7 +101,7 @@ class GraphRunner:
         seq_indices = self._token_seq_indices.tensor[: shape.tokens]
         positions = self._positions.tensor[: shape.tokens]
         counts, starts = self._sequences.tensor[: shape.decodes + shape.prompts + 3].tensor_split([2])
-        batches = [
+        metadata = [
             AttentionMetadata(
                 seq_indices, positions, starts, table, counts, shape.decodes, shape.prompts, self._max_length
             )
@@ -109,4 +109,4 @@ class GraphRunner:
         ]
         tokens: Tensor = self._states.sampling.history[seq_indices, positions]
         images = self._images.inputs(shape.tokens) if self._images else NO_IMAGES
-        self._model.forward(tokens, batches, self.caches, self._ranks, images)
+        self._model.forward(tokens, metadata, self.caches, images)

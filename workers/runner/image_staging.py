@@ -7,7 +7,7 @@ import torch
 
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.base import Device
-from seriatim.workers.models.decoder import ImageInputs
+from seriatim.workers.models.causal_lm import ImageInputs
 from seriatim.workers.runner.sequence_states import SequenceStates
 
 

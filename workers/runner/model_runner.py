@@ -16,10 +16,8 @@ from seriatim.workers.config.fingerprint import fingerprint_of
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.base import Device
 from seriatim.workers.distributed.collectives import Communicator
-from seriatim.workers.distributed.sharding import shard
 from seriatim.workers.loader.reader import WeightReader, Weights
-from seriatim.workers.models.decoder import Decoder
-from seriatim.workers.models.parameters import load_parameters
+from seriatim.workers.models.causal_lm import CausalLM
 from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, ScheduledSequence, SchedulerOutput
 from seriatim.workers.runner.drafts import Drafts
 from seriatim.workers.runner.graph_runner import GraphRunner, Span
@@ -41,22 +39,14 @@ class ModelRunner:
         self, config: WorkerConfig, device: Device, communicator: Communicator, weights: Weights | None = None
     ) -> None:
         self.config, self.device, self.communicator = config, device, communicator
-        self._dtype: torch.dtype = getattr(torch, config.dtype)
-        rank, kernels = communicator.rank, device.kernels
-        sharding = shard(config.spec, communicator.size, config.expert_parallel)
-        self.num_heads = len(sharding.heads[rank])
-        self.num_kv_heads = len(sharding.kv_heads[rank])
-
-        weights = weights or WeightReader(config.source.weight_files(), self._dtype)
-        self.parameters = load_parameters(weights, config.spec, sharding, rank, kernels)
+        weights = weights or WeightReader(config.source.weight_files(), getattr(torch, config.dtype))
+        self.model = CausalLM(config, weights, device.kernels, communicator)
         self._weights_digest = weights.digest()
-
-        self._model = Decoder(config, self.parameters, sharding, rank, kernels)
         self._states = SequenceStates(config, device)
         self.grammars, self.embeddings = self._states.grammars, self._states.embeddings
-        self._graph_runner = GraphRunner(config, self._model, self._states, device, communicator)
+        self._graph_runner = GraphRunner(config, self.model, self._states, device, communicator)
         self._sampler = Sampler(config, self._states.sampling, device, communicator)
-        self._drafts = Drafts(config, self._states, self._sampler, device)
+        self._drafts = Drafts(config, self.model, self._states, self._sampler, device)
         self._logit_rows = IntBuffer(config.max_logit_rows, device)
         self.num_blocks = 0
         self._open: _OpenPlan | None = None
@@ -84,7 +74,7 @@ class ModelRunner:
 
     @property
     def num_layers_run(self) -> int:
-        return self._model.num_layers_run
+        return self.model.num_layers_run
 
     def release_cache(self) -> None:
         self._graph_runner.release()
@@ -92,10 +82,8 @@ class ModelRunner:
     def allocate_cache(self, num_blocks: int, graphs: bool = True, max_length: int | None = None) -> None:
         """Make room for blocks 1 to `num_blocks`, and the null block. `max_length` may lower the config's."""
         self.release_cache()
-        spec, self.num_blocks = self.config.spec, num_blocks
-        shape = (num_blocks + 1, self.config.block_size, self.num_kv_heads, spec.head_dim)
-        caches = [self.device.kernels.new_cache(*shape, self._dtype) for _ in range(spec.num_caches)]
-        self._graph_runner.bind(caches, graphs, max_length)
+        self.num_blocks = num_blocks
+        self._graph_runner.bind(self.model.new_caches(num_blocks + 1), graphs, max_length)
 
     def execute(self, plan: SchedulerOutput | None) -> ModelRunnerOutput | None:
         """Results come in order, one a call at most.
@@ -115,6 +103,7 @@ class ModelRunner:
         if self._drafts.are_open:  # Its picks need its index and its spare slots, which the plan replaces.
             self._settle()
         if plan:
+            self._drafts.start(plan)
             self._open = _OpenPlan(plan.number, list(zip(plan.rows, self._states.take(plan), strict=True)))
         self._pass([(seq, row.num_tokens) for row, seq in self._open.rows] if self._open else [])
         if previous is None:
@@ -177,4 +166,4 @@ class ModelRunner:
 
     def logits(self, rows: Sequence[int]) -> Tensor:
         """For those rows of the last pass."""
-        return self._model.logits(self._logit_rows.fill(rows), self.communicator)
+        return self.model.logits(self._logit_rows.fill(rows))

@@ -23,7 +23,6 @@ from seriatim.workers.protocol.scheduler_output import (
     SequenceOutput,
     TokenRecord,
 )
-from seriatim.workers.spec_decode.ngram import PROPOSERS, Proposer
 from seriatim.workers.vision.prompt_images import Embeddings, PromptImages
 
 # The per-sequence settings that are a request's own, under the same names.
@@ -52,7 +51,6 @@ class SequenceState:
     num_blocks: list[int] = field(default_factory=list)  # In each of its block tables.
     finished: bool = False
     records: list[TokenRecord] = field(default_factory=list)
-    proposer: Proposer | None = None
     num_spare: int = 0  # Slots that the open plan has left for drafts.
     draft: Sequence[int] = ()  # Tokens that the last pass computed on a guess, and no pick has yet judged.
 
@@ -73,18 +71,12 @@ class SequenceState:
         """
         return self.num_launched < self.max_inputs and (not self.finished or self.is_in_prompt)
 
-    def guess(self, most: int) -> Sequence[int]:
-        """Tokens that may follow those that are known."""
+    def draft_room(self, most: int) -> int:
+        """How long a draft it can take now, up to `most`."""
         known = len(self.tokens)
-        most = min(most, self.num_spare, self.max_inputs - known)
-        if (
-            self.proposer is None
-            or most <= 0
-            or self.finished
-            or not self.next_record == known <= self.num_launched + 1
-        ):
-            return ()
-        return self.proposer.propose(self.tokens, most)
+        if self.finished or not self.next_record == known <= self.num_launched + 1:
+            return 0
+        return max(0, min(most, self.num_spare, self.max_inputs - known))
 
     def accept_draft(self) -> bool:
         """Call it after each pick. If the draft foretold that, the pass has computed one more position."""
@@ -130,7 +122,6 @@ class SequenceStates:
 
         self._device, self._vocab_size = device, config.spec.vocab_size
         self.grammars, self._vision = GrammarStore(), config.spec.vision
-        self._speculation = config.speculation
         self.embeddings: dict[str, Embeddings] = {}  # By image key. The engine says which to hold.
         self._states: dict[int, SequenceState] = {}
         # The host's copy of each sequence's single values, so that one upload serves all that a plan adds.
@@ -201,7 +192,6 @@ class SequenceStates:
             filter=TokenFilter(params, self._vocab_size) if TokenFilter.is_needed(params) else None,
             grammar=self.grammars.new_filter(params),
             num_blocks=[0] * len(self.block_tables),
-            proposer=PROPOSERS[self._speculation.method](self._speculation) if self._speculation else None,
         )
         if new_seq.images and self._vision:
             self._states[seq_index].images = PromptImages(

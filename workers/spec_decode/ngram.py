@@ -1,36 +1,40 @@
-"""Guessing a sequence's next tokens, so that one pass can compute several positions.
-
-A guess never becomes output. The sampler picks every token as it would anyway, and a right guess only means
-that the logits for the next pick are there already.
-"""
+"""N-gram drafts: what followed the last time that the latest tokens came up, in the prompt or the output."""
 
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import cycle, islice
-from typing import Protocol
+from typing import TYPE_CHECKING
+
+from seriatim.workers.config.worker import Speculation
+from seriatim.workers.spec_decode.proposer import DraftRequest, Proposer
+
+if TYPE_CHECKING:
+    from seriatim.workers.models.causal_lm import CausalLM
 
 
-@dataclass(frozen=True)
-class Speculation:
-    method: str
-    num_tokens: int  # The longest draft.
-    lookup_min: int
-    lookup_max: int
+class NgramProposer(Proposer):
+    """Proposes from each sequence's own tokens, and needs no model."""
+
+    def __init__(self, speculation: Speculation, model: "CausalLM") -> None:
+        self._speculation = speculation
+        self._searches: dict[int, NgramSearch] = {}
+
+    def start(self, seq_index: int) -> None:
+        self._searches[seq_index] = NgramSearch(self._speculation)
+
+    def is_promising(self, request: DraftRequest) -> bool:
+        return bool(self._searches[request.seq_index].propose(request.tokens, 1))
+
+    def propose(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+        return [self._searches[seq_index].propose(tokens, most) for seq_index, tokens, most in requests]
 
 
-class Proposer(Protocol):
-    """One sequence's guesses. Every rank makes its own, so they may depend on nothing but the tokens."""
-
-    def propose(self, tokens: list[int], most: int) -> list[int]:
-        """Up to `most` tokens that may follow. From one call to the next, `tokens` only grows."""
-
-
-class NgramProposer:
-    """What followed the last time that the latest tokens came up, in the prompt or in the output."""
+class NgramSearch:
+    """Finds repeats in one sequence, whose tokens only grow."""
 
     def __init__(self, speculation: Speculation) -> None:
-        self._shortest, self._longest = speculation.lookup_min, speculation.lookup_max
+        self._shortest = speculation.lookup_min
+        self._longest = speculation.lookup_max
         self._text = ""  # A character for each token, since a string has a fast search and needs no index.
 
     def propose(self, tokens: list[int], most: int) -> list[int]:
@@ -52,6 +56,3 @@ class NgramProposer:
                 break
             found = end = start + length  # A longer match cannot end later than this one.
         return found
-
-
-PROPOSERS: dict[str, Callable[[Speculation], Proposer]] = {"ngram": NgramProposer}

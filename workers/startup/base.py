@@ -89,8 +89,10 @@ class CpuStartup(Startup):
         from seriatim.kernels.cpu.jit import compile_lock
 
         config, room = self.runner.config, Room(free_memory() // self._neighbours)
-        num_blocks = count_blocks(config, self.runner.num_kv_heads, room)
+        num_blocks = count_blocks(config, self.runner.model.num_kv_heads, room)
         with compile_lock():
             warm_up(self.runner.device.kernels, getattr(torch, config.dtype))
-            warm_up_weights(self.runner.device.kernels, *self.runner.parameters.linears())
+            warm_up_weights(
+                self.runner.device.kernels, self.runner.model.linears, self.runner.model.expert_stacks
+            )
         return num_blocks

@@ -72,7 +72,7 @@ class GpuStartup(Startup):
         return len(list(Path(os.environ["TRITON_CACHE_DIR"]).glob("*/*.cubin")))
 
     def count_blocks(self) -> int:
-        config, kv_heads = self.runner.config, self.runner.num_kv_heads
+        config, kv_heads = self.runner.config, self.runner.model.num_kv_heads
         warmup = Warmup(self.runner)
         with self._budget.enforced("the model with its largest step"):
             self.settle_kernels(warmup)

@@ -89,7 +89,7 @@ def attention(side: Side) -> Iterator[Tensor]:
     rope = make_rope(spec, max(lengths), kernels.device)
     qkv = side.draw(sum(lengths), linear_shapes(spec)["qkv"][0])
     width = spec.num_heads * spec.head_dim
-    sinks = side.draw(spec.num_heads, dtype=torch.float32, scale=3) if spec.sinks else None
+    sinks = side.draw(spec.num_heads, dtype=torch.float32, scale=3) if spec.widest_window else None
     last = inputs.ints(kernels, lengths).cumsum(0) - 1
     for rows, spans in [(qkv, [range(n) for n in lengths]), (qkv[last], [range(n - 1, n) for n in lengths])]:
         step = inputs.batch(kernels, tables, spans)
@@ -97,7 +97,7 @@ def attention(side: Side) -> Iterator[Tensor]:
         # As a multimodal rope does, it has rows of its own.
         backwards = replace(rope, rows=max(lengths) - 1 - step.positions)
         kernels.rope_and_cache(rows, norm, backwards, step, cache, queries)
-        kernels.attention(queries, cache, step, spec.head_dim**-0.5, out, spec.window, sinks)
+        kernels.attention(queries, cache, step, spec.head_dim**-0.5, out, spec.widest_window, sinks)
         yield from (out, out[last]) if rows is qkv else (out,)
 
 

@@ -63,7 +63,12 @@ def start(spec: ModelSpec, report: Report, graphs: bool = True) -> GpuStartup:
 def has_room(engine: LocalEngine, workload: Workload, steps: int) -> bool:
     """The first streams decode while the last ones' prompts are computed, so they need more than `steps`."""
     config = engine.runner.config
-    each = workload.context + steps + workload.streams + 2 * ((config.spec.window or 0) + config.block_size)
+    each = (
+        workload.context
+        + steps
+        + workload.streams
+        + 2 * ((config.spec.widest_window or 0) + config.block_size)
+    )
     return workload.streams * each + workload.prompt <= engine.scheduler.pool.num_blocks * config.block_size
 
 

@@ -40,7 +40,7 @@ def matrix(kind: str, columns: int, depth: int, seed: int = 0) -> Tensor | FourB
     words = torch.randint(-(2**31), 2**31, (columns, depth // 8), generator=seeded).int()
     if kind == "mxfp4":
         exponents = torch.randint(119, 122, (columns, depth // MXFP4_GROUP), generator=seeded)
-        return FourBit(words, exponents.byte(), MXFP4_GROUP)
+        return FourBit(words, exponents.byte(), MXFP4_GROUP, is_mxfp4=True)
     groups = (columns, -(-depth // 128))
     factors = (torch.rand(groups, generator=seeded) + 1) / 400
     factors = factors.bfloat16() if kind == "int4" else factors

@@ -5,7 +5,6 @@ from typing import Any
 from seriatim.workers.config.model import ExpertSpec, ModelSpec
 from seriatim.workers.config.source import ModelSource
 from seriatim.workers.config.worker import WorkerConfig
-from seriatim.workers.loader.quantization.methods import Gptq
 from seriatim.workers.models.read_spec import read_spec
 
 _FOUR_BIT_BYTES = 4.25 / 8
@@ -121,7 +120,7 @@ def step_bytes(spec: ModelSpec, tokens: int) -> float:
     mlp: float = sizes["gate_up"] + sizes["down"]
     if experts := spec.experts:
         mlp *= busy_experts(experts.count, experts.per_token, tokens)
-    attention *= _FOUR_BIT_BYTES if isinstance(spec.quantization, Gptq) else 2
+    attention *= _FOUR_BIT_BYTES if spec.quantization and spec.quantization.method == "gptq" else 2
     mlp *= _FOUR_BIT_BYTES if spec.quantization else 2
     return 2 * sizes["logits"] + spec.num_layers * (attention + mlp)
 

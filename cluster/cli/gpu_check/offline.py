@@ -24,11 +24,9 @@ from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.devices.host import Host
 from seriatim.workers.distributed.collectives import Communicator
 from seriatim.workers.distributed.peer_memory import suits_peer_memory
-from seriatim.workers.distributed.sharding import shard
 from seriatim.workers.grammar.masks import mask_words
-from seriatim.workers.loader.quantization.methods import Gptq
-from seriatim.workers.models.decoder import Decoder
-from seriatim.workers.models.parameters import load_parameters
+from seriatim.workers.loader.quantization.gptq import Gptq
+from seriatim.workers.models.causal_lm import CausalLM
 from seriatim.workers.runner.graph_shapes import PassShape
 from seriatim.workers.runner.sequence_states import SequenceStates
 
@@ -114,14 +112,11 @@ class OfflineModel:
             spec = replace(spec, quantization=replace(spec.quantization, symmetric=False))
         dtype = str(kernels.activation_dtype).removeprefix("torch.")
         config = worker_config(spec, dtype, max_num_batched_tokens=MOST_TOKENS, max_num_seqs=MOST_ROWS)
-        sharding = shard(spec, ranks)
         self.kernels = kernels
         self.ranks = AbsentPeers(kernels, ranks)
-        parameters = load_parameters(SeededWeights(config, META), spec, sharding, 0, kernels)
-        self._decoder = Decoder(config, parameters, sharding, 0, kernels)
+        self._model = CausalLM(config, SeededWeights(config, META), kernels, self.ranks)
         self._states = SequenceStates(config, Host(kernels))
-        shape = (1 << 16, config.block_size, len(sharding.kv_heads[0]), spec.head_dim)
-        self._caches = [kernels.new_cache(*shape, kernels.activation_dtype)] * spec.num_layers
+        self._caches = self._model.new_caches(1 << 16)
 
     def forward(self, shape: PassShape) -> Tensor:
         """Returns each sequence's logits."""
@@ -133,8 +128,8 @@ class OfflineModel:
             )
             for table in self._states.block_tables
         ]
-        self._decoder.forward(tokens, batches, self._caches, self.ranks)
-        return self._decoder.logits(ints(sequences), self.ranks)
+        self._model.forward(tokens, batches, self._caches)
+        return self._model.logits(ints(sequences))
 
     def sample(self, logits: Tensor) -> None:
         """With every feature of the sampler."""

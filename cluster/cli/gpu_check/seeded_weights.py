@@ -10,7 +10,8 @@ from torch import Tensor
 from seriatim.cluster.cli.gpu_check.models import is_toy, step_bytes
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices import gpu
-from seriatim.workers.loader.quantization.methods import Gptq, Mxfp4
+from seriatim.workers.loader.quantization.gptq import Gptq
+from seriatim.workers.loader.quantization.mxfp4 import Mxfp4
 
 _PACKED_SUFFIXES: dict[type, str] = {Gptq: "_proj.qweight", Mxfp4: "_blocks"}
 

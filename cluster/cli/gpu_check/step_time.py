@@ -59,7 +59,7 @@ def _host_ms(step: Callable[[], object], count: int) -> float:
 
 def _read_bytes(config: WorkerConfig, workload: Workload) -> float:
     spec = config.spec
-    token_bytes = block_bytes(config, spec.num_kv_heads) / config.block_size / spec.num_caches
+    token_bytes = block_bytes(config, spec.num_kv_heads) / config.block_size / len(spec.cache_layout.tensors)
     seen = sum(min(workload.context, window or workload.context) for window in spec.windows)
     return step_bytes(spec, workload.streams + workload.prompt) + workload.streams * seen * token_bytes
 

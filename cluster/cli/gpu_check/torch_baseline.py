@@ -74,7 +74,7 @@ class _Model:
         streams = cache.shape[1]
         heads = qkv.view(len(qkv), -1, spec.head_dim)
         queries, keys, values = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], 1)
-        if spec.head_norm:
+        if spec.architecture.startswith("Qwen3"):
             queries = self._norm(queries)
             keys = self._norm(keys)
         queries = _rotate(queries, rope[0], rope[1])

@@ -11,7 +11,9 @@ class BlockTable:
 
     def __init__(self, pool: BlockPool, block_size: int, window: int | None) -> None:
         self._pool, self._block_size, self.window = pool, block_size, window
-        self._tag = b"w" if window else b""  # The same tokens make another block for another kind of layer.
+        self._tag = (
+            b"w%d" % window if window else b""
+        )  # The same tokens make another block for another kind of layer.
         self._blocks: list[int] = []
         self._first_held = self._num_sent = self._num_published = 0
 

@@ -7,7 +7,10 @@ QUARANTINE_TOKENS = 16
 
 
 class Quarantine:
-    """After each quarantine the other requests get as many plans as it took, so many suspects starve nobody."""
+    """Runs suspect requests alone, in turn.
+
+    After each, the other requests get as many plans as it took, so many suspects starve nobody.
+    """
 
     def __init__(self) -> None:
         self.suspects: dict[str, list[Sequence]] = {}  # Oldest first. They are in no other queue.

@@ -222,17 +222,17 @@ _CALL = '<think>[1, 1]</think>\n\n[1, 1]<tool_call>\n{"name": "NAME", "arguments
     ],
     ids=["spelt out", "markers", "bare", "harmony"],
 )
-def test_in_a_reply_only_the_tool_that_has_a_set_is_held_to_it(dialect, said):
+def test_in_a_reply_only_the_tool_that_has_a_set_is_held_to_it(parsers, said):
     def takes(name, items):
         text = said.replace("NAME", name).replace("ARGUMENTS", json.dumps({"a": items}))
-        for marker, token in dialect.markers.items():
+        for marker, token in parsers.markers.items():
             text = text.replace(marker, chr(token))
         return (matcher := after(start, map(ord, text))) is not None and matcher.is_complete()
 
     tools = [ToolRule(each.__name__, json.dumps(closed(a=each(INTEGER))), "") for each in (set_of, list_of)]
-    opening = "undecided" if dialect.reasoning else "answer"
-    rules = ReplyRules(dialect, opening, None, tuple(tools), must_call=False, parallel=True)
-    own = Tables(Alphabet.of([*PIECES[:256], *map(str.encode, dialect.markers)], ()))
+    opening = "undecided" if parsers.reasoning else "answer"
+    rules = ReplyRules(parsers, opening, None, tuple(tools), must_call=False, parallel=True)
+    own = Tables(Alphabet.of([*PIECES[:256], *map(str.encode, parsers.markers)], ()))
     start = own.load(jobs.compile_constraint(own, Constraint("reply", rules.to_json()))).start
     assert [takes("set_of", [1, 2]), takes("set_of", [1, 1]), takes("list_of", [1, 1])] == [True, False, True]
 

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from seriatim.workers.config.cache_size import Room, count_blocks
 from seriatim.workers.distributed.sharding import shard
 from seriatim.workers.errors import StartupError
 from seriatim.workers.loader.reader import WeightReader
-from seriatim.workers.models.parameters import load_parameters
+from seriatim.workers.models.causal_lm import CausalLM
 from seriatim.workers.startup.host_memory import free_memory
 from tests.support.checkpoints import edit_json
 from tests.support.in_process import InProcess, local_engine
@@ -114,10 +115,12 @@ def test_ranks_hold_each_output_once_and_the_kv_heads_they_need(tiny, ranks):
 
     def load(rank):
         reader = WeightReader(config.source.weight_files(), torch.float32)
-        return load_parameters(reader, config.spec, sharding, rank, ReferenceKernels())
+        return CausalLM(config, reader, ReferenceKernels(), SimpleNamespace(rank=rank, size=ranks))
 
     shards, whole = [load(rank) for rank in range(ranks)], load_file(tiny / "model.safetensors")
-    assert torch.equal(torch.cat([s.embedding.packed for s in shards]), whole["model.embed_tokens.weight"])
+    assert torch.equal(
+        torch.cat([s.tables.embedding.packed for s in shards]), whole["model.embed_tokens.weight"]
+    )
     down = torch.cat([s.layers[1].mlp.down.packed for s in shards])
     assert torch.equal(down, whole["model.layers.1.mlp.down_proj.weight"])
 

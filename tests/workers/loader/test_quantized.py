@@ -9,8 +9,7 @@ from safetensors.torch import load_file, save_file
 from seriatim.cluster.config.settings import Settings
 from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.workers.errors import StartupError
-from seriatim.workers.loader.quantization.gptq import read_gptq
-from seriatim.workers.loader.quantization.methods import Gptq
+from seriatim.workers.loader.quantization.gptq import Gptq
 from seriatim.workers.loader.reader import WeightReader
 from tests.support import quantized
 from tests.support.checkpoints import edit_json
@@ -44,7 +43,7 @@ def test_what_autogptq_packs_is_read_as_autogptq_reads_it(tmp_path, group_size, 
 
     save_file({f"w.{name}": each for name, each in layer.state_dict().items()}, tmp_path / "w")
     gptq, kernels = Gptq(None if group_size == -1 else group_size, desc_act, sym, True), CpuKernels()
-    read = read_gptq(WeightReader([tmp_path / "w"], torch.float16), gptq, "w", (64, 288), range(5, 62))
+    read = gptq.read_linear(WeightReader([tmp_path / "w"], torch.float16), "w", (64, 288), range(5, 62))
     kernels.linear(torch.eye(288), kernels.pack_linear(read), out := torch.empty(288, 57))
     assert torch.equal(out.T, quantized.widened_by_autogptq(layer)[5:62])
 

@@ -162,10 +162,12 @@ def test_120b_at_four_ranks_has_an_owner_for_every_tensor_and_fits(config):
         runner = ModelRunner(config, Host(kernels), ranks, manifest)
         assert manifest.bytes_read < 1.002 * PUBLISHED_BYTES / 4
         # Four-bit rows are padded to whole tiles, from 2,880 inputs to 2,944.
-        assert held_bytes(runner.parameters, {}) < 1.025 * PUBLISHED_BYTES / 4
+        assert (
+            held_bytes([runner.model.linears, runner.model.expert_stacks], {}) < 1.025 * PUBLISHED_BYTES / 4
+        )
 
         room = Room(int(config.gpu_memory_utilization * 80e9) - held_bytes(runner, {}))
-        runner.allocate_cache(count_blocks(config, runner.num_kv_heads, room))
+        runner.allocate_cache(count_blocks(config, runner.model.num_kv_heads, room))
         assert 0.89 * 80e9 < held_bytes(runner, {}) <= 0.9 * 80e9
         assert (
             runner.num_blocks > 32 * config.min_cache_blocks

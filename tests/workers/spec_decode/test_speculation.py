@@ -1,18 +1,26 @@
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.protocol.request import Choice, EngineRequest
+from seriatim.workers.config.worker import Speculation
+from seriatim.workers.distributed.collectives import SingleRank
+from seriatim.workers.loader.reader import WeightReader
+from seriatim.workers.models.causal_lm import CausalLM
+from seriatim.workers.models.whole_sequence import logits_of
 from seriatim.workers.protocol.sampling_params import SamplingParams
-from seriatim.workers.spec_decode.ngram import PROPOSERS, NgramProposer, Speculation
+from seriatim.workers.spec_decode.ngram import NgramSearch
+from seriatim.workers.spec_decode.proposer import Proposer
+from seriatim.workers.spec_decode.registry import PROPOSERS
 from tests.support import simulated_gpu
 from tests.support.in_process import InProcess, local_engine
 from tests.system import matrix
 
 
 def propose(text, most=9, shortest=2, longest=4):
-    lookup = NgramProposer(Speculation("ngram", most, shortest, longest))
+    lookup = NgramSearch(Speculation("ngram", most, shortest, longest))
     return bytes(lookup.propose(list(text.encode()), most)).decode()
 
 
@@ -33,22 +41,28 @@ def test_a_draft_is_what_followed_the_best_match(text, draft):
 
 @given(st.lists(st.sampled_from([0, 1, 0xD800, 200_000]), min_size=1, max_size=40), st.integers(1, 3))
 def test_a_proposer_that_has_followed_the_tokens_agrees_with_a_search_of_all_of_them(tokens, shortest):
-    lookup = NgramProposer(Speculation("ngram", 1, shortest, 4))
+    lookup = NgramSearch(Speculation("ngram", 1, shortest, 4))
     for count in range(1, len(tokens) + 1):
         seen = tokens[:count]
         ends = [e for n in range(shortest, 5) for e in range(n, count) if seen[e - n : e] == seen[-n:]]
         assert lookup.propose(seen, 1) == [seen[end] for end in ends[-1:]]
 
 
-class Seer:
+class Seer(Proposer):
     """It knows every answer, so drafts are long and mostly right, and run into stops, masks and grammars."""
 
     answers = []
 
-    def __init__(self, speculation):
+    def __init__(self, speculation, model):
         pass
 
-    def propose(self, tokens, most):
+    def start(self, seq_index):
+        pass
+
+    def propose(self, requests):
+        return [self._draft(tokens, most) for _, tokens, most in requests]
+
+    def _draft(self, tokens, most):
         answer = next((each for each in self.answers if each[: len(tokens)] == tokens), [])
         ahead = (answer[len(tokens) :] + [1] * most)[:most]
         return [1 if (len(tokens) + i) % 11 == 0 else token for i, token in enumerate(ahead)]
@@ -78,7 +92,7 @@ def test_passes_that_drafts_left_over_stay_within_the_sequences_blocks(tiny, mon
     """Past them, a sequence index's table still names the blocks of an earlier sequence."""
     settings = {"model": str(tiny), "speculative_config": {}, "max_num_seqs": 1, "block_size": 16}
     prompt, params = tuple(range(10, 27)), SamplingParams(32, temperature=0.0, logit_bias=((5, 100.0),))
-    monkeypatch.setattr(NgramProposer, "propose", lambda self, tokens, most: [5] if len(tokens) < 24 else [])
+    monkeypatch.setattr(NgramSearch, "propose", lambda self, tokens, most: [5] if len(tokens) < 24 else [])
     with simulated_gpu.installed(cpu_kernels=True):
         engine = local_engine(Settings(**(matrix.GPU if device == "cuda" else {}) | settings))
         forward, stops = engine.runner._graph_runner, []
@@ -91,3 +105,27 @@ def test_passes_that_drafts_left_over_stay_within_the_sequences_blocks(tiny, mon
     assert [record.token_id for record in records] == [5] * 32
     assert engine.scheduler.draft_counts.num_accepted > 0
     assert max(stops) == 3 * 16
+
+
+class SelfDrafting(Seer):
+    """It runs a model of its own, which is a second copy of the target, so a greedy draft is always right."""
+
+    def __init__(self, speculation, model):
+        weights = WeightReader(model.config.source.weight_files(), torch.bfloat16)
+        self._model = CausalLM(model.config, weights, model.kernels, SingleRank())
+
+    def _draft(self, tokens, most):
+        draft = []
+        for _ in range(most):
+            draft.append(int(logits_of(self._model, tokens + draft)[-1].argmax()))
+        return draft
+
+
+def test_a_proposer_can_run_a_model(tiny, monkeypatch):
+    monkeypatch.setitem(PROPOSERS, "ngram", SelfDrafting)
+    request = EngineRequest("r", (Choice((5, 6, 7), SamplingParams(30, logprobs=1)),))
+    plain = local_engine(Settings(model=str(tiny), max_model_len=64))
+    drafting = local_engine(Settings(model=str(tiny), max_model_len=64, speculative_config={}))
+    assert repr(drafting.generate([request])) == repr(plain.generate([request]))
+    counts = drafting.scheduler.draft_counts
+    assert counts.num_accepted == counts.num_drafted > 15

@@ -59,11 +59,11 @@ def _attention_probe(gpu: Gpu, runner: ModelRunner, window: int | None) -> Probe
     """A few tokens on either side of a split's end, as a prompt and as decodes."""
     kernels, config, count = gpu.kernels, runner.config, len(_ATTENDED)
     blocks = -(-_ATTENDED.stop // config.block_size)
-    shape = (blocks, config.block_size, runner.num_kv_heads, config.spec.head_dim)
+    shape = (blocks, config.block_size, runner.model.num_kv_heads, config.spec.head_dim)
     cache = kernels.new_cache(*shape, kernels.activation_dtype)
     cache.keys.normal_()
     cache.values.normal_()
-    queries = noise(kernels, count, runner.num_heads * config.spec.head_dim)
+    queries = noise(kernels, count, runner.model.num_heads * config.spec.head_dim)
 
     def ints(values: Sequence[int]) -> Tensor:
         return gpu.upload(np.array(values, np.int32))

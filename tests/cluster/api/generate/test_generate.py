@@ -243,7 +243,7 @@ def test_processed_logprobs_are_what_transformers_warpers_leave(both_modes, para
     assert raw["choices"][0]["token_ids"] == processed["choices"][0]["token_ids"]
 
     runner = both_modes[0].source.engine.runner
-    scores = runner._model.logits(runner._logit_rows.tensor[:1], runner.communicator)[:, :360].clone()
+    scores = runner.model.logits(runner._logit_rows.tensor[:1])[:, :360].clone()
     for token, bias in params.get("logit_bias", {}).items():
         scores[0, int(token)] += bias
     warpers = [transformers.RepetitionPenaltyLogitsProcessor(params.get("repetition_penalty", 1.0))]

@@ -9,9 +9,8 @@ import pytest
 from seriatim.cluster.engine.scheduler.block_pool import BlockPool
 from seriatim.cluster.engine.scheduler.scheduler import Scheduler
 from seriatim.cluster.protocol.request import Choice, EngineRequest
-from seriatim.workers.config.worker import WorkerConfig
+from seriatim.workers.config.worker import Speculation, WorkerConfig
 from seriatim.workers.protocol.sampling_params import SamplingParams
-from seriatim.workers.spec_decode.ngram import Speculation
 from tests.simulator.model import VOCAB, FakeRunner, solo
 
 
