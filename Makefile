@@ -49,13 +49,14 @@ simulate: $(INSTALLED)
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak $(ARGS)
 
-# mypy cannot follow setuptools' package-dir, so it gets a folder of links laid out as the wheel is.
+# mypy and import-linter cannot follow setuptools' package-dir, so they get a folder of links laid out as the wheel is.
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p $(VENV)/mypy/seriatim
 	for part in cluster workers kernels; do ln -sfn "$(CURDIR)/$$part" $(VENV)/mypy/seriatim/$$part; done
 	cd $(VENV)/mypy && ../bin/mypy --config-file ../../pyproject.toml -p seriatim
+	cd $(VENV)/mypy && ../bin/lint-imports --config ../../pyproject.toml --no-cache
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/against_transformers.py $(ARGS)

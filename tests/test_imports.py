@@ -1,10 +1,8 @@
-"""Imports run one way, and the parts that a simulator drives stay pure."""
+"""The parts that a simulator drives stay pure. `make lint` checks the direction of imports."""
 
 import ast
 import subprocess
 import sys
-
-import pytest
 
 from tests.support.on_ray import ROOT
 
@@ -25,14 +23,6 @@ def imports_of(path):
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import, which this check cannot follow"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize(("part", "above"), [("kernels", ("workers", "cluster")), ("workers", ("cluster",))])
-def test_imports_run_from_cluster_to_workers_to_kernels(part, above):
-    files = list((ROOT / part).rglob("*.py"))
-    upward = tuple(f"seriatim.{name}" for name in above)
-    assert files
-    assert [(path, name) for path in files for name in imports_of(path) if name.startswith(upward)] == []
 
 
 def run_without(packages, code):

@@ -1,22 +1,20 @@
-"""The Worker actor: a thin shell round a ModelRunner."""
+"""The Worker actor: one rank in a Ray process of its own, and the steps that bring it up."""
 
 import os
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import ray
 
 from seriatim.workers.config.worker import WorkerConfig
-from seriatim.workers.protocol.grammar import CompiledGrammar
 from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, SchedulerOutput
+from seriatim.workers.worker import WorkerBase
 
 if TYPE_CHECKING:
     from seriatim.workers.distributed.rendezvous import RayStore
     from seriatim.workers.loader.reader import WeightReader
     from seriatim.workers.startup.base import Startup
-    from seriatim.workers.vision.prompt_images import Embeddings
 
 # Added to a step's time limit while ranks start, and for gloo, whose own limit must not fire before ours.
 _GRACE_S = 300
@@ -25,12 +23,16 @@ PULSE_GROUP = "pulse"
 
 @dataclass(frozen=True)
 class Place:
+    """Where a rank runs."""
+
     node: str
     gpu: str | None
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """A rank that has its weights."""
+
     fingerprint: str
     description: str
     max_num_batched_tokens: int
@@ -45,8 +47,10 @@ class Prepared:
     warnings: list[str]
 
 
-class Worker:
-    """Ray keeps its calls in order because they come from one caller to one thread. `pulse` has another.
+class Worker(WorkerBase):
+    """One rank as a Ray actor. It has its runner once `load` has returned.
+
+    Ray keeps its calls in order because they come from one caller to one thread. `pulse` has another.
 
     torch and the kernels are imported inside the methods, so that the engine can name this class
     without loading them.
@@ -83,17 +87,17 @@ class Worker:
 
             crowded = len(set(places)) < len(places)
             self._startup = GpuStartup(self._config, group, visible_index(own.gpu), crowded, self._weights)
-        runner = self._startup.runner
+        runner = self.runner = self._startup.runner
         return Loaded(runner.fingerprint, self._startup.description, runner.config.max_num_batched_tokens)
 
     def prepare(self) -> Prepared:
         self._store.clear()  # Every rank has loaded, so every rank has joined.
-        with self._startup.runner.communicator.watched(self._timeout_s + _GRACE_S):
+        with self.runner.communicator.watched(self._timeout_s + _GRACE_S):
             num_blocks = self._startup.count_blocks()
-        return Prepared(self._startup.runner.fingerprint, num_blocks, self._startup.warnings)
+        return Prepared(self.runner.fingerprint, num_blocks, self._startup.warnings)
 
     def allocate_cache(self, num_blocks: int) -> None:
-        with self._startup.runner.communicator.watched(self._timeout_s + _GRACE_S):
+        with self.runner.communicator.watched(self._timeout_s + _GRACE_S):
             self._startup.allocate_cache(num_blocks)
 
     def progress(self) -> str:
@@ -109,30 +113,11 @@ class Worker:
     def pulse(self, wait_s: float) -> int:
         """It waits, so that the engine always has a call open, and learns of this rank's death at once."""
         time.sleep(wait_s)
-        return self._startup.runner.num_layers_run
-
-    def add_grammar(self, compiled: CompiledGrammar) -> None:
-        self._startup.runner.grammars.add(compiled)
-
-    def has_grammar(self, key: str) -> bool:
-        return self._startup.runner.grammars.is_ready(key)
-
-    def drop_grammars(self, keys: Sequence[str]) -> None:
-        self._startup.runner.grammars.drop(keys)
-
-    def add_image(self, key: str, embeddings: "Embeddings") -> None:
-        """The array lies in Ray's shared memory, so a node's ranks hold one copy."""
-        self._startup.runner.embeddings[key] = embeddings
-
-    def drop_images(self, keys: Sequence[str]) -> None:
-        for key in keys:
-            self._startup.runner.embeddings.pop(key, None)  # One that failed to encode never came.
+        return self.runner.num_layers_run
 
     def execute(self, plan: SchedulerOutput | None) -> ModelRunnerOutput | None:
-        """Every rank reaches the same result, so only rank 0 sends it."""
-        with self._startup.runner.communicator.watched(self._timeout_s):
-            result = self._startup.runner.execute(plan)
-        return result if self._rank == 0 else None
+        with self.runner.communicator.watched(self._timeout_s):
+            return super().execute(plan)
 
 
 def visible_index(gpu: str) -> int:

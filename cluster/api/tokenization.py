@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from seriatim.cluster.api.chat.protocol import UNSUPPORTED_IN_PROMPTS, Conversation
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.conversation import chat_dialogue, render
 from seriatim.cluster.api.inputs.fields import Items, ModelRequest, TokenId
+from seriatim.cluster.api.inputs.messages import UNSUPPORTED_IN_PROMPTS, Conversation
 from seriatim.cluster.api.inputs.served_model import ServedModel
 
 
@@ -32,7 +32,7 @@ def tokenize(
     if isinstance(request, TokenizeTextRequest):
         ids = model.tokenizer.encode(model.bounded("prompt", request.prompt), request.add_special_tokens)
     else:
-        ids = render(model, chat_dialogue(request), context).tokens.ids
+        ids = render(model, chat_dialogue(request), context)[0].ids
     spellings = [model.tokenizer.spelling(token) for token in ids] if request.return_token_strs else None
     return {"count": len(ids), "max_model_len": model.max_model_len, "tokens": ids, "token_strs": spellings}
 

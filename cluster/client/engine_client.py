@@ -2,7 +2,6 @@
 
 import asyncio
 
-from seriatim.cluster.api.common.handler import Events, Json
 from seriatim.cluster.client.coalescing import Outbox, gap_s
 from seriatim.cluster.client.resumable_request import ResumableRequest
 from seriatim.cluster.client.routing.router import EngineRouter
@@ -10,8 +9,10 @@ from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.receiver import Receiver
 from seriatim.cluster.protocol.errors import RequestError, unavailable
+from seriatim.cluster.protocol.json_text import Json
 from seriatim.cluster.runtime.background import Background
 from seriatim.cluster.text.output_processor import OutputProcessor
+from seriatim.cluster.text.pipeline import Events
 
 
 class EngineClient:

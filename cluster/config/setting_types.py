@@ -20,9 +20,14 @@ from pydantic import (
     model_validator,
 )
 
-from seriatim.cluster.text.template import RESERVED_NAMES
 from seriatim.workers.config.worker import Speculation
 from seriatim.workers.spec_decode.registry import PROPOSERS
+
+# The variables of a chat template that are ours to set.
+RESERVED_NAMES = frozenset(
+    {"messages", "conversations", "tools", "documents", "chat_template", "add_generation_prompt"}
+    | {"continue_final_message", "return_assistant_tokens_mask", "strftime_now", "pinned_date"}
+)
 
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _LOOKUP_MIN, _LOOKUP_MAX = 3, 8

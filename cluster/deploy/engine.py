@@ -7,14 +7,16 @@ from ray import serve
 
 from seriatim.cluster.config.checkpoint import open_checkpoint
 from seriatim.cluster.config.settings import Settings, flag_of
+from seriatim.cluster.engine.core import EngineCore
 from seriatim.cluster.engine.executor.placement import idle_settings, machine_has_gpu, with_device
 from seriatim.cluster.engine.executor.ray_executor import RayExecutor
-from seriatim.cluster.engine.service import EngineService
 from seriatim.cluster.runtime.log import logger
 from seriatim.cluster.runtime.serve_internals import keep_replica_on_loopback, without_access_log
 
 
-class Engine(EngineService):
+class Engine(EngineCore):
+    """An engine as a Serve replica, whose workers are Ray actors."""
+
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Serve awaits it.
         keep_replica_on_loopback()
         without_access_log()
@@ -27,4 +29,4 @@ class Engine(EngineService):
             logger.warning("--enable-expert-parallel has no effect: the model has no experts")
         workers = RayExecutor(config, settings)
         await workers.start()
-        super().__init__(serve.get_replica_context().replica_tag, workers.config, workers, settings)
+        super().__init__(serve.get_replica_context().replica_tag, workers, settings)

@@ -13,7 +13,6 @@ from seriatim.cluster.protocol.errors import RequestError, shutting_down
 
 _MOST_TRIES = 20  # In a row, with nothing received.
 _PAUSE_S = 0.25
-_STREAMS = ("chat_stream", "completions_stream", "generate_stream", "responses_stream", "resume_response")
 
 
 class Handle:
@@ -35,7 +34,7 @@ class Handle:
         return SimpleNamespace(remote=partial(self._call, method))
 
     def _call(self, method: str, *arguments: Any, **named: Any) -> "Call | Stream":
-        if method not in _STREAMS:
+        if not (method.endswith("_stream") or method == "resume_response"):
             unary = getattr(self._handle.options(stream=False), method)
             return Call(lambda _: unary.remote(*arguments, **named))
         streaming = self._handle.options(stream=True).with_event_ids

@@ -3,29 +3,21 @@
 import asyncio
 import gc
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import Any, TypeVar, cast
 
 import ray
 from fastapi import FastAPI
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 from ray import serve
 
-from seriatim.cluster.api.chat.handler import ChatHandler
-from seriatim.cluster.api.chat.protocol import ChatCompletion, ChatCompletionChunk, ChatRequest
-from seriatim.cluster.api.common.choices import ChoicesHandler
 from seriatim.cluster.api.common.event_ids import Event, context_for
-from seriatim.cluster.api.common.handler import Handler, Json
 from seriatim.cluster.api.common.service import Service
-from seriatim.cluster.api.completions.handler import CompletionHandler
-from seriatim.cluster.api.completions.protocol import Completion, CompletionRequest
-from seriatim.cluster.api.generate.handler import GenerateHandler
-from seriatim.cluster.api.generate.protocol import GenerateRequest, GenerateResponse
-from seriatim.cluster.api.generate.render import render_chat, render_completions
+from seriatim.cluster.api.endpoints import ENDPOINTS, Endpoint, Services
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.served_model import ServedModel
-from seriatim.cluster.api.responses.protocol import Response, ResponseEvent, ResponsesRequest
+from seriatim.cluster.api.responses.protocol import Response, ResponseEvent
 from seriatim.cluster.api.responses.service import ResponsesService
 from seriatim.cluster.api.server.routes import build_routes
 from seriatim.cluster.client.engine_client import EngineClient
@@ -36,24 +28,21 @@ from seriatim.cluster.deploy.metrics_exporter import Exporter
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.receiver import RayActors, Receiver
 from seriatim.cluster.protocol.errors import RequestError, bad_field
-from seriatim.cluster.protocol.json_text import dumps
+from seriatim.cluster.protocol.json_text import Json, dumps
 from seriatim.cluster.runtime.background import Background
 from seriatim.cluster.runtime.log import logger, withhold_error_text
 from seriatim.cluster.runtime.proxy.installer import GuardInstaller
 from seriatim.cluster.runtime.serve_internals import keep_replica_on_loopback, when_draining
 
-_Handler = TypeVar("_Handler", bound=Handler)
 _Model = TypeVar("_Model", bound=BaseModel)
-_STREAMS: dict[str, tuple[Any, Callable[..., ChoicesHandler], type[BaseModel]]] = {
-    "chat_stream": (ChatRequest, ChatHandler, ChatCompletionChunk),
-    "completions_stream": (CompletionRequest, CompletionHandler, Completion),
-    "generate_stream": (GenerateRequest, GenerateHandler, GenerateResponse),
-}
+_STREAMS = {f"{endpoint.method}_stream": endpoint for endpoint in ENDPOINTS if endpoint.chunk}
 # Each token makes a few tuples that live until it is sent. At Python's 700, the collector walks them often.
 _YOUNG_OBJECTS = 50_000
 
 
 class Ingress:
+    """A replica that serves HTTP and the handle. It also has a method for each entry of `ENDPOINTS`."""
+
     async def __init__(self, settings: Settings, engine: Any, store: Any, ledger: Any) -> None:  # type: ignore[misc]
         """Serve awaits it."""
         keep_replica_on_loopback()
@@ -79,6 +68,7 @@ class Ingress:
         self._responses = ResponsesService(
             self._service, lambda name, *given: getattr(store, name).remote(*given)
         )
+        self._services = Services(self._service, self._responses)
 
     def _keeps_line(self, line: logging.LogRecord) -> bool:
         """A refusal is no fault of ours, so it gets a line of its own and no traceback."""
@@ -103,63 +93,7 @@ class Ingress:
             await self._exporter.report()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_routes(self._service, self._responses, self._exporter.scrape)
-
-    async def chat(self, request: ChatRequest | Mapping[str, Any]) -> ChatCompletion:
-        return _as_model(ChatCompletion, await self._whole(ChatRequest, ChatHandler, request))
-
-    async def chat_stream(
-        self, request: ChatRequest | Mapping[str, Any]
-    ) -> AsyncIterator[ChatCompletionChunk]:
-        async with aclosing(self.with_event_ids("chat_stream", None, request)) as events:
-            async for _, chunk in events:
-                yield chunk
-
-    async def completions(self, request: CompletionRequest | Mapping[str, Any]) -> Completion:
-        return _as_model(Completion, await self._whole(CompletionRequest, CompletionHandler, request))
-
-    async def completions_stream(
-        self, request: CompletionRequest | Mapping[str, Any]
-    ) -> AsyncIterator[Completion]:
-        async with aclosing(self.with_event_ids("completions_stream", None, request)) as events:
-            async for _, chunk in events:
-                yield chunk
-
-    async def generate(self, request: GenerateRequest | Mapping[str, Any]) -> GenerateResponse:
-        return _as_model(GenerateResponse, await self._whole(GenerateRequest, GenerateHandler, request))
-
-    async def generate_stream(
-        self, request: GenerateRequest | Mapping[str, Any]
-    ) -> AsyncIterator[GenerateResponse]:
-        async with aclosing(self.with_event_ids("generate_stream", None, request)) as events:
-            async for _, chunk in events:
-                yield chunk
-
-    async def render_chat(self, request: ChatRequest | Mapping[str, Any]) -> GenerateRequest:
-        with self._service.limiter.entered():
-            body, _ = await self._service.accept(ChatRequest, render_chat, request, RequestContext())
-        return GenerateRequest.model_validate(body)
-
-    async def render_completions(
-        self, request: CompletionRequest | Mapping[str, Any]
-    ) -> list[GenerateRequest]:
-        with self._service.limiter.entered():
-            bodies, _ = await self._service.accept(
-                CompletionRequest, render_completions, request, RequestContext()
-            )
-        return list(map(GenerateRequest.model_validate, bodies))
-
-    async def responses(self, request: ResponsesRequest | Mapping[str, Any]) -> Response:
-        with self._service.limiter.entered():
-            handler, _ = await self._responses.accept(request, RequestContext())
-            return _as_model(Response, await self._responses.whole(_unstreamed(handler)))
-
-    async def responses_stream(
-        self, request: ResponsesRequest | Mapping[str, Any]
-    ) -> AsyncIterator[ResponseEvent]:
-        async with aclosing(self.with_event_ids("responses_stream", None, request)) as events:
-            async for _, event in events:
-                yield event
+        return build_routes(self._services, self._exporter.scrape)
 
     async def retrieve_response(self, response_id: str) -> Response:
         return _as_model(Response, await self._responses.retrieve("", str(response_id)))
@@ -203,18 +137,37 @@ class Ingress:
     async def _open_stream(
         self, method: str, last_event_id: str | None, request: Any
     ) -> tuple[Any, AsyncGenerator[list[Event], None]]:
-        context = context_for("", last_event_id)
-        if method == "responses_stream":
-            response, _ = await self._responses.accept(_streamed(request), context)
-            return ResponseEvent, self._responses.stream(response)
-        kind, endpoint, chunk_kind = _STREAMS[method]
-        handler, _ = await self._service.accept(kind, endpoint, _streamed(request), context)
-        return chunk_kind, handler.stream(self._service.events(handler))
+        endpoint = _STREAMS[method]
+        accepted = await endpoint.accept(self._services, _streamed(request), context_for("", last_event_id))
+        if accepted.stream is None:
+            raise bad_field("stream", "cannot be turned on for this request")
+        return endpoint.chunk, accepted.stream()
 
-    async def _whole(self, kind: Any, endpoint: Callable[..., ChoicesHandler], request: Any) -> Json:
+
+def _add_handle_methods(endpoint: Endpoint, name: str) -> None:
+    async def whole(self: Ingress, request: Any) -> Any:
         with self._service.limiter.entered():
-            handler, _ = await self._service.accept(kind, endpoint, request, RequestContext())
-            return await handler.whole(self._service.events(_unstreamed(handler)))
+            accepted = await endpoint.accept(self._services, request, RequestContext())
+            if endpoint.chunk is None:
+                return TypeAdapter(endpoint.reply).validate_python(await accepted.whole())
+            if accepted.stream:
+                raise bad_field("stream", "is true, so call the method that ends in _stream")
+            return _as_model(endpoint.reply, await accepted.whole())
+
+    async def stream(self: Ingress, request: Any) -> AsyncIterator[Any]:
+        async with aclosing(self.with_event_ids(f"{name}_stream", None, request)) as events:
+            async for _, chunk in events:
+                yield chunk
+
+    whole.__name__ = name
+    stream.__name__ = f"{name}_stream"
+    for method in (whole, stream) if endpoint.chunk else (whole,):
+        setattr(Ingress, method.__name__, method)
+
+
+for _endpoint in ENDPOINTS:
+    if _endpoint.method:
+        _add_handle_methods(_endpoint, _endpoint.method)
 
 
 class _Unparsed:
@@ -239,12 +192,6 @@ def _count_cores() -> int:
     """Those that Ray has on this node, which follows a container's limit."""
     here = ray.get_runtime_context().get_node_id()
     return max(1, *(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["NodeID"] == here))
-
-
-def _unstreamed(handler: _Handler) -> _Handler:
-    if handler.streamed:
-        raise bad_field("stream", "is true, so call the method that ends in _stream")
-    return handler
 
 
 def _streamed(request: Any) -> Any:

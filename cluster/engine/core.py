@@ -1,23 +1,33 @@
-"""Keeping the workers fed, and sending what they produce to the output actors."""
+"""The engine's step loop."""
 
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import Coroutine, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from itertools import islice
 from typing import Any
 
 from ray.exceptions import RayActorError, RayError
 
+from seriatim.cluster.config.hashes import config_hash_of
 from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.engine.executor.base import Executor
 from seriatim.cluster.engine.executor.health import watch
-from seriatim.cluster.engine.executor.ray_executor import RayExecutor
-from seriatim.cluster.engine.grammar_cache import GrammarCache
 from seriatim.cluster.engine.image_cache import ImageCache
 from seriatim.cluster.engine.scheduler.scheduler import Progress, Scheduler
+from seriatim.cluster.engine.worker_cache import GrammarCache
 from seriatim.cluster.protocol.chunk import Chunk, Chunks, Waits
 from seriatim.cluster.protocol.errors import RequestError, bad_field, brief, unavailable
-from seriatim.cluster.protocol.outcome import Blame, GrammarWanted, Outcome, RetryableFailure
+from seriatim.cluster.protocol.outcome import (
+    Blame,
+    EngineStatus,
+    GrammarWanted,
+    Outcome,
+    PrefixHashes,
+    QueueFull,
+    RetryableFailure,
+)
 from seriatim.cluster.protocol.request import EngineRequest
 from seriatim.cluster.runtime.background import Background
 from seriatim.cluster.runtime.log import logger
@@ -28,6 +38,7 @@ from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, Schedu
 # Decode steps are grouped into plans of about this long: enough to spread Ray's cost per call, and little
 # enough that a stream looks smooth and a new request is not kept waiting. A GPU works through the calls.
 _PLAN_SECONDS = {"cpu": 0.2, "cuda": 0.02}
+_PROMPTS_KEPT = 1024
 
 
 @dataclass
@@ -42,9 +53,20 @@ class _Call:
 
 
 class EngineCore:
-    def __init__(self, scheduler: Scheduler, workers: RayExecutor, settings: Settings) -> None:
-        self._scheduler, self._workers, self._settings = scheduler, workers, settings
-        self._depth, self._max_passes = settings.plans_in_flight, settings.max_decode_steps
+    """One copy of the model: it admits requests, keeps the workers fed, and sends tokens to output actors.
+
+    Make it outside any request, over workers that have started.
+    """
+
+    def __init__(self, name: str, workers: Executor, settings: Settings) -> None:
+        config = workers.config
+        self._name = name
+        self._workers = workers
+        self._settings = settings
+        self._config_hash = config_hash_of(config, settings)
+        self._scheduler = Scheduler(
+            config, workers.num_blocks, workers.fingerprint, settings.enable_prefix_caching
+        )
         self._calls: dict[str, _Call] = {}
         self._num_unready = 0  # Sequences that wait for a grammar or an image.
         self._results: deque[Coroutine[Any, Any, ModelRunnerOutput | None]] = deque()
@@ -52,24 +74,39 @@ class EngineCore:
         self._passes = 1
         self._background = Background()
         self._grammars = GrammarCache(workers, self._background)
-        self.images = ImageCache(
-            workers, self._background, settings.image_cache_bytes, workers.embedding_bytes
-        )
-        self.failure: str | None = None
+        embedding_bytes = 4 * config.spec.hidden_size
+        self._images = ImageCache(workers, self._background, settings.image_cache_bytes, embedding_bytes)
+        # Of the latest prompts, so that every ingress learns what the others have sent here.
+        self._prefixes: deque[PrefixHashes] = deque(maxlen=_PROMPTS_KEPT)
+        self._num_prompts = 0
+        self._num_resumed = 0
+        self._failure: str | None = None
         self._tasks = [
             self._background.start(self._or_fail(work))
             for work in (self._run(), watch(workers, settings), self._check_callers())
         ]
 
-    async def generate(self, request: EngineRequest, output: Any) -> Outcome:
-        """Open for the attempt's life. Cancelling it frees the request, and so does a later attempt."""
+    async def generate(
+        self, request: EngineRequest, prefix_hashes: PrefixHashes, output: Any, *, replica: str
+    ) -> Outcome:
+        """Run one attempt at a request. Cancelling the call frees the request, and so does a later attempt.
+
+        `replica` is whom the caller means. Serve brings the call elsewhere if that one has just gone.
+        """
+        if replica != self._name:
+            return RetryableFailure("the engine has left", "declined")
+        if self._is_queue_full(request):
+            return QueueFull()
+        self._prefixes.append(prefix_hashes)
+        self._num_prompts += 1
+        self._num_resumed += any(choice.num_records for choice in request.choices)
         while earlier := self._calls.get(request.request_id):
             if earlier.request.attempt >= request.attempt:
                 return RequestError(f"the request {request.request_id} is already running")
             self._end(request.request_id, RetryableFailure("a later attempt took its place", "declined"))
             await earlier.freed.wait()
-        if self.failure:
-            return RetryableFailure(self.failure, "declined")
+        if self._failure:
+            return RetryableFailure(self._failure, "declined")
         loop = asyncio.get_running_loop()
         call = self._calls[request.request_id] = _Call(request, output, loop.create_future(), loop.time())
         try:
@@ -84,11 +121,47 @@ class EngineCore:
             del self._calls[request.request_id]
             call.freed.set()
 
-    def count_waiting(self) -> int:
+    async def status(self, num_prompts: int | None = None, *, replica: str | None = None) -> EngineStatus:
+        """`num_prompts` is that of the caller's last status."""
+        scheduler = self._scheduler
+        config = self._workers.config
+        num_new = 0 if num_prompts is None else max(0, self._num_prompts - num_prompts)
+        cache_tokens = config.tokens_in(scheduler.pool.num_blocks)
+        return EngineStatus(
+            name=self._name,
+            failure=self._failure,
+            config_hash=self._config_hash,
+            fingerprint=self._workers.fingerprint,
+            max_model_len=config.max_model_len,
+            num_running=len(scheduler.running),
+            num_waiting=self._count_waiting(),
+            num_blocks=scheduler.pool.num_blocks,
+            num_used_blocks=scheduler.pool.num_blocks - scheduler.pool.num_free,
+            num_preemptions=scheduler.num_preemptions,
+            num_images_encoded=self._images.num_encoded,
+            num_resumed=self._num_resumed,
+            cache_tokens=cache_tokens if self._settings.enable_prefix_caching else 0,
+            num_prompts=self._num_prompts,
+            prefixes=tuple(islice(reversed(self._prefixes), num_new))[::-1],
+            **asdict(scheduler.draft_counts),
+        )
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that raises here. Its workers and their placement group go with it."""
+        if self._failure:
+            raise RuntimeError(self._failure)
+
+    def _is_queue_full(self, request: EngineRequest) -> bool:
+        limit = self._settings.max_queued_seqs
+        if request.is_resumed or self._count_waiting() < limit:
+            return False
+        return self._count_ahead_of(request) >= limit
+
+    def _count_waiting(self) -> int:
         """The sequences that are not running."""
         return self._num_unready + self._scheduler.num_waiting
 
-    def count_ahead_of(self, request: EngineRequest) -> int:
+    def _count_ahead_of(self, request: EngineRequest) -> int:
         """Those of them that would start before all of a new request's own."""
         total = 0
         for other in (call.request for call in self._calls.values()):
@@ -130,7 +203,7 @@ class EngineCore:
                 await held.enter_async_context(self._grammars.held(key))
                 call.is_loading_grammar = False
             if request.images:
-                await held.enter_async_context(self.images.held(request.images))
+                await held.enter_async_context(self._images.held(request.images))
         except RayActorError as error:
             self._fail(error)
         except RayError as error:
@@ -170,8 +243,8 @@ class EngineCore:
                 await self._launched.wait()
             passes, started = max(row.num_passes for row in self._scheduler.in_flight[0].rows), now()
             progress = self._scheduler.update_from_output(await self._next_result())
-            fitting = round(passes * _PLAN_SECONDS[self._workers.device] / max(now() - started, 1e-6))
-            self._passes = max(1, min(self._max_passes, fitting, 2 * self._passes))
+            fitting = round(passes * _PLAN_SECONDS[self._workers.config.device] / max(now() - started, 1e-6))
+            self._passes = max(1, min(self._settings.max_decode_steps, fitting, 2 * self._passes))
             self._launch()
             self._settle(progress)
 
@@ -186,7 +259,7 @@ class EngineCore:
     def _launch(self) -> None:
         scheduler = self._scheduler
         try:
-            while not self.failure and len(scheduler.in_flight) < self._depth:
+            while not self._failure and len(scheduler.in_flight) < self._settings.plans_in_flight:
                 if not (plan := scheduler.schedule(self._passes)):
                     return
                 self._results.append(self._background.call(self._workers.execute, plan))
@@ -246,13 +319,13 @@ class EngineCore:
             call.outcome.set_result(outcome)
 
     def _fail(self, error: BaseException) -> None:
-        if self.failure:
+        if self._failure:
             return
-        self.failure = f"the engine's workers failed ({brief(error)})"
+        self._failure = f"the engine's workers failed ({brief(error)})"
         by_workers = isinstance(error, RayError | TimeoutError)
         logger.error("The workers failed: %s", brief(error), exc_info=None if by_workers else error)
         for request_id, blame in self._blame(by_workers).items():
-            self._end(request_id, RetryableFailure(self.failure, blame))
+            self._end(request_id, RetryableFailure(self._failure, blame))
         while self._results:
             self._results.pop().close()
         for task in self._tasks:

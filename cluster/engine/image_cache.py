@@ -4,17 +4,11 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
-from typing import Protocol
 
+from seriatim.cluster.engine.executor.base import Executor
 from seriatim.cluster.engine.worker_cache import WorkerCache
 from seriatim.cluster.runtime.background import Background
 from seriatim.workers.protocol.images import ImageFile
-
-
-class Loader(Protocol):
-    async def load_image(self, image: ImageFile) -> None: ...
-
-    def drop_images(self, keys: Sequence[str]) -> None: ...
 
 
 class ImageCache:
@@ -24,7 +18,9 @@ class ImageCache:
     encoder is wanted for another.
     """
 
-    def __init__(self, workers: Loader, background: Background, max_bytes: int, embedding_bytes: int) -> None:
+    def __init__(
+        self, workers: Executor, background: Background, max_bytes: int, embedding_bytes: int
+    ) -> None:
         self._workers, self._max_bytes, self._embedding_bytes = workers, max_bytes, embedding_bytes
         self._cache = WorkerCache(workers.drop_images, background, max_bytes)
         self._turn, self._released = asyncio.Lock(), asyncio.Event()

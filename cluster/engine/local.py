@@ -1,10 +1,10 @@
-"""A scheduler and a runner in one process, with no Ray. Tests and benchmarks drive models this way."""
+"""A scheduler and a model runner in one process, with no Ray."""
 
 from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from seriatim.cluster.config.hashes import engine_fingerprint
+from seriatim.cluster.engine.executor.in_process import InProcessExecutor
 from seriatim.cluster.engine.scheduler.scheduler import Progress, Scheduler
 from seriatim.cluster.protocol.request import EngineRequest
 from seriatim.workers.protocol.scheduler_output import SchedulerOutput, TokenRecord
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class LocalEngine:
-    """Plans are made `depth` ahead of their results, as they are over Ray. The runner has its cache."""
+    """An engine that its caller steps, with no event loop. Plans are made `depth` ahead of their results."""
 
     def __init__(
         self,
@@ -25,18 +25,20 @@ class LocalEngine:
         prefix_caching: bool = True,
         tower: "Tower | None" = None,
     ) -> None:
-        self.runner, self._depth, self._max_passes = runner, depth, max_passes
+        self.runner = runner
         self.tower = tower
-        self.fingerprint = engine_fingerprint(runner.fingerprint, tower.identity if tower else None)
+        self.executor = InProcessExecutor(runner, tower)
+        self.fingerprint = self.executor.fingerprint
         self.scheduler = Scheduler(runner.config, runner.num_blocks, self.fingerprint, prefix_caching)
+        self._depth = depth
+        self._max_passes = max_passes
         self._unsent: deque[SchedulerOutput] = deque()
 
     def add(self, request: EngineRequest) -> None:
         if request.grammar is not None:
-            self.runner.grammars.add(request.grammar)
+            self.executor.collective_rpc("add_grammar", request.grammar)
         for image in request.images:
-            if self.tower and image.key not in self.runner.embeddings:
-                self.runner.embeddings[image.key] = self.tower.encode(image)
+            self.executor.encode_image(image)
         self.scheduler.add(request)
 
     def step(self) -> Progress | None:
@@ -45,7 +47,8 @@ class LocalEngine:
         while len(in_flight) < self._depth and (plan := self.scheduler.schedule(self._max_passes)):
             self._unsent.append(plan)
         while in_flight:
-            if result := self.runner.execute(self._unsent.popleft() if self._unsent else None):
+            plan = self._unsent.popleft() if self._unsent else None
+            if result := self.executor.collective_rpc("execute", plan).result()[0]:
                 return self.scheduler.update_from_output(result)
         return None
 

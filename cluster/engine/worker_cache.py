@@ -2,11 +2,13 @@
 
 import asyncio
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NamedTuple
 
+from seriatim.cluster.engine.executor.base import Executor
 from seriatim.cluster.runtime.background import Background
+from seriatim.workers.protocol.grammar import CompiledGrammar
 
 
 class _Entry(NamedTuple):
@@ -71,3 +73,27 @@ class WorkerCache:
                 dropped.append(key)
         if dropped:
             self._background.call(self._drop, dropped)
+
+
+_GRAMMAR_BYTES = 512 << 20
+
+
+class GrammarCache:
+    """Which compiled grammars the workers hold."""
+
+    def __init__(self, workers: Executor, background: Background, max_bytes: int = _GRAMMAR_BYTES) -> None:
+        self._workers, self._cache = workers, WorkerCache(workers.drop_grammars, background, max_bytes)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._cache
+
+    def add(self, compiled: CompiledGrammar) -> None:
+        """Hold it next, with no wait between, or it may be gone again."""
+        if compiled.key not in self._cache:
+            self._cache.add(compiled.key, compiled.loaded_bytes, self._workers.load_grammar(compiled))
+
+    @asynccontextmanager
+    async def held(self, key: str) -> AsyncIterator[None]:
+        with self._cache.pinned([key]):
+            await self._cache.ready(key)
+            yield

@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+Json = dict[str, Any]
 _ITEMS_AT_ONCE = 256
 _PLACE = b"\0"  # JSON never holds it.
 _PLACE_FRAGMENT = orjson.Fragment(_PLACE)

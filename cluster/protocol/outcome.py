@@ -5,6 +5,7 @@ from typing import Literal
 
 from seriatim.cluster.protocol.errors import RequestError
 
+PrefixHashes = tuple[int, ...]  # Of a prompt's beginnings, from the shortest.
 # What a request had to do with its attempt's end. "declined" means that nothing failed: it has to move.
 Blame = Literal["declined", "none", "shared", "sole"]
 
@@ -45,7 +46,7 @@ class EngineStatus:
     num_resumed: int  # Requests that it took up in the middle of their output.
     cache_tokens: int  # How much its prefix cache can hold.
     num_prompts: int  # That it has ever taken.
-    prefixes: tuple[tuple[int, ...], ...]  # The prefix hashes of those that the caller has not heard of.
+    prefixes: tuple[PrefixHashes, ...]  # Of those that the caller has not heard of.
     num_drafts: int = 0
     num_drafted: int = 0
     num_accepted: int = 0

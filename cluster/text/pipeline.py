@@ -1,7 +1,7 @@
 """One choice's text, made one token record at a time: bytes, UTF-8, stop strings, a parser, events."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -44,6 +44,9 @@ class Delta(NamedTuple):
     prompt: tuple[TokenRecord, ...] | None = None
     parts: tuple[Part, ...] | None = None  # What a parser made of it, the content too.
     is_cut: bool = False  # The text ended the choice, and the model does not know.
+
+
+Events = AsyncGenerator[list[Delta], None]
 
 
 def join(deltas: Iterable[Delta]) -> Delta:

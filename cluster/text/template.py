@@ -9,10 +9,6 @@ from typing import Any
 from seriatim.workers.errors import StartupError
 
 # Variables and arguments that a request's own fields set.
-RESERVED_NAMES = frozenset(
-    {"messages", "conversations", "tools", "documents", "chat_template", "add_generation_prompt"}
-    | {"continue_final_message", "return_assistant_tokens_mask", "strftime_now", "pinned_date"}
-)
 # transformers passes a template plain data only, so its clock is replaced from inside the template.
 _PINNED_CLOCK = (
     "{% macro strftime_now(format) %}{% set now = namespace(text=format) %}"

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import deque
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
 from seriatim.cluster.client.engine_client import EngineClient
 from seriatim.cluster.client.routing.router import EngineRouter
 from seriatim.cluster.config.hashes import config_hash_of
-from seriatim.cluster.engine.service import EngineService
+from seriatim.cluster.engine.core import EngineCore
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.actor import OrderedOutput
 from seriatim.cluster.output.receiver import Receiver
@@ -19,13 +20,13 @@ _LAYER_S = 0.4
 
 
 class Workers:
-    """A RayExecutor. Its calls run in turn, and on a "GPU" each answers with the result of the last."""
-
-    embedding_bytes = 1
+    """An executor. Its calls run in turn, and on a "GPU" each answers with the result of the last."""
 
     def __init__(self, world, engine, weights):
         self._world, self._engine, self._runner = world, engine, FakeRunner(world.config, weights)
-        self.device, self.num_blocks, self.fingerprint = world.device, world.num_blocks, str(weights)
+        self.config = replace(world.config, device=world.device)
+        self.num_blocks = world.num_blocks
+        self.fingerprint = str(weights)
         self.process = Process(world.network, f"{engine.name}'s workers")
         self.is_stuck = self.was_harmed = self.was_unlucky = False
         self.held, self._num_layers, self._open = set(), 0, None
@@ -77,7 +78,7 @@ class Workers:
         if any(self._world.is_poisoned(each) for each in seqs):
             self._world.note_poisoning(self._engine)
             self.kill()
-        if self.device == "cuda":
+        if self.config.device == "cuda":
             result, self._open = self._open, result
         return result
 
@@ -120,8 +121,8 @@ class Engine:
     def __init__(self, world, name, weights):
         self.name, self.weights, self.process = name, weights, Process(world.network, name)
         self.workers = Workers(world, self, weights)
-        self.service = self.process.run(EngineService, name, world.config, self.workers, world.settings)
-        self.scheduler, self.is_leaving = self.service._scheduler, False
+        self.core = self.process.run(EngineCore, name, self.workers, world.settings)
+        self.scheduler, self.is_leaving = self.core._scheduler, False
 
     def kill(self):
         self.process.kill()
@@ -168,7 +169,7 @@ class Serve:
         if engine := living.get(name) or next(iter(living.values()), None):
             if method == "generate":
                 self._world.note_attempt(arguments[0], engine)
-            call.send(engine.process, getattr(engine.service, method), *arguments, replica=name)
+            call.send(engine.process, getattr(engine.core, method), *arguments, replica=name)
         else:
             self._queued.append(partial(self._route, call, name, method, arguments))
 

@@ -24,10 +24,13 @@ class World:
         self.loop, self.trace, self.counts = Loop(), [], Counter()
         self.network = Network(self.loop, draw)
         windows = draw.choice([(None,), (None,), (None, draw.randint(1, 12)), (draw.randint(1, 12),)])
+        width = 1 / 4  # So that an image's embedding is one byte.
         vision = SimpleNamespace(image_token=IMAGE_TOKEN, rope_sections=None)
         self.config = WorkerConfig(
             None,
-            SimpleNamespace(vocab_size=VOCAB, table_windows=windows, vision=vision, named_values=dict),
+            SimpleNamespace(
+                vocab_size=VOCAB, hidden_size=width, table_windows=windows, vision=vision, named_values=dict
+            ),
             "float32",
             MAX_MODEL_LEN,
             max_num_seqs=draw.choice([1, 3, 16]),
@@ -85,7 +88,7 @@ class World:
         if engine.workers.was_unlucky:
             self.unlucky.add(engine.scheduler.quarantined)
         # Another request's grammar might have done it, so the quarantine proves nothing.
-        self._num_mistrials += any(call.is_loading_grammar for call in engine.service._loop._calls.values())
+        self._num_mistrials += any(call.is_loading_grammar for call in engine.core._calls.values())
 
     def check_given_up(self, engine):
         for ingress in self.ingresses:
@@ -159,7 +162,7 @@ class World:
 
     def _leftover(self):
         for engine in self.serve.listed():
-            scheduler, loop = engine.scheduler, engine.service._loop
+            scheduler, loop = engine.scheduler, engine.core
             if engine.workers.was_harmed or engine.process.is_stopped or engine.is_leaving:
                 return f"{engine.name} was never replaced"
             if loop._calls or scheduler._requests or scheduler.running or scheduler.num_waiting:
@@ -169,7 +172,7 @@ class World:
                 or len(scheduler._free_indices) != self.config.max_num_seqs
             ):
                 return f"{engine.name} leaked blocks or indices"
-            if scheduler._quarantine.suspects or loop.images._in_use or loop._grammars._cache._pins:
+            if scheduler._quarantine.suspects or loop._images._in_use or loop._grammars._cache._pins:
                 return f"{engine.name} still holds a suspect, an image or a grammar"
         for ingress in (each for each in self.ingresses if not each.process.is_dead):
             if ingress.client._requests or ingress.receiver._lines or len(ingress.outputs[-1].actor._buffer):

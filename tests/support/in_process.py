@@ -7,6 +7,7 @@ import itertools
 from prometheus_client import generate_latest
 
 from seriatim.cluster.api.common.service import Service
+from seriatim.cluster.api.endpoints import Services
 from seriatim.cluster.api.inputs.served_model import ServedModel
 from seriatim.cluster.api.responses.service import ResponsesService
 from seriatim.cluster.api.responses.store import Store
@@ -168,7 +169,7 @@ class InProcess(Client):
         self.now, self.service = 0.0, Service(self.model, self.source)
         self.store = Store(settings.response_store_bytes, settings.response_store_ttl_s, lambda: self.now)
         responses = ResponsesService(self.service, lambda name, *given: getattr(self.store, name)(*given))
-        super().__init__(app=build_routes(self.service, responses, self._scrape))
+        super().__init__(app=build_routes(Services(self.service, responses), self._scrape))
 
     async def _scrape(self):
         return generate_latest(self.service.metrics)

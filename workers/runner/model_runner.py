@@ -6,7 +6,7 @@ more for nothing, in a slot that its plan reserved.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -26,12 +26,6 @@ from seriatim.workers.runner.sequence_states import SequenceState, SequenceState
 from seriatim.workers.runner.staging import IntBuffer
 
 
-@dataclass(frozen=True)
-class _OpenPlan:
-    number: int
-    rows: list[tuple[ScheduledSequence, SequenceState]]
-
-
 class ModelRunner:
     """Loads this rank's shard, by default from the model's files. Call `allocate_cache` before any plan."""
 
@@ -49,7 +43,8 @@ class ModelRunner:
         self._drafts = Drafts(config, self.model, self._states, self._sampler, device)
         self._logit_rows = IntBuffer(config.max_logit_rows, device)
         self.num_blocks = 0
-        self._open: _OpenPlan | None = None
+        self._open_plan: SchedulerOutput | None = None  # Its first pass has been launched.
+        self._open_rows: list[tuple[ScheduledSequence, SequenceState]] = []
         self._unsettled: list[tuple[SequenceState, int]] = []
 
     @property
@@ -96,22 +91,23 @@ class ModelRunner:
 
     def _advance(self, plan: SchedulerOutput | None) -> ModelRunnerOutput | None:
         """Finish the open plan, and launch this one's first pass."""
-        previous, self._open = self._open, None
-        if previous:
-            for index in range(1, max((row.num_passes for row, _ in previous.rows), default=0)):
-                self._pass([(seq, 1) for row, seq in previous.rows if index < row.num_passes])
+        previous = self._open_plan
+        previous_rows = self._open_rows
+        for index in range(1, max((row.num_passes for row, _ in previous_rows), default=0)):
+            self._pass([(seq, 1) for row, seq in previous_rows if index < row.num_passes])
         if self._drafts.are_open:  # Its picks need its index and its spare slots, which the plan replaces.
             self._settle()
+        self._open_plan = plan
+        self._open_rows = []
         if plan:
             self._drafts.start(plan)
-            self._open = _OpenPlan(plan.number, list(zip(plan.rows, self._states.take(plan), strict=True)))
-        self._pass([(seq, row.num_tokens) for row, seq in self._open.rows] if self._open else [])
+            self._open_rows = list(zip(plan.rows, self._states.take(plan), strict=True))
+        self._pass([(seq, row.num_tokens) for row, seq in self._open_rows])
         if previous is None:
             return None
         counts = replace(self._drafts.counts) if self.config.speculation else None
-        return ModelRunnerOutput(
-            previous.number, tuple(seq.take_result() for _, seq in previous.rows), counts
-        )
+        results = tuple(seq.take_result() for _, seq in previous_rows)
+        return ModelRunnerOutput(previous.number, results, counts)
 
     def _pass(self, shares: Sequence[tuple[SequenceState, int]]) -> None:
         """Launch a pass over these sequences' next tokens, and settle the one before it."""

@@ -2,13 +2,13 @@
 
 from seriatim.cluster.api.chat.protocol import ChatRequest
 from seriatim.cluster.api.common.choices import Arrays, ChoicesHandler, Written
-from seriatim.cluster.api.common.dialogue import DialogueHandler
-from seriatim.cluster.api.common.handler import Json
+from seriatim.cluster.api.common.handler import DialogueHandler
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.conversation import chat_dialogue
 from seriatim.cluster.api.inputs.sampling import Budget, check_choice_count, check_top_count
 from seriatim.cluster.api.inputs.served_model import ServedModel
 from seriatim.cluster.protocol.errors import bad_field
+from seriatim.cluster.protocol.json_text import Json
 from seriatim.cluster.text.parsers.parser import Part
 from seriatim.cluster.text.pipeline import Delta, Token
 

@@ -2,138 +2,24 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, Tag, model_validator
+from pydantic import BaseModel, BeforeValidator, Field
 
 from seriatim.cluster.api.inputs.fields import (
     UNSUPPORTED,
-    Fields,
     GenerationRequest,
-    ImageLink,
     Int,
-    Items,
-    ModelRequest,
     PromptLogprobs,
     ReplyChoice,
     ReplyEnvelope,
     TokenCount,
-    text_or_image,
 )
-from seriatim.cluster.api.inputs.history import plain_call, plain_message, plain_part
-from seriatim.cluster.api.inputs.tools import ChatTools
-from seriatim.cluster.config.setting_types import Date
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-UNSUPPORTED_IN_PROMPTS: dict[str, tuple[Any, ...]] = {
-    "functions": ([],),
-    "documents": ([],),
-    "chat_template": (),
-    "media_io_kwargs": ({},),
-}
-
-
-def _known_part(given: Any) -> Any:
-    part = plain_part(given)
-    if isinstance(part, dict) and part.get("type") == "input_image":
-        return part | {"type": "image_url"}
-    if isinstance(part, dict) and part.get("type") not in (None, "text", "reasoning", "image_url"):
-        raise ValueError(f"content of type {part['type']!r} is not supported, only text and image_url")
-    return part
+from seriatim.cluster.api.inputs.messages import UNSUPPORTED_IN_PROMPTS, Conversation
 
 
 def _switch(value: Any) -> Any:
     if isinstance(value, int) and value > 1:
         raise ValueError("is true or false in chat; top_logprobs is the number of alternatives")
     return value
-
-
-class TextPart(Fields):
-    bookkeeping = frozenset({"cache_control", "annotations", "logprobs", "citations", "id", "index"})
-
-    type: Literal["text", "reasoning"] = "text"
-    text: str
-
-
-class ImagePart(Fields):
-    bookkeeping = frozenset({"cache_control", "uuid", "detail"})  # An image is known by its content alone.
-
-    type: Literal["image_url"] = "image_url"
-    image_url: Annotated[ImageLink, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)]
-
-
-Part = Annotated[
-    Annotated[TextPart, Tag("<text>")] | Annotated[ImagePart, Tag("<image>")],
-    text_or_image("image_url"),
-    BeforeValidator(_known_part),
-]
-
-
-class CalledFunction(Fields):
-    bookkeeping = frozenset({"parsed_arguments"})
-
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-
-class PastToolCall(Fields):
-    bookkeeping = frozenset({"index", "extra_content", "provider_specific_fields"})
-
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class Message(Fields):
-    unsupported = {"audio": ()}
-    misplaced = {"images": "content, as image_url parts"}
-    bookkeeping = frozenset({"refusal", "annotations", "parsed", "provider_specific_fields", "cache_control"})
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[Part] | None = None
-    name: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Items[Annotated[PastToolCall, BeforeValidator(plain_call)]] = []
-    tool_call_id: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _respell(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return plain_message({key: value for key, value in given.items() if value is not None})
-
-
-class PromptOptions(Fields):
-    add_generation_prompt: bool | None = None  # By default on, unless the final message is continued.
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    mm_processor_kwargs: dict[str, Any] = {}
-    template_date: Date | None = None
-
-    @property
-    def opens_turn(self) -> bool:
-        return not self.continue_final_message and self.add_generation_prompt is not False
-
-
-class Conversation(ModelRequest, PromptOptions, ChatTools):
-    """The fields that decide a chat prompt."""
-
-    messages: Items[Message] = Field(min_length=1)
-    reasoning_effort: Effort | None = None
-
-    def image_links(self) -> dict[str, ImageLink]:
-        return {
-            image_path(index, place): part.image_url
-            for index, message in enumerate(self.messages)
-            if isinstance(message.content, list)
-            for place, part in enumerate(message.content)
-            if isinstance(part, ImagePart)
-        }
-
-
-def image_path(message: int, part: int) -> str:
-    return f"messages[{message}].content[{part}].image_url.url"
 
 
 class ChatRequest(GenerationRequest, Conversation):

@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple, TypeVar
 
 from seriatim.cluster.api.common.event_ids import Event
-from seriatim.cluster.api.common.handler import Events, Handler, Json, logprob_bytes
+from seriatim.cluster.api.common.handler import Handler, logprob_bytes
 from seriatim.cluster.api.common.reply_memory import TOKEN_BYTES
 from seriatim.cluster.api.inputs.fields import StreamOptions
-from seriatim.cluster.protocol.json_text import JsonArray
-from seriatim.cluster.text.pipeline import Delta, join
+from seriatim.cluster.protocol.json_text import Json, JsonArray
+from seriatim.cluster.text.pipeline import Delta, Events, join
 
 Arrays = dict[str, JsonArray]
 _T = TypeVar("_T")

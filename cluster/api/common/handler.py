@@ -1,10 +1,12 @@
 """What the generating endpoints share: a validated request, and the reply that it will get."""
 
+import hashlib
 import secrets
 from array import array
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import ClassVar
 
 from seriatim.cluster.api.common.event_ids import HEADER, StreamCursor, digest_of
 from seriatim.cluster.api.common.logprobs import LogprobFormats
@@ -15,10 +17,12 @@ from seriatim.cluster.api.common.reply_memory import (
     TOKEN_BYTES,
     ReplySize,
 )
+from seriatim.cluster.api.inputs.constraints import has_fixed_whitespace, read_constraint
 from seriatim.cluster.api.inputs.context import RequestContext
+from seriatim.cluster.api.inputs.conversation import Dialogue, render, template_date
 from seriatim.cluster.api.inputs.fields import GenerationRequest
-from seriatim.cluster.api.inputs.reply_form import ReplyForm
-from seriatim.cluster.api.inputs.sampling import Budget, text_options
+from seriatim.cluster.api.inputs.reply_form import ReplyForm, reply_form
+from seriatim.cluster.api.inputs.sampling import Budget, fit_prompt, make_choices, text_options
 from seriatim.cluster.api.inputs.served_model import ServedModel
 from seriatim.cluster.protocol.errors import bad_field
 from seriatim.cluster.protocol.request import Choice, EngineRequest
@@ -26,9 +30,6 @@ from seriatim.cluster.runtime.log import request_id
 from seriatim.cluster.text.output_processor import OutputProcessor
 from seriatim.cluster.text.pipeline import Delta
 from seriatim.workers.protocol.images import ImageFile
-
-Json = dict[str, Any]
-Events = AsyncGenerator[list[Delta], None]
 
 
 def logprob_bytes(num_alternatives: int | None) -> int:
@@ -129,3 +130,35 @@ class Handler:
 
     def _fingerprint(self) -> str:
         return self._model.system_fingerprint(self.reply.fingerprint or "")
+
+
+class DialogueHandler(Handler):
+    """A handler whose prompt is a conversation: what chat and Responses share."""
+
+    is_dialogue = True
+
+    def __init__(
+        self,
+        model: ServedModel,
+        request: GenerationRequest,
+        context: RequestContext,
+        dialogue: Dialogue,
+        budget: Budget,
+        logprobs: int | None,
+    ) -> None:
+        answer = read_constraint(model, request)
+        rendered, opening = render(model, dialogue, context, request.cache_salt)
+        tokens = fit_prompt(model, request, budget, rendered, dialogue.param)
+        choices = make_choices(model, request, context, budget, [tokens], logprobs, request.prompt_logprobs)
+        form = reply_form(model, dialogue.tools, opening, answer, has_fixed_whitespace(model, request))
+        super().__init__(model, request, context, budget, choices, form, [file for _, file in tokens.images])
+        self._date = template_date(model, dialogue.options, context).isoformat()
+
+    @cached_property
+    def _call_root(self) -> bytes:
+        first = self._choices[0]
+        return hashlib.sha256(array("q", (first.params.seed, *first.prompt)).tobytes()).digest()
+
+    def _call_id(self, choice: int, call: int) -> str:
+        """A replay gives the same ids, and each turn of a conversation gives others."""
+        return "call_" + hashlib.sha256(self._call_root + b"%d %d" % (choice, call)).hexdigest()[:24]

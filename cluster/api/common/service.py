@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 from seriatim.cluster.api.common.auth import ApiKeys
 from seriatim.cluster.api.common.event_ids import cannot_resume, digest_of
-from seriatim.cluster.api.common.handler import Events, Handler, Json
+from seriatim.cluster.api.common.handler import Handler
 from seriatim.cluster.api.common.limits import ConcurrencyLimiter
 from seriatim.cluster.api.common.reply_memory import ReplyMemory
 from seriatim.cluster.api.common.request_stats import RequestStats
@@ -25,9 +25,10 @@ from seriatim.cluster.media.urls import as_data_url, fetch_all, is_data_url
 from seriatim.cluster.metrics.console import RefusalLog
 from seriatim.cluster.metrics.server_metrics import ServerMetrics
 from seriatim.cluster.protocol.errors import RequestError, shutting_down
+from seriatim.cluster.protocol.json_text import Json
 from seriatim.cluster.runtime.log import frames_of, logger, request_id, set_request_id
 from seriatim.cluster.text.output_processor import OutputProcessor
-from seriatim.cluster.text.pipeline import Delta, join
+from seriatim.cluster.text.pipeline import Delta, Events, join
 
 _Request = TypeVar("_Request", bound=ModelRequest)
 _Result = TypeVar("_Result")

@@ -3,7 +3,7 @@
 from typing import NamedTuple, cast
 
 from seriatim.cluster.api.common.choices import Arrays, ChoicesHandler, Written, picked
-from seriatim.cluster.api.common.handler import Json, logprob_bytes
+from seriatim.cluster.api.common.handler import logprob_bytes
 from seriatim.cluster.api.common.reply_memory import TOKEN_BYTES
 from seriatim.cluster.api.completions.protocol import CompletionRequest
 from seriatim.cluster.api.inputs.constraints import read_constraint
@@ -18,6 +18,7 @@ from seriatim.cluster.api.inputs.sampling import (
 )
 from seriatim.cluster.api.inputs.served_model import ServedModel
 from seriatim.cluster.media.prompt import Tokens
+from seriatim.cluster.protocol.json_text import Json
 from seriatim.cluster.text.pipeline import Delta
 from seriatim.workers.protocol.scheduler_output import TokenRecord
 

@@ -6,7 +6,6 @@ from contextlib import aclosing, contextmanager
 
 from seriatim.cluster.api.common.choices import Arrays, ChoicesHandler, Written
 from seriatim.cluster.api.common.event_ids import Event
-from seriatim.cluster.api.common.handler import Events, Json
 from seriatim.cluster.api.common.logprobs import by_id
 from seriatim.cluster.api.generate.features import read_features
 from seriatim.cluster.api.generate.protocol import GenerateRequest, ReplyFormat, SamplingParams
@@ -24,8 +23,8 @@ from seriatim.cluster.api.inputs.sampling import (
 from seriatim.cluster.api.inputs.served_model import ServedModel
 from seriatim.cluster.api.inputs.tools import plan_tools
 from seriatim.cluster.protocol.errors import RequestError
-from seriatim.cluster.protocol.json_text import JsonArray
-from seriatim.cluster.text.pipeline import Delta
+from seriatim.cluster.protocol.json_text import Json, JsonArray
+from seriatim.cluster.text.pipeline import Delta, Events
 
 _HOMES = dict.fromkeys(SamplingParams.model_fields, "sampling_params") | dict.fromkeys(
     ReplyFormat.model_fields, "reply_format"

@@ -4,17 +4,17 @@ import json
 
 from seriatim.cluster.api.chat.handler import ChatHandler
 from seriatim.cluster.api.chat.protocol import ChatRequest
-from seriatim.cluster.api.common.handler import Json
 from seriatim.cluster.api.completions.handler import CompletionHandler
 from seriatim.cluster.api.completions.protocol import CompletionRequest
 from seriatim.cluster.api.generate.features import write_features
 from seriatim.cluster.api.inputs.constraints import read_constraint
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.fields import GenerationRequest
+from seriatim.cluster.api.inputs.parsing import MAX_BODY_BYTES
 from seriatim.cluster.api.inputs.served_model import ServedModel
 from seriatim.cluster.api.inputs.tools import ChatTools
-from seriatim.cluster.api.server.http import MAX_BODY_BYTES
 from seriatim.cluster.protocol.errors import RequestError, bad_field
+from seriatim.cluster.protocol.json_text import Json
 from seriatim.cluster.protocol.request import Choice
 
 # Each prompt of a list repeats the constraint and the other long fields.

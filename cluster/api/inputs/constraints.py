@@ -4,15 +4,13 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from seriatim.cluster.api.inputs.fields import GenerationRequest, ResponseFormat
+from seriatim.cluster.api.inputs.fields import ANY_OBJECT, GenerationRequest, ResponseFormat
 from seriatim.cluster.api.inputs.parsing import check_json
 from seriatim.cluster.api.inputs.served_model import ServedModel
-from seriatim.cluster.api.responses.protocol import ResponsesRequest
 from seriatim.cluster.grammar.constraint import Constraint, Kind
 from seriatim.cluster.protocol.errors import bad_field
 
 MAX_CONSTRAINT_CHARACTERS = 1 << 20
-_ANY_OBJECT = {"type": "object"}
 _KINDS: tuple[Kind, ...] = ("json", "regex", "choice", "grammar")
 
 
@@ -46,16 +44,15 @@ def read_constraint(model: ServedModel, request: GenerationRequest) -> Constrain
 
 
 def _given(request: GenerationRequest) -> Iterator[tuple[str, Kind, Any]]:
-    if isinstance(request, ResponsesRequest) and (given := request.text.format).type != "text":
-        if given.type == "json_schema" and given.schema_ is None:
-            raise bad_field("text.format.schema", "is required when the type is json_schema")
-        yield "text.format.schema", "json", given.schema_ if given.type == "json_schema" else _ANY_OBJECT
+    if own := request.own_json_schema():
+        param, schema = own
+        yield param, "json", schema
     if request.response_format is not None:
         yield from _response_format(request.response_format)
     if (options := request.structured_outputs) is not None:
         values = (options.json_, options.regex, options.choice, options.grammar)
         yield from ((f"structured_outputs.{k}", k, value) for k, value in zip(_KINDS, values, strict=True))
-        yield "structured_outputs.json_object", "json", _ANY_OBJECT if options.json_object else None
+        yield "structured_outputs.json_object", "json", ANY_OBJECT if options.json_object else None
         yield "structured_outputs.structural_tag", "structural_tag", options.structural_tag
     yield from ((f"guided_{kind}", kind, getattr(request, f"guided_{kind}")) for kind in _KINDS)
     yield "structural_tag", "structural_tag", request.structural_tag
@@ -75,7 +72,7 @@ def _response_format(given: ResponseFormat) -> Iterator[tuple[str, Kind, Any]]:
             raise bad_field("response_format.json_schema.schema", "is required")
         yield "response_format.json_schema.schema", "json", given.json_schema.schema_
     elif given.type == "json_object":
-        yield "response_format", "json", _ANY_OBJECT
+        yield "response_format", "json", ANY_OBJECT
     elif given.type == "structural_tag":
         names = ("format",) if given.format else ("structures", "triggers")
         yield "response_format", "structural_tag", {name: getattr(given, name) for name in names}

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from seriatim.cluster.api.chat.protocol import Conversation, Message, PromptOptions, TextPart, image_path
 from seriatim.cluster.api.inputs.context import RequestContext
+from seriatim.cluster.api.inputs.messages import Conversation, Message, PromptOptions, TextPart, image_path
 from seriatim.cluster.api.inputs.parsing import check_json
 from seriatim.cluster.api.inputs.served_model import ServedModel
 from seriatim.cluster.api.inputs.tools import ToolPlan, plan_tools
+from seriatim.cluster.config.setting_types import RESERVED_NAMES
 from seriatim.cluster.media.prompt import Tokens
 from seriatim.cluster.media.urls import read_data_url
 from seriatim.cluster.protocol.errors import RequestError, bad_field
 from seriatim.cluster.text import harmony_prompt
 from seriatim.cluster.text.messages import PastCall, Picture, Turn, joined
 from seriatim.cluster.text.parsers.config import END_THINK, THINK, Opening
-from seriatim.cluster.text.template import RESERVED_NAMES
 from seriatim.cluster.text.template_messages import template_messages
 
 if TYPE_CHECKING:
@@ -37,13 +37,6 @@ class Dialogue:
     effort: str | None
     param: str = "messages"
     effort_param: str = "reasoning_effort"
-
-
-@dataclass(frozen=True)
-class Prompt:
-    tokens: Tokens
-    date: datetime.date  # What the template was told that it is.
-    opening: Opening
 
 
 def past_call(call_id: str | None, name: str, arguments: Any) -> PastCall:
@@ -98,7 +91,8 @@ def _tool_name(message: Message, names: dict[str | None, str]) -> str | None:
 
 def render(
     model: ServedModel, dialogue: Dialogue, context: RequestContext, cache_salt: str | None = None
-) -> Prompt:
+) -> tuple[Tokens, Opening]:
+    """The prompt, and the section in which a reply to it begins."""
     dialogue = _with_default_variables(model, dialogue)
     options, tokenizer = dialogue.options, model.tokenizer
     if options.continue_final_message and options.add_generation_prompt:
@@ -110,12 +104,17 @@ def render(
     hidden = (
         given if model.settings.allow_control_tokens_in_messages else tokenizer.control_tokens.hide(given)
     )
-    date = options.template_date or model.settings.template_date or context.origin.date
+    date = template_date(model, options, context)
     is_harmony = model.parsers.is_harmony and not model.settings.chat_template
     rendered = (_in_harmony if is_harmony else _by_template)(model, dialogue, date, *hidden)
     ids = tokenizer.encode_rendered(model.bounded(dialogue.param, rendered), options.add_special_tokens)
     tokens = model.images.expand(ids, images, dialogue.param) if model.images and images else Tokens(ids)
-    return Prompt(tokens, date, _opening(model, dialogue, rendered))
+    return tokens, _opening(model, dialogue, rendered)
+
+
+def template_date(model: ServedModel, options: PromptOptions, context: RequestContext) -> datetime.date:
+    """The date that the chat template is told."""
+    return options.template_date or model.settings.template_date or context.origin.date
 
 
 def _with_default_variables(model: ServedModel, dialogue: Dialogue) -> Dialogue:

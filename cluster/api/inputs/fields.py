@@ -54,6 +54,7 @@ Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
 JsonSchema = dict[str, Any] | StrictBool | str
 Choices = Annotated[Items[str], Field(min_length=1)]
 
+ANY_OBJECT: dict[str, Any] = {"type": "object"}
 # Fields of OpenAI's or vLLM's that would change the output, with the values that ask for nothing.
 UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "guided_whitespace_pattern": (),
@@ -216,6 +217,10 @@ class GenerationRequest(DeliveryFields, SamplingFields):
     unsupported = UNSUPPORTED
 
     return_tokens_as_token_ids: bool | None = None
+
+    def own_json_schema(self) -> tuple[str, JsonSchema] | None:
+        """The path and value of a schema for the answer, in a field that only this endpoint has."""
+        return None
 
 
 class PromptTokensDetails(BaseModel):

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from seriatim.cluster.api.inputs.fields import Fields
 from seriatim.cluster.protocol.errors import RequestError, bad_field
 
+MAX_BODY_BYTES = 32 << 20
 MAX_VALUES = 500_000
 _MAX_DEPTH = 64
 _HEAVY = 1 << 16

@@ -5,8 +5,7 @@ import json
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 
-from seriatim.cluster.api.common.dialogue import DialogueHandler
-from seriatim.cluster.api.common.handler import Events, Json
+from seriatim.cluster.api.common.handler import DialogueHandler
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.conversation import Dialogue
 from seriatim.cluster.api.inputs.sampling import Budget, check_top_count
@@ -17,9 +16,10 @@ from seriatim.cluster.api.responses.log import ResponseLog
 from seriatim.cluster.api.responses.protocol import InputItem, ResponsesRequest
 from seriatim.cluster.api.responses.truncation import truncated
 from seriatim.cluster.protocol.errors import bad_field
+from seriatim.cluster.protocol.json_text import Json
 from seriatim.cluster.text.messages import Turn
 from seriatim.cluster.text.parsers.parser import Part
-from seriatim.cluster.text.pipeline import Delta, Token
+from seriatim.cluster.text.pipeline import Delta, Events, Token
 
 _LOGPROBS = "message.output_text.logprobs"
 _NOT_HERE = {"n": 1, "best_of": None, "prompt_logprobs": None, "return_token_ids": False}

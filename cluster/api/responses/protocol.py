@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Tag
 
-from seriatim.cluster.api.chat.protocol import UNSUPPORTED_IN_PROMPTS, Effort, PromptOptions
 from seriatim.cluster.api.inputs.fields import (
+    ANY_OBJECT,
     BOOKKEEPING,
     UNSUPPORTED,
     Fields,
@@ -13,11 +13,14 @@ from seriatim.cluster.api.inputs.fields import (
     ImageLink,
     Int,
     Items,
+    JsonSchema,
     TokenCount,
     text_or_image,
 )
 from seriatim.cluster.api.inputs.history import plain_part
+from seriatim.cluster.api.inputs.messages import UNSUPPORTED_IN_PROMPTS, Effort, PromptOptions
 from seriatim.cluster.api.inputs.tools import MAX_TOOLS, ResponsesTool, ToolChoice, only_functions
+from seriatim.cluster.protocol.errors import bad_field
 
 _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
 
@@ -145,6 +148,15 @@ class ResponsesRequest(GenerationRequest, PromptOptions):
     store: bool = True
     background: bool = False
     metadata: dict[str, str] = {}
+
+    def own_json_schema(self) -> tuple[str, JsonSchema] | None:
+        given = self.text.format
+        if given.type == "text":
+            return None
+        schema = given.schema_ if given.type == "json_schema" else ANY_OBJECT
+        if schema is None:
+            raise bad_field("text.format.schema", "is required when the type is json_schema")
+        return "text.format.schema", schema
 
     def image_links(self) -> dict[str, ImageLink]:
         items = [] if isinstance(self.input, str) else self.input

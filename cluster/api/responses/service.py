@@ -8,17 +8,16 @@ from typing import Any
 import orjson
 
 from seriatim.cluster.api.common.event_ids import Event
-from seriatim.cluster.api.common.handler import Json
-from seriatim.cluster.api.common.quota import Quota
+from seriatim.cluster.api.common.limits import Quota
 from seriatim.cluster.api.common.service import Service, as_request_error
 from seriatim.cluster.api.inputs.context import RequestContext
+from seriatim.cluster.api.inputs.parsing import MAX_BODY_BYTES
 from seriatim.cluster.api.responses.handler import ResponseHandler
 from seriatim.cluster.api.responses.log import home_of
 from seriatim.cluster.api.responses.protocol import InputItem, ResponsesRequest
 from seriatim.cluster.api.responses.store import LEASE_S
-from seriatim.cluster.api.server.http import MAX_BODY_BYTES
 from seriatim.cluster.protocol.errors import RequestError, bad_field, brief, shutting_down
-from seriatim.cluster.protocol.json_text import dumps
+from seriatim.cluster.protocol.json_text import Json, dumps
 from seriatim.cluster.runtime.background import Background
 from seriatim.cluster.runtime.log import logger
 

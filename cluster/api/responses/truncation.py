@@ -33,7 +33,7 @@ def truncated(
 
     def fits(turns: Sequence[Turn], room: int) -> bool:
         try:
-            return len(render(model, replace(dialogue, turns=turns), context).tokens.ids) <= room
+            return len(render(model, replace(dialogue, turns=turns), context)[0].ids) <= room
         except RequestError as error:
             if error.code != "context_length_exceeded":
                 raise

@@ -17,16 +17,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from seriatim.cluster.api.common.event_ids import HEADER, Event, context_for
-from seriatim.cluster.api.common.handler import Json
 from seriatim.cluster.api.common.service import as_request_error
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.fields import Fields
-from seriatim.cluster.api.inputs.parsing import decode_json
+from seriatim.cluster.api.inputs.parsing import MAX_BODY_BYTES, decode_json
 from seriatim.cluster.protocol.errors import CLIENT_LEFT, RequestError, bad_field
-from seriatim.cluster.protocol.json_text import dumps, pieces_of
+from seriatim.cluster.protocol.json_text import Json, dumps, pieces_of
 
 IGNORED_FIELDS_HEADER = "X-Seriatim-Ignored-Fields"
-MAX_BODY_BYTES = 32 << 20
 _CODINGS = ("gzip", "x-gzip", "deflate")
 _MESSAGE_BYTES = 1 << 20
 REFERENCE = "#/components/schemas/{model}"

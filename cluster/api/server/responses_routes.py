@@ -1,4 +1,4 @@
-"""The HTTP routes under /v1/responses."""
+"""The HTTP routes of stored responses, under /v1/responses/."""
 
 import re
 from typing import Annotated
@@ -11,11 +11,7 @@ from seriatim.cluster.api.responses.service import ResponsesService
 from seriatim.cluster.api.server.http import (
     EventStream,
     LargeJson,
-    context_of,
     json_reply,
-    naming,
-    read_json,
-    takes,
 )
 
 
@@ -28,13 +24,6 @@ def _number_of(event_id: str) -> int:
 
 def add_response_routes(app: FastAPI, responses: ResponsesService) -> None:
     reply = protocol.Response
-
-    @app.post("/v1/responses", response_model=reply, openapi_extra=takes(protocol.ResponsesRequest))
-    async def create(http: Request) -> Response:
-        handler, unknown = await responses.accept(await read_json(http), context_of(http))
-        if handler.streamed:
-            return EventStream(responses.stream(handler), naming(unknown), named=True)
-        return LargeJson(await responses.whole(handler), naming(unknown))
 
     @app.get("/v1/responses/{response_id}", response_model=reply)
     async def retrieve(

@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -14,18 +13,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from seriatim.cluster.api import tokenization
-from seriatim.cluster.api.chat.handler import ChatHandler
-from seriatim.cluster.api.chat.protocol import ChatCompletion, ChatRequest
-from seriatim.cluster.api.common.choices import ChoicesHandler
-from seriatim.cluster.api.common.service import Service
-from seriatim.cluster.api.completions.handler import CompletionHandler
-from seriatim.cluster.api.completions.protocol import Completion, CompletionRequest
-from seriatim.cluster.api.generate.handler import GenerateHandler
-from seriatim.cluster.api.generate.protocol import GenerateRequest, GenerateResponse
-from seriatim.cluster.api.generate.render import render_chat, render_completions
-from seriatim.cluster.api.responses.protocol import ResponsesRequest
-from seriatim.cluster.api.responses.service import ResponsesService
+from seriatim.cluster.api.endpoints import ENDPOINTS, Endpoint, Services
 from seriatim.cluster.api.server.http import (
     IGNORED_FIELDS_HEADER,
     REFERENCE,
@@ -40,23 +28,30 @@ from seriatim.cluster.api.server.http import (
 )
 from seriatim.cluster.api.server.middleware import RequestMiddleware
 from seriatim.cluster.api.server.responses_routes import add_response_routes
-from seriatim.cluster.api.tokenization import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
 from seriatim.cluster.protocol.errors import RequestError
 
-_BODIES = (
-    ChatRequest,
-    ResponsesRequest,
-    CompletionRequest,
-    GenerateRequest,
-    TokenizeTextRequest,
-    TokenizeChatRequest,
-    DetokenizeRequest,
-)
+
+def _add_endpoint(app: FastAPI, services: Services, endpoint: Endpoint) -> None:
+    async def route(http: Request) -> Response:
+        accepted = await endpoint.accept(services, await read_json(http), context_of(http))
+        headers = naming(accepted.ignored_fields)
+        if accepted.stream:
+            return EventStream(accepted.stream(), headers, named=endpoint.names_events)
+        reply = await accepted.whole()
+        if endpoint.chunk:
+            return LargeJson(reply, headers)
+        # A rendered tool's schema may hold integers that orjson cannot write.
+        return Response(await asyncio.to_thread(json.dumps, reply), 200, headers, "application/json")
+
+    name = endpoint.method or endpoint.path.strip("/")
+    post = app.post(
+        endpoint.path, name=name, response_model=endpoint.reply, openapi_extra=takes(*endpoint.bodies)
+    )
+    post(route)
 
 
-def build_routes(
-    service: Service, responses: ResponsesService, scrape: Callable[[], Awaitable[bytes]]
-) -> FastAPI:
+def build_routes(services: Services, scrape: Callable[[], Awaitable[bytes]]) -> FastAPI:
+    service = services.core
     settings = service.model.settings
     documented = not settings.disable_fastapi_docs
     app = FastAPI(
@@ -76,56 +71,9 @@ def build_routes(
         expose_headers=["X-Request-ID", "Retry-After", "X-Should-Retry", IGNORED_FIELDS_HEADER],
     )
 
-    async def generate(http: Request, kind: Any, endpoint: Callable[..., ChoicesHandler]) -> Response:
-        handler, unknown = await service.accept(kind, endpoint, await read_json(http), context_of(http))
-        events = service.events(handler)
-        if handler.streamed:
-            return EventStream(handler.stream(events), naming(unknown))
-        return LargeJson(await handler.whole(events), naming(unknown))
-
-    @app.post("/v1/chat/completions", response_model=ChatCompletion, openapi_extra=takes(ChatRequest))
-    async def chat(http: Request) -> Response:
-        return await generate(http, ChatRequest, ChatHandler)
-
-    @app.post("/v1/completions", response_model=Completion, openapi_extra=takes(CompletionRequest))
-    async def completions(http: Request) -> Response:
-        return await generate(http, CompletionRequest, CompletionHandler)
-
-    @app.post("/inference/v1/generate", response_model=GenerateResponse, openapi_extra=takes(GenerateRequest))
-    async def generate_tokens(http: Request) -> Response:
-        return await generate(http, GenerateRequest, GenerateHandler)
-
-    async def render(http: Request, kind: Any, endpoint: Callable[..., Any]) -> Response:
-        """A tool's schema may hold integers that orjson cannot write."""
-        body, unknown = await service.accept(kind, endpoint, await read_json(http), context_of(http))
-        return Response(await asyncio.to_thread(json.dumps, body), 200, naming(unknown), "application/json")
-
-    @app.post("/v1/chat/completions/render", response_model=GenerateRequest, openapi_extra=takes(ChatRequest))
-    async def chat_render(http: Request) -> Response:
-        return await render(http, ChatRequest, render_chat)
-
-    @app.post(
-        "/v1/completions/render", response_model=list[GenerateRequest], openapi_extra=takes(CompletionRequest)
-    )
-    async def completions_render(http: Request) -> Response:
-        return await render(http, CompletionRequest, render_completions)
-
-    add_response_routes(app, responses)
-
-    @app.post("/tokenize", openapi_extra=takes(TokenizeTextRequest, TokenizeChatRequest))
-    async def tokenize(http: Request) -> Response:
-        body = await read_json(http)
-        is_chat = isinstance(body, dict) and body.get("messages") is not None
-        kind: Any = TokenizeChatRequest if is_chat else TokenizeTextRequest
-        reply, unknown = await service.accept(kind, tokenization.tokenize, body, context_of(http))
-        return json_reply(reply, naming(unknown))
-
-    @app.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
-    async def detokenize(http: Request) -> Response:
-        reply, unknown = await service.accept(
-            DetokenizeRequest, tokenization.detokenize, await read_json(http), context_of(http)
-        )
-        return json_reply(reply, naming(unknown))
+    for endpoint in ENDPOINTS:
+        _add_endpoint(app, services, endpoint)
+    add_response_routes(app, services.responses)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -156,6 +104,7 @@ def build_routes(
         return Response(await scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     if documented:
-        _, bodies = models_json_schema([(kind, "validation") for kind in _BODIES], ref_template=REFERENCE)
+        kinds = dict.fromkeys(kind for endpoint in ENDPOINTS for kind in endpoint.bodies)
+        _, bodies = models_json_schema([(kind, "validation") for kind in kinds], ref_template=REFERENCE)
         app.openapi()["components"]["schemas"].update(bodies["$defs"])
     return app

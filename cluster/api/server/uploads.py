@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from starlette.types import Message, Receive, Scope
 
-from seriatim.cluster.api.common.quota import Quota
+from seriatim.cluster.api.common.limits import Quota
 from seriatim.cluster.protocol.errors import RequestError, overloaded
 
 MAX_HELD_BYTES = 1 << 30

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from seriatim.cluster.client.routing.prefixes import PrefixHashes, PrefixIndex, tokens_in
+from seriatim.cluster.client.routing.prefixes import PrefixIndex, tokens_in
+from seriatim.cluster.protocol.outcome import PrefixHashes
 
 _TOKENS_PER_SEQUENCE = 64  # Computing so many again is taken to cost as much as one more neighbour.
 _SLACK = 4

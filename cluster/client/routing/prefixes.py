@@ -5,10 +5,10 @@ from array import array
 from collections import OrderedDict
 from itertools import accumulate, pairwise, repeat
 
+from seriatim.cluster.protocol.outcome import PrefixHashes
 from seriatim.cluster.protocol.request import EngineRequest
 
-# Hashes of a prompt's beginnings, one for each of _ENDS that it reaches.
-PrefixHashes = tuple[int, ...]
+# A prompt has a hash for each of these lengths that it reaches.
 # Each is at least 16 tokens and about a sixteenth past the last, so 128k tokens make some 120 hashes.
 _ENDS = tuple(accumulate(repeat(0, 256), lambda end, _: end + max(16, end // 16), initial=0))
 _MAX_HASHES = 1 << 16

@@ -7,10 +7,10 @@ from itertools import count
 from typing import Any, Protocol
 
 from seriatim.cluster.client.routing.policy import POLICIES
-from seriatim.cluster.client.routing.prefixes import PrefixHashes
 from seriatim.cluster.client.routing.replica import EngineReplica
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.protocol.errors import brief, unavailable
+from seriatim.cluster.protocol.outcome import PrefixHashes
 from seriatim.cluster.runtime.background import Background
 from seriatim.cluster.runtime.log import logger
 from seriatim.cluster.runtime.timeouts import answer_to, beat_s, num_beats

@@ -1,22 +1,14 @@
-"""Telling workers that have stopped from workers that are busy."""
+"""The health watch, which tells workers that have stopped from workers that are busy."""
 
 import asyncio
-from collections.abc import Awaitable
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.engine.executor.base import Executor
 from seriatim.cluster.runtime.timeouts import beat_s, is_done_within, num_beats
 
 
-class Watched(Protocol):
-    def pulse(self, wait_s: float) -> Awaitable[int]:
-        """After that long, a count that rises with each layer that any rank runs. It raises if one dies."""
-
-    def ping(self) -> Awaitable[object]:
-        """Done when every rank has finished all that it was sent before."""
-
-
-async def watch(workers: Watched, settings: Settings) -> NoReturn:
+async def watch(workers: Executor, settings: Settings) -> NoReturn:
     """Raise once a rank is dead, frozen or stuck. A step may take any time, so long as it advances."""
     frozen_s, stuck_s = settings.health_timeout_s, settings.step_timeout_s
     ping, pulse = asyncio.ensure_future(workers.ping()), None

@@ -1,9 +1,9 @@
-"""An engine's workers, which live and die together."""
+"""The executor whose workers are Ray actors."""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,32 +15,42 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from seriatim.cluster.config.hashes import engine_fingerprint
 from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.engine.executor.base import Executor, Replies
 from seriatim.cluster.engine.executor.image_encoder import EncoderClient
 from seriatim.cluster.engine.executor.placement import NODE_LABEL, has_room, replicas_per_node, worker_bundle
 from seriatim.cluster.runtime.log import logger
 from seriatim.workers.actor import PULSE_GROUP, Loaded, Place, Prepared, Worker
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.errors import StartupError
-from seriatim.workers.protocol.grammar import CompiledGrammar
 from seriatim.workers.protocol.images import BadImage, ImageFile
-from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, SchedulerOutput
 
 _WAIT_NOTICE_S = 20
-_GRAMMAR_POLL_S = 0.01
 _OWN_NODE_WAIT_S = 3
 PROGRESS_S = 8
 
 
-class RayExecutor:
-    """Once it has started, `config` has the limits that the workers' devices settled."""
+class _RayReplies:
+    def __init__(self, references: list[Any]) -> None:
+        self._references = references
 
-    num_blocks: int
-    fingerprint: str
+    def __await__(self) -> Generator[Any, None, list[Any]]:
+        return asyncio.gather(*self._references).__await__()
+
+    def result(self) -> list[Any]:
+        return ray.get(self._references)
+
+
+class RayExecutor(Executor):
+    """One Worker actor for each rank, in a placement group.
+
+    They live and die together. Await `start` first.
+    """
+
     _encoder: EncoderClient | None = None
 
     def __init__(self, config: WorkerConfig, settings: Settings) -> None:
-        self.config, self._settings, self.device = config, settings, config.device
-        self.embedding_bytes = 4 * config.spec.hidden_size
+        self.config = config
+        self._settings = settings
         self._bundle = worker_bundle(settings)
 
     async def _reserve(self) -> PlacementGroup:
@@ -90,11 +100,13 @@ class RayExecutor:
                 logger.info("%s (%.0f s)", stage, time.monotonic() - started)
 
     async def _bring_up(self) -> None:
-        places: list[Place] = await asyncio.gather(*(worker.place.remote() for worker in self._workers))
+        places: list[Place] = await self.collective_rpc("place")
         if self.config.spec.vision and self._settings.max_images:
             beside_rank_0 = PlacementGroupSchedulingStrategy(self._placement, 0)
             self._encoder = EncoderClient(self.config, self._settings, places[0].gpu, beside_rank_0)
-            if self.device == "cuda":  # Or the worker would take the tower's memory for part of its own.
+            if (
+                self.config.device == "cuda"
+            ):  # Or the worker would take the tower's memory for part of its own.
                 await self._encoder.identity()
         loaded = await self._load(places)
         if len({rank.fingerprint for rank in loaded}) > 1:
@@ -102,9 +114,7 @@ class RayExecutor:
                 "the workers' nodes differ in their weights, CPU architecture, GPU generation or compiler"
             )
         tower = await self._encoder.identity() if self._encoder else None
-        prepared: list[Prepared] = await asyncio.gather(
-            *(worker.prepare.remote() for worker in self._workers)
-        )
+        prepared: list[Prepared] = await self.collective_rpc("prepare")
         for warning in dict.fromkeys(warning for rank in prepared for warning in rank.warnings):
             logger.warning("%s", warning)
         if len({rank.fingerprint for rank in prepared}) > 1:
@@ -112,7 +122,7 @@ class RayExecutor:
         self.fingerprint = engine_fingerprint(prepared[0].fingerprint, tower)
         self.num_blocks = min(rank.num_blocks for rank in prepared)
         self._settle_limits(loaded[0].max_num_batched_tokens)
-        await asyncio.gather(*(worker.allocate_cache.remote(self.num_blocks) for worker in self._workers))
+        await self.collective_rpc("allocate_cache", self.num_blocks)
         logger.info(
             "Loaded in %s: %d worker(s), each with %s, and a KV cache of %s tokens",
             self.config.dtype,
@@ -134,7 +144,7 @@ class RayExecutor:
             )
 
     async def _load(self, places: list[Place]) -> list[Loaded]:
-        if self.device == "cuda" and len(set(places)) < len(places):
+        if self.config.device == "cuda" and len(set(places)) < len(places):
             logger.warning("Ranks share a GPU, so they talk through the host, slowly and with no CUDA graphs")
         cores = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
         ranks = Counter(place.node for place in places)
@@ -147,36 +157,13 @@ class RayExecutor:
 
         return list(await asyncio.gather(*map(load, self._workers, places)))
 
-    def execute(self, plan: SchedulerOutput | None) -> Coroutine[Any, Any, ModelRunnerOutput | None]:
-        """Call `ModelRunner.execute` on every rank now."""
-        return self._first_answer([worker.execute.remote(plan) for worker in self._workers])
-
-    async def load_grammar(self, compiled: CompiledGrammar) -> None:
-        """A worker loads it beside its steps, and its calls run in turn, so it has to be asked again."""
-        shared = ray.put(compiled)
-        await asyncio.gather(*(worker.add_grammar.remote(shared) for worker in self._workers))
-        while True:
-            if all(
-                await asyncio.gather(*(worker.has_grammar.remote(compiled.key) for worker in self._workers))
-            ):
-                return
-            await asyncio.sleep(_GRAMMAR_POLL_S)
-
-    def drop_grammars(self, keys: Sequence[str]) -> None:
-        for worker in self._workers:
-            worker.drop_grammars.remote(keys)
+    def collective_rpc(self, method: str, *arguments: Any) -> Replies:
+        return _RayReplies([getattr(worker, method).remote(*arguments) for worker in self._workers])
 
     async def load_image(self, image: ImageFile) -> None:
-        """A worker's calls run in turn, so any later plan finds the embeddings there."""
         if self._encoder is None:
             raise BadImage("is an image, and this engine takes none", image.key)
-        embeddings = await self._encoder.encode(image)
-        for worker in self._workers:
-            worker.add_image.remote(image.key, embeddings)
-
-    def drop_images(self, keys: Sequence[str]) -> None:
-        for worker in self._workers:
-            worker.drop_images.remote(keys)
+        self.collective_rpc("add_image", image.key, await self._encoder.encode(image))
 
     async def pulse(self, wait_s: float) -> int:
         if self._encoder and self._encoder.loss:
@@ -184,16 +171,9 @@ class RayExecutor:
         methods = (worker.pulse.options(concurrency_group=PULSE_GROUP) for worker in self._workers)
         return sum(await asyncio.gather(*(method.remote(wait_s) for method in methods)))
 
-    async def ping(self) -> None:
-        await self._first_answer([worker.place.remote() for worker in self._workers])
-
     def close(self) -> None:
         for worker in self._workers:
             ray.kill(worker)
         if self._encoder:
             self._encoder.close()
         remove_placement_group(self._placement)
-
-    async def _first_answer(self, calls: Iterable[Any]) -> Any:
-        """Rank 0's answer, once every rank has given one."""
-        return (await asyncio.gather(*calls))[0]

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from seriatim.cluster.api.common.quota import Quota
+from seriatim.cluster.api.common.limits import Quota
 from tests.cluster.api.server.test_middleware import BODY, Gated, held_open, play
 from tests.support.client import COMPLETIONS, Client
 from tests.support.in_process import InProcess, ScriptedSource

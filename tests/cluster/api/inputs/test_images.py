@@ -7,7 +7,7 @@ import zlib
 import pytest
 from PIL import Image
 
-from seriatim.cluster.api.server.http import MAX_BODY_BYTES
+from seriatim.cluster.api.inputs.parsing import MAX_BODY_BYTES
 from seriatim.cluster.media.urls import MAX_IMAGE_BYTES
 from tests.support import checkpoints
 from tests.support.client import user

@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import pytest
 
-from seriatim.cluster.api.server.http import MAX_BODY_BYTES
+from seriatim.cluster.api.inputs.parsing import MAX_BODY_BYTES
 from tests.support.client import CHAT, COMPLETIONS, user
 from tests.support.in_process import InProcess, ScriptedSource
 

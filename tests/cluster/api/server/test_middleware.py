@@ -9,9 +9,8 @@ import pytest
 from pydantic import ValidationError
 
 from seriatim.cluster import build_app
-from seriatim.cluster.api.inputs.parsing import MAX_VALUES
+from seriatim.cluster.api.inputs.parsing import MAX_BODY_BYTES, MAX_VALUES
 from seriatim.cluster.api.server import uploads
-from seriatim.cluster.api.server.http import MAX_BODY_BYTES
 from seriatim.cluster.config.settings import Settings
 from tests.support.client import COMPLETIONS, GENERATE, events_of, user
 from tests.support.in_process import InProcess, ScriptedSource

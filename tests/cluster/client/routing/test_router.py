@@ -80,7 +80,7 @@ def test_an_ingress_learns_of_prefixes_that_another_has_sent():
     async def scenario(world):
         router, engine = Ingress(world, "ingress").router, world.serve.engines[1]
         request = random_request(world.draw, 1)
-        await engine.service.generate(request, MARKS, Ingress(world, "other").outputs[0], replica=engine.name)
+        await engine.core.generate(request, MARKS, Ingress(world, "other").outputs[0], replica=engine.name)
         await asyncio.sleep(1)
         assert [(await router.choose(MARKS, None, 0, [])).name for _ in range(2)] == [engine.name] * 2
 
@@ -131,13 +131,13 @@ def test_requests_that_wait_for_their_grammars_count_as_queued():
         (engine,), output = world.serve.engines, Ingress(world, "ingress").outputs[0]
         engine.workers.is_stuck = True
         first, second = (with_grammar(random_request(world.draw, i), str(i), priority=0) for i in (1, 3))
-        waiting = asyncio.create_task(engine.service.generate(first, (), output, replica=engine.name))
+        waiting = asyncio.create_task(engine.core.generate(first, (), output, replica=engine.name))
         await asyncio.sleep(0.1)
-        assert (await engine.service.status()).num_waiting == len(first.choices)
-        assert isinstance(await engine.service.generate(second, (), output, replica=engine.name), QueueFull)
+        assert (await engine.core.status()).num_waiting == len(first.choices)
+        assert isinstance(await engine.core.generate(second, (), output, replica=engine.name), QueueFull)
         waiting.cancel()
         await asyncio.sleep(0.1)
-        assert (await engine.service.status()).num_waiting == 0
+        assert (await engine.core.status()).num_waiting == 0
 
     play(scenario, [0], max_queued_seqs=1)
 
@@ -150,7 +150,7 @@ def test_neighbours_are_not_blamed_while_a_suspects_grammar_loads(is_suspect, ne
         plain = with_grammar(random_request(world.draw, 1), None)
         deadly = with_grammar(random_request(world.draw, 2), "x", is_suspect=is_suspect)
         calls = asyncio.gather(
-            *(engine.service.generate(each, (), output, replica=engine.name) for each in (plain, deadly))
+            *(engine.core.generate(each, (), output, replica=engine.name) for each in (plain, deadly))
         )
         await asyncio.sleep(0.2)
         engine.workers.kill()

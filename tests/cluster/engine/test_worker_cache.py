@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from seriatim.cluster.engine.grammar_cache import GrammarCache
+from seriatim.cluster.engine.worker_cache import GrammarCache
 from seriatim.cluster.runtime.background import Background
 
 
