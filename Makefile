@@ -56,7 +56,7 @@ lint: $(INSTALLED)
 	mkdir -p $(VENV)/mypy/seriatim
 	for part in cluster workers kernels; do ln -sfn "$(CURDIR)/$$part" $(VENV)/mypy/seriatim/$$part; done
 	cd $(VENV)/mypy && ../bin/mypy --config-file ../../pyproject.toml -p seriatim
-	cd $(VENV)/mypy && ../bin/lint-imports --config ../../pyproject.toml --no-cache
+	cd $(VENV)/mypy && ../bin/lint-imports --no-cache ../../pyproject.toml
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/against_transformers.py $(ARGS)

@@ -33,7 +33,8 @@ def compare(
     url: str, process: psutil.Process, peers: Sequence[str], workload: Workload, rounds: int
 ) -> tuple[list[Report], list[Report], str]:
     """Our reports, and the reports and the URL of the fastest peer."""
-    ours, theirs = [], {peer: list[Report]() for peer in peers}
+    ours = []
+    theirs = {peer: list[Report]() for peer in peers}
     for _ in range(rounds):
         prompts = workload.prompts(None)
         ours.append(measure(url, workload, prompts))
@@ -94,7 +95,8 @@ def read_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = read_arguments()
-    peers, peer_name = arguments.peers, arguments.peer_name
+    peers = arguments.peers
+    peer_name = arguments.peer_name
     for peer in peers:
         measure(peer, WARM_UP)
     with server(arguments.model, arguments.flags) as (url, process):

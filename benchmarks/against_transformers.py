@@ -17,7 +17,8 @@ from serving import SMOLLM2, WARM_UP, Report, latency_ms, measure, paused, ratio
 
 def time_transformers(model: Any, workload: Workload, prompts: list[list[int]]) -> float:
     lengths = {"min_new_tokens": workload.output_tokens, "max_new_tokens": workload.output_tokens}
-    started, tokens = time.perf_counter(), 0
+    started = time.perf_counter()
+    tokens = 0
     for batch in torch.tensor(prompts).split(workload.clients):
         tokens += model.generate(
             batch, attention_mask=torch.ones_like(batch), do_sample=False, **lengths
@@ -41,7 +42,9 @@ def main() -> None:
         print("| workload | Seriatim | transformers | ratio (range) | first token, ms | per token, ms |")
         print("|---|---|---|---|---|---|")
         for name in arguments.workloads:
-            workload, reports, theirs = WORKLOADS[name], [], []
+            workload = WORKLOADS[name]
+            reports = []
+            theirs = []
             for _ in range(arguments.rounds):
                 prompts = workload.prompts(None)
                 reports.append(measure(url, workload, prompts))

@@ -26,8 +26,13 @@ from serving import server
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = ["--data-parallel-size", "2", "--max-model-len", "2048"]
 _ROUTE = "/v1/completions"
-_PROMPT_TOKENS, _KILL_AT = 480, 32  # So 512 tokens, and any that were on their way, are computed again.
-_PREFIXES, _PREFIX_TOKENS, _OWN_TOKENS, _USES, _CLIENTS = 12, 256, 32, 6, 4
+_PROMPT_TOKENS = 480
+_KILL_AT = 32  # So 512 tokens, and any that were on their way, are computed again.
+_PREFIXES = 12
+_PREFIX_TOKENS = 256
+_OWN_TOKENS = 32
+_USES = 6
+_CLIENTS = 4
 
 
 def _stream(
@@ -35,7 +40,9 @@ def _stream(
 ) -> tuple[list[Any], list[float]]:
     """Its chunks, and when each came."""
     body = {"prompt": prompt, "max_tokens": 128, "ignore_eos": True, "seed": 1, "logprobs": 0, "stream": True}
-    chunks, times, rest = [], [time.perf_counter()], b""
+    chunks = []
+    times = [time.perf_counter()]
+    rest = b""
     with client.stream("POST", _ROUTE, json=body) as response:
         for data in response.raise_for_status().iter_bytes():
             *events, rest = (rest + data).split(b"\n\n")

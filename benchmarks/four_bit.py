@@ -30,7 +30,8 @@ SHAPES = {
     ),
     "Qwen2.5-7B": _SEVEN,
 }
-_PROMPT_TOKENS, _TIMED_TOKENS = 16, 24
+_PROMPT_TOKENS = 16
+_TIMED_TOKENS = 24
 
 
 def _engine(spec: ModelSpec, kernels: CpuKernels) -> LocalEngine:
@@ -44,7 +45,8 @@ def _tokens_per_second(engine: LocalEngine) -> float:
     params = SamplingParams(1 + _TIMED_TOKENS, temperature=0.7)
     engine.add(EngineRequest("timed", (Choice(tuple(range(_PROMPT_TOKENS)), params),)))
     engine.step()
-    started, steps = time.perf_counter(), list(iter(engine.step, None))
+    started = time.perf_counter()
+    steps = list(iter(engine.step, None))
     if len(steps) != _TIMED_TOKENS:
         raise RuntimeError("the stream ended early, so the time is void")
     return _TIMED_TOKENS / (time.perf_counter() - started)
@@ -53,7 +55,8 @@ def _tokens_per_second(engine: LocalEngine) -> float:
 def _row(spec: ModelSpec, kernels: CpuKernels, rounds: int) -> str:
     engines = [_engine(each, kernels) for each in (spec, dataclasses.replace(spec, quantization=None))]
     _, *rates = ([_tokens_per_second(engine) for engine in engines] for _ in range(1 + rounds))
-    (int4, bfloat16), ratios = map(statistics.median, zip(*rates, strict=True)), [a / b for a, b in rates]
+    int4, bfloat16 = map(statistics.median, zip(*rates, strict=True))
+    ratios = [a / b for a, b in rates]
     ratio = f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
     return f"{int4:.1f} | {bfloat16:.1f} | {ratio}"
 
@@ -62,7 +65,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES)[:2])
     parser.add_argument("--rounds", type=int, default=5)
-    arguments, kernels = parser.parse_args(), CpuKernels(len(os.sched_getaffinity(0)))
+    arguments = parser.parse_args()
+    kernels = CpuKernels(len(os.sched_getaffinity(0)))
     torch.set_num_threads(kernels.threads)
     print("| Shape | Int4, tokens/s | bfloat16, tokens/s | Ratio (range) |\n|---|---|---|---|")
     for name in arguments.models:

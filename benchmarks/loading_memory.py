@@ -71,7 +71,8 @@ def _peak(spec: ModelSpec, files: list[Path], ranks: int, spread: bool) -> float
     """Of the last rank, over what the interpreter held before. Mapped pages of the files count too."""
     kernels = CpuKernels()
     Path("/proc/self/clear_refs").write_text("5")
-    before, weights = _status_bytes("VmRSS"), WeightReader(files, torch.bfloat16)
+    before = _status_bytes("VmRSS")
+    weights = WeightReader(files, torch.bfloat16)
     _load(weights, spec, kernels, ranks, spread)
     return (_status_bytes("VmHWM") - before) / (weights.num_bytes / ranks)
 

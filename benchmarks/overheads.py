@@ -27,7 +27,8 @@ from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, Sequen
 from serving import SMOLLM2, WARM_UP, measure, processor_s, ratio, server, wait_until_quiet
 
 Rows = Iterator[tuple[str, str]]
-_STREAMS, _VOCAB = 256, 1024
+_STREAMS = 256
+_VOCAB = 1024
 # What a worker has imported, and its kernels, before it has any weights.
 _INTERPRETER = """
 import psutil, ray, torch, seriatim.workers.startup.base, seriatim.workers.grammar.engines
@@ -67,7 +68,9 @@ def streaming(rounds: int) -> Rows:
 def _step_ms(sequences: int, passes: int) -> float:
     """Planning, committing, and pickling the plan, its result and the chunks as the engine does."""
     config = replace(open_checkpoint(Settings(model=SMOLLM2)).config, max_num_seqs=sequences)
-    scheduler, spent, steps = Scheduler(config, 32 * sequences, "fingerprint"), 0.0, 0
+    scheduler = Scheduler(config, 32 * sequences, "fingerprint")
+    spent = 0.0
+    steps = 0
     for index in range(sequences):
         scheduler.add(EngineRequest(f"cmpl-{index:032}", (Choice((index,), SamplingParams(257)),)))
     while True:
@@ -105,7 +108,8 @@ def starting(rounds: int) -> Rows:
 
 
 def memory(rounds: int) -> Rows:
-    interpreter, cache = int(subprocess.check_output([sys.executable, "-c", _INTERPRETER])), 256 << 20
+    interpreter = int(subprocess.check_output([sys.executable, "-c", _INTERPRETER]))
+    cache = 256 << 20
     weights = sum(
         path.stat().st_size for path in open_checkpoint(Settings(model=SMOLLM2)).config.source.weight_files()
     )
@@ -119,7 +123,9 @@ def memory(rounds: int) -> Rows:
 def growth(rounds: int) -> Rows:
     with server(SMOLLM2, []) as (url, process):
         wait_until_quiet(process)
-        cold, warm, load = [], [], Workload(1, 1024, 1, 1)
+        cold = []
+        warm = []
+        load = Workload(1, 1024, 1, 1)
         for _ in range(rounds):
             prompts = load.prompts(None)
             cold.append(measure(url, load, prompts)["seconds"])
@@ -147,7 +153,8 @@ def _cost(url: str, process: psutil.Process, load: Workload) -> float:
 def _arithmetic(load: Workload) -> int:
     """Multiply-adds."""
     spec = open_checkpoint(Settings(model=SMOLLM2)).config.spec
-    tokens, queries = load.input_tokens + load.output_tokens - 1, spec.num_heads * spec.head_dim
+    tokens = load.input_tokens + load.output_tokens - 1
+    queries = spec.num_heads * spec.head_dim
     linear = spec.hidden_size * (
         2 * queries + 2 * spec.num_kv_heads * spec.head_dim + 3 * spec.intermediate_size
     )

@@ -19,7 +19,8 @@ from serving import server
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = {"do_image_splitting": False}
-_STREAM_TOKENS, _PROMPT_TOKENS = 100, 1024
+_STREAM_TOKENS = 100
+_PROMPT_TOKENS = 1024
 _draw = np.random.default_rng(0)
 
 
@@ -53,9 +54,12 @@ def _round(client: httpx.Client) -> dict[str, tuple[float, float]]:
     def stream() -> float:
         return generate(4, max_tokens=_STREAM_TOKENS, ignore_eos=True)
 
-    one, tiled = _new_image(ONE_TILE), _new_image({})
-    (cold, warm), alone = (chat(one), chat(one)), stream()
-    cold_tiled, warm_tiled = chat(tiled), chat(tiled)
+    one = _new_image(ONE_TILE)
+    tiled = _new_image({})
+    cold, warm = (chat(one), chat(one))
+    alone = stream()
+    cold_tiled = chat(tiled)
+    warm_tiled = chat(tiled)
     with ThreadPoolExecutor(1) as pool:
         encoding = pool.submit(chat, _new_image(ONE_TILE))
         beside = stream()
@@ -83,7 +87,8 @@ def main() -> None:
     print("| Case | Seconds | Against | Ratio (range) |\n|---|---|---|---|")
     for name in rounds[0]:
         pairs = [each[name] for each in rounds]
-        (own, other), ratios = map(statistics.median, zip(*pairs, strict=True)), [a / b for a, b in pairs]
+        own, other = map(statistics.median, zip(*pairs, strict=True))
+        ratios = [a / b for a, b in pairs]
         ratio = f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
         print(f"| {name} | {own:.2f} | {other:.2f} | {ratio} |")
 

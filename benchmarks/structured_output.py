@@ -65,7 +65,8 @@ class Answer:
 
     def take(self, reply: Json) -> None:
         if "error" in reply:
-            self.ending, self.message = reply["error"]["code"] or "error", reply["error"]["message"]
+            self.ending = reply["error"]["code"] or "error"
+            self.message = reply["error"]["message"]
             return
         (choice,) = reply["choices"]
         self.text += (choice.get("delta") or choice["message"])["content"]
@@ -145,7 +146,8 @@ async def neighbours(session: aiohttp.ClientSession) -> None:
 
 async def throughput(session: aiohttp.ClientSession, rounds: int) -> None:
     async def timed(bodies: list[Json]) -> tuple[float, list[int]]:
-        salted, started = [body | {"cache_salt": uuid.uuid4().hex} for body in bodies], time.perf_counter()
+        salted = [body | {"cache_salt": uuid.uuid4().hex} for body in bodies]
+        started = time.perf_counter()
         lengths = [len(answer.tokens) for answer in await ask_all(session, salted, len(bodies))]
         return sum(lengths) / (time.perf_counter() - started), lengths
 
@@ -153,7 +155,8 @@ async def throughput(session: aiohttp.ClientSession, rounds: int) -> None:
     asked = [chat("Describe two pets in JSON.", 64, seed=seed) for seed in range(32)]
     for name, fields in TIMED.items():
         await timed([body | fields for body in asked])
-        ours, plain = [], []
+        ours = []
+        plain = []
         for _ in range(rounds):
             speed, lengths = await timed([body | fields for body in asked])
             ours.append(speed)

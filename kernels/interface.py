@@ -1,10 +1,10 @@
-"""What a back end provides.
+"""The interface that each kernel back end implements.
 
-Every back end that serves keeps one rule: the order of each floating-point sum depends on the model's
-shape and the token's position, and on nothing else.
+Every back end that serves keeps one rule: the order of each floating-point sum depends on the model's shape
+and the token's position, and on nothing else.
 
-The calls are shaped for graph capture. Results go to buffers that the caller owns, whatever varies by
-step is read from tensors, and nothing comes back to the host. Rows are contiguous, and indices int32.
+The calls are shaped for graph capture. Results go to buffers that the caller owns, whatever varies by step is
+read from tensors, and nothing comes back to the host. Rows are contiguous, and indices int32.
 """
 
 import math
@@ -86,6 +86,8 @@ class KVCache:
 
 @dataclass(frozen=True)
 class Rope:
+    """The cosine and sine tables of rotary embeddings."""
+
     cos: Tensor  # [max_model_len, head_dim / 2], float32
     sin: Tensor
     rows: Tensor | None = None  # [tokens]: each one's row of those tables, if that is not its position.
@@ -143,6 +145,8 @@ class SamplingState:
 
 @dataclass(frozen=True)
 class Logprobs:
+    """The outputs of the logprobs kernel."""
+
     chosen: Tensor  # [rows], float32
     rank: Tensor  # [rows], from 1; ties go to the lower id
     top_ids: Tensor  # [rows, max top], best first
@@ -156,14 +160,17 @@ def row_stride(matrix: Tensor) -> int:
 
 
 def check_linear(x: Tensor, weight: Linear, out: Tensor, gated: bool = False) -> None:
-    columns, depth = weight.out_features, weight.in_features
+    columns = weight.out_features
+    depth = weight.in_features
     if x.shape[1] != depth or out.shape != (len(x), columns // 2 if gated else columns):
         shapes = f"{tuple(x.shape)} to {tuple(out.shape)}"
         raise ValueError(f"a weight of shape {(columns, depth)} cannot take {shapes}")
 
 
 def check_experts(x: Tensor, weight: Linear, routing: Routing, gate: SwiGLU | None, out: Tensor) -> None:
-    held, columns, depth = len(weight.packed), weight.out_features, weight.in_features
+    held = len(weight.packed)
+    columns = weight.out_features
+    depth = weight.in_features
     rows = len(routing.ids) if gate else len(routing.pairs)
     wanted = (rows, depth), (len(routing.pairs), columns // 2 if gate else columns), held + 1
     if (x.shape, out.shape, len(routing.starts)) != wanted:
@@ -178,7 +185,10 @@ def check_masks(scores: Tensor, rows: Tensor, masks: Tensor, vocab_size: int) ->
 
 
 class Kernels(ABC):
-    """Logits and the residual stream are always float32. Other activations are of `activation_dtype`."""
+    """Every computation of a forward pass and of the sampler.
+
+    Logits and the residual stream are always float32. Other activations are of `activation_dtype`.
+    """
 
     device: torch.device
     activation_dtype: torch.dtype

@@ -26,7 +26,8 @@ def warm_up(kernels: Kernels, dtype: torch.dtype) -> None:
         return torch.zeros(1, *shape, dtype=kind, device=kernels.device)
 
     x, y, gate_up, qkv = (zeros(kernels.activation_dtype, _WIDTH * factor) for factor in (1, 1, 2, 3))
-    index, angles = zeros(torch.int32), zeros(torch.float32, _WIDTH // 2)
+    index = zeros(torch.int32)
+    angles = zeros(torch.float32, _WIDTH // 2)
     zero_and_one = torch.cat([index, index + 1])
     batch = AttentionMetadata(index, index, zero_and_one, zeros(torch.int32, 1), zero_and_one, 0, 1)
     weight = kernels.pack_linear(torch.zeros(_WIDTH, _WIDTH, dtype=dtype))
@@ -38,12 +39,15 @@ def warm_up(kernels: Kernels, dtype: torch.dtype) -> None:
     kernels.attention(x, cache, batch, 1.0, y)
     kernels.silu_and_mul(gate_up, y)
 
-    logits, scores, table = zeros(torch.float32, _WIDTH), zeros(torch.float32, _WIDTH), zeros(torch.int32, 1)
+    logits = zeros(torch.float32, _WIDTH)
+    scores = zeros(torch.float32, _WIDTH)
+    table = zeros(torch.int32, 1)
     fields = {field.name: zeros(torch.float32) for field in dataclasses.fields(SamplingState)}
     fields |= dict.fromkeys(("prompt_len", "choice", "top_k", "num_biases"), index)
     fields |= {"history": table, "bias_ids": table, "bias_values": logits}
     fields |= {"vocab_limit": index + 1, "seed": zeros(torch.int64)}
-    state, token = SamplingState(**fields), zeros(torch.int32)
+    state = SamplingState(**fields)
+    token = zeros(torch.int32)
     kernels.adjust_logits(logits, index, index, state, scores)
     kernels.apply_mask(scores, index, table, _WIDTH)
     kernels.sample(scores, index, index, state, token)
@@ -63,12 +67,11 @@ def warm_up_weights(kernels: Kernels, lone: Iterable[Linear], stacks: Iterable[L
         x = zeros(1, weight.in_features, dtype=kernels.activation_dtype)
         kernels.linear(x, weight, zeros(1, weight.out_features))
     for weight in one_of_each(stacks):
-        held, x = len(weight.packed), zeros(1, weight.in_features, dtype=kernels.activation_dtype)
+        held = len(weight.packed)
+        x = zeros(1, weight.in_features, dtype=kernels.activation_dtype)
         ids, pairs, starts = (zeros(*shape, dtype=torch.int32) for shape in [(1, 1), (1,), (held + 1,)])
-        routing, (outputs, mixed) = (
-            Routing(held, 0, ids, zeros(1, 1), pairs, starts),
-            zeros(2, 1, weight.out_features),
-        )
+        routing = Routing(held, 0, ids, zeros(1, 1), pairs, starts)
+        outputs, mixed = zeros(2, 1, weight.out_features)
         kernels.route(zeros(1, held), True, routing)
         kernels.expert_linear(x, weight, routing, None, outputs)
         kernels.mix_experts(outputs, routing, range(1), mixed)

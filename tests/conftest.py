@@ -73,7 +73,8 @@ def cluster():
 
     from seriatim.cluster.runtime.ports import free_port
 
-    dashboard, port = free_port(), free_port()
+    dashboard = free_port()
+    port = free_port()
     with local_ray(dashboard_port=dashboard) as address:
         # A second node's proxy would want the same port.
         serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})

@@ -30,7 +30,9 @@ from tests.support.client import COMPLETIONS
 from tests.support.load import LIMITS, Load, undisturbed
 from tests.support.on_ray import App, descendants, is_gone, num_ready, second_node, wait_until
 
-ENGINE, WORKER, OUTPUT = "ray::ServeReplica:soak:Engine", "ray::Worker", "ray::OrderedOutput"
+ENGINE = "ray::ServeReplica:soak:Engine"
+WORKER = "ray::Worker"
+OUTPUT = "ray::OrderedOutput"
 HARMS = [(title, how) for title in (ENGINE, WORKER, OUTPUT) for how in ("kill", "kill", "suspend")]
 WATCHED = [
     ENGINE,
@@ -91,7 +93,9 @@ class Probe(Load):
 
 def harm_and_watch(app, node, minutes, draw):
     """The head's engine is spared after the first tenth, so that it is warm when its memory is followed."""
-    started, harms, memory = time.monotonic(), Counter(), defaultdict(lambda: defaultdict(list))
+    started = time.monotonic()
+    harms = Counter()
+    memory = defaultdict(lambda: defaultdict(list))
     outages = []
     while (quarter := int((time.monotonic() - started) / (15 * minutes))) < 4:
         time.sleep(draw.uniform(2, 10))
@@ -119,7 +123,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=0)
-    arguments, port = parser.parse_args(), free_port()
+    arguments = parser.parse_args()
+    port = free_port()
     with (
         tempfile.TemporaryDirectory() as name,
         local_ray() as address,

@@ -61,7 +61,10 @@ class Worker(WorkerBase):
     _weights: "WeightReader | None" = None
 
     def __init__(self, config: WorkerConfig, rank: int, size: int, step_timeout_s: float) -> None:
-        self._config, self._rank, self._size, self._timeout_s = config, rank, size, step_timeout_s
+        self._config = config
+        self._rank = rank
+        self._size = size
+        self._timeout_s = step_timeout_s
 
     def place(self) -> Place:
         gpus = ray.get_gpu_ids() if self._config.device == "cuda" else []
@@ -76,7 +79,8 @@ class Worker(WorkerBase):
         from seriatim.workers.loader.reader import WeightReader
         from seriatim.workers.startup.base import CpuStartup, Group
 
-        own, timeout_s = places[self._rank], self._timeout_s + _GRACE_S
+        own = places[self._rank]
+        timeout_s = self._timeout_s + _GRACE_S
         self._store = RayStore(group_name, timeout_s)
         group = Group(self._rank, self._size, self._store, ray.util.get_node_ip_address(), timeout_s)
         self._weights = WeightReader(self._config.source.weight_files(), getattr(torch, self._config.dtype))

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize."""
+"""The /tokenize and /detokenize endpoints."""
 
 from typing import Any
 
@@ -10,12 +10,16 @@ from seriatim.cluster.api.inputs.served_model import ServedModel
 
 
 class TokenizeTextRequest(ModelRequest):
+    """A /tokenize body with a prompt."""
+
     prompt: str
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
 class TokenizeChatRequest(Conversation):
+    """A /tokenize body with messages."""
+
     unsupported = UNSUPPORTED_IN_PROMPTS
 
     prompt: None = None
@@ -23,6 +27,8 @@ class TokenizeChatRequest(Conversation):
 
 
 class DetokenizeRequest(ModelRequest):
+    """The body of /detokenize."""
+
     tokens: Items[TokenId]
 
 

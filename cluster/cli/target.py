@@ -12,6 +12,8 @@ class TargetError(Exception):
 
 @dataclass(frozen=True)
 class Target:
+    """A server's address, model and key."""
+
     url: str
     model: str | None = None
     api_key: str | None = None
@@ -23,7 +25,8 @@ class Target:
 
     def session(self) -> aiohttp.ClientSession:
         headers = {"Authorization": f"Bearer {self.api_key.strip()}"} if self.api_key else {}
-        timeout, connector = aiohttp.ClientTimeout(total=self.timeout_s), aiohttp.TCPConnector(limit=0)
+        timeout = aiohttp.ClientTimeout(total=self.timeout_s)
+        connector = aiohttp.TCPConnector(limit=0)
         return aiohttp.ClientSession(headers=headers, timeout=timeout, connector=connector)
 
     async def model_card(self, session: aiohttp.ClientSession) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""When a stream's events are sent. It moves no byte: each event is still written on its own.
+"""Coalescing: when a stream's events are sent. Each event is still written on its own, so no byte moves.
 
 Ray Serve takes milliseconds to carry a message from an ingress to a client, whatever its size. On a CPU that
 comes out of the model's time, so the more streams there are, the fewer and larger are each one's messages.
@@ -31,5 +31,7 @@ class Outbox:
                     self._begun.add(event.choice)
 
     def empty(self, next_due: float) -> list[Delta]:
-        events, self.events, self.due = self.events, [], next_due
+        events = self.events
+        self.events = []
+        self.due = next_due
         return events

@@ -16,13 +16,17 @@ from seriatim.cluster.text.pipeline import Events
 
 
 class EngineClient:
-    """Make it outside any request."""
+    """Runs requests on the engines, and yields their events. Make it outside any request."""
 
     def __init__(
         self, router: EngineRouter, receiver: Receiver, incidents: Incidents, settings: Settings, cores: int
     ) -> None:
-        self._cores, self._most_gap_s = cores, settings.stream_delay_s
-        self._router, self._receiver, self._incidents, self._settings = router, receiver, incidents, settings
+        self._cores = cores
+        self._most_gap_s = settings.stream_delay_s
+        self._router = router
+        self._receiver = receiver
+        self._incidents = incidents
+        self._settings = settings
         self._requests: dict[ResumableRequest, asyncio.Task[None]] = {}
         self._refusal: RequestError | None = None
         self._background = Background()
@@ -39,7 +43,8 @@ class EngineClient:
             reply.request, reply.fingerprint, self._router, self._receiver, self._incidents, self._settings
         )
         self._requests[resumable] = self._background.start(resumable.run())
-        now, outbox = asyncio.get_running_loop().time, Outbox()
+        now = asyncio.get_running_loop().time
+        outbox = Outbox()
         try:
             while reply.open_choices:
                 chunks = await (resumable.take_by(outbox.due) if outbox.events else resumable.take())

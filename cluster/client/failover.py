@@ -21,8 +21,11 @@ class _Log:
 
 
 class Failover:
+    """The tokens that a request has received, from which its next attempt is made."""
+
     def __init__(self, request: EngineRequest, max_failovers: int) -> None:
-        self._request, self._max_failovers = request, max_failovers
+        self._request = request
+        self._max_failovers = max_failovers
         # Those that still need records. A later attempt leaves out the rest.
         self.open_choices = {i: _Log() for i, choice in enumerate(request.choices) if choice.needs_model}
         self.fingerprint: str | None = None  # Any engine will do until a record has come.

@@ -1,4 +1,4 @@
-"""Getting a request's records: attempt after attempt, each one open call to an engine."""
+"""Runs a request on an engine, and resubmits its unfinished choices when that engine fails."""
 
 import asyncio
 from dataclasses import replace
@@ -24,7 +24,9 @@ _SHORTFALL = 3
 
 
 class ResumableRequest:
-    """`run` goes on whether or not anyone takes the chunks, which max_tokens bounds.
+    """One request's attempts, each of them one open call to an engine.
+
+    `run` goes on whether or not anyone takes the chunks, which max_tokens bounds.
 
     Given a `fingerprint`, it uses only engines that have it.
     """
@@ -38,10 +40,14 @@ class ResumableRequest:
         incidents: Incidents,
         settings: Settings,
     ) -> None:
-        self._router, self._receiver, self._timeout_s = router, receiver, settings.health_timeout_s
-        self._request_id, self._prefix_hashes = request.request_id, prefix_hashes_of(request)
+        self._router = router
+        self._receiver = receiver
+        self._timeout_s = settings.health_timeout_s
+        self._request_id = request.request_id
+        self._prefix_hashes = prefix_hashes_of(request)
         self._length = max((len(each.prompt) + each.params.max_tokens for each in request.choices), default=0)
-        self._incidents, self._log_id = incidents, request_id()
+        self._incidents = incidents
+        self._log_id = request_id()
         self.engine: str | None = None  # That of the latest attempt.
         self._failover = Failover(request, settings.max_failovers)
         self._failover.fingerprint = fingerprint
@@ -59,7 +65,8 @@ class ResumableRequest:
                 raise self._error
             self._news.clear()
             await self._news.wait()
-        chunks, self._chunks = self._chunks, []
+        chunks = self._chunks
+        self._chunks = []
         return chunks
 
     async def take_by(self, deadline: float) -> list[Chunk]:
@@ -71,7 +78,8 @@ class ResumableRequest:
                 await self._news.wait()
             finally:
                 timer.cancel()
-        chunks, self._chunks = self._chunks, []
+        chunks = self._chunks
+        self._chunks = []
         return chunks
 
     def fail(self, error: Exception) -> None:
@@ -86,7 +94,8 @@ class ResumableRequest:
 
     async def run(self) -> None:
         set_request_id(self._log_id)
-        failover, since = self._failover, 0
+        failover = self._failover
+        since = 0
         full: list[EngineReplica] = []
         try:
             while failover.open_choices:
@@ -109,13 +118,15 @@ class ResumableRequest:
                     failover.retry(ending)
                     self._incidents.num_moves += ending.blame == "declined"
                     self._incidents.num_failovers += ending.blame != "declined"
-                    since, full = self._router.recheck(), []
+                    since = self._router.recheck()
+                    full = []
         except Exception as error:
             self.fail(error)
 
     async def _attempt(self, replica: EngineReplica) -> RetryableFailure | RequestError | QueueFull | None:
         """It gives None once every choice has all of its records."""
-        failover, request = self._failover, self._failover.resubmission()
+        failover = self._failover
+        request = self._failover.resubmission()
         ending: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
         def end(outcome: RetryableFailure | RequestError | QueueFull | None) -> None:
@@ -147,7 +158,8 @@ class ResumableRequest:
             end(outcome)
 
         with replica.running(len(failover.open_choices), end), self._receiver.line(request, put, end) as line:
-            self._line, sending = line, asyncio.create_task(send(line))
+            self._line = line
+            sending = asyncio.create_task(send(line))
             try:
                 return await ending  # type: ignore[no-any-return]
             finally:

@@ -1,4 +1,4 @@
-"""Settings meet the model's own files: here defaults are resolved and contradictions refused."""
+"""Resolves the settings against the model's own files, and refuses contradictions."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +39,8 @@ class SamplingDefaults(BaseModel):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's files, as read under the settings."""
+
     config: WorkerConfig
     defaults: SamplingDefaults
     eos_token_ids: frozenset[int]

@@ -1,4 +1,4 @@
-"""What an engine is known by."""
+"""An engine's fingerprint, and the hash of what it and an ingress must agree on."""
 
 from typing import TYPE_CHECKING
 

@@ -30,7 +30,8 @@ RESERVED_NAMES = frozenset(
 )
 
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
-_LOOKUP_MIN, _LOOKUP_MAX = 3, 8
+_LOOKUP_MIN = 3
+_LOOKUP_MAX = 8
 NGRAM_MODELS = (None, "ngram", "[ngram]")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -132,7 +133,10 @@ Dtype = Annotated[
 
 
 class StructuredOutputsConfig(BaseModel):
-    """vLLM's keys. Only the whitespace is left to choose: the engine follows from the constraint."""
+    """The value of --structured-outputs-config.
+
+    vLLM's keys. Only the whitespace is left to choose: the engine follows from the constraint.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -143,7 +147,10 @@ class StructuredOutputsConfig(BaseModel):
 
 
 class MediaLimits(BaseModel):
-    """vLLM's keys. Videos and audio are refused whatever their limits."""
+    """The value of --limit-mm-per-prompt.
+
+    vLLM's keys. Videos and audio are refused whatever their limits.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -180,7 +187,10 @@ def hosts(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class Autoscaling(BaseModel):
-    """Serve's keys. Where there is a None, Serve's default stands, unless `Settings` says otherwise."""
+    """The value of --autoscaling-config.
+
+    Serve's keys. Where there is a None, Serve's default stands, unless `Settings` says otherwise.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 

@@ -36,6 +36,8 @@ def flag_of(setting: str) -> str:
 
 
 class Settings(BaseModel):
+    """The settings of one deployment."""
+
     # An error would otherwise quote its input, which may hold an API key.
     model_config = ConfigDict(
         extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False, hide_input_in_errors=True

@@ -60,7 +60,8 @@ class Ingress:
         self._service = Service(model, EngineClient(router, receiver, incidents, settings, _count_cores()))
         name = serve.get_replica_context().replica_tag
         self._exporter = Exporter(name, self._service, router, incidents, ledger)
-        self._background, self._draining = Background(), list[asyncio.Task[None]]()
+        self._background = Background()
+        self._draining = list[asyncio.Task[None]]()
         installer = GuardInstaller(serve.get_replica_context().app_name)
         await installer.start()
         self._background.start(installer.follow())
@@ -119,7 +120,8 @@ class Ingress:
         """What a streaming method gives after an event, each with its id. `Handle` calls this."""
         with self._service.limiter.entered():
             if method == "resume_response":
-                kind, batches = ResponseEvent, self._stored_events(last_event_id, *arguments, **named)
+                kind = ResponseEvent
+                batches = self._stored_events(last_event_id, *arguments, **named)
             else:
                 kind, batches = await self._open_stream(method, last_event_id, *arguments, **named)
             async with aclosing(batches):

@@ -1,4 +1,4 @@
-"""A scrape: the counts of every ingress replica, and the state of every engine."""
+"""The exporter behind /metrics."""
 
 import asyncio
 from collections.abc import Iterator
@@ -24,14 +24,22 @@ _LEDGER_WAIT_S = 5
 
 
 class Exporter:
-    """Make it outside any request. `ledger` is a MetricsLedger's handle, or None for a lone ingress."""
+    """Gathers the counts of every ingress replica and the state of every engine.
+
+    Make it outside any request. `ledger` is a MetricsLedger's handle, or None for a lone ingress.
+    """
 
     def __init__(
         self, name: str, service: Service, router: EngineRouter, incidents: Incidents, ledger: Any
     ) -> None:
-        self._name, self._service, self._metrics = name, service, service.metrics
-        self._router, self._incidents, self._ledger = router, incidents, ledger
-        self._version, self._background = version("seriatim"), Background()
+        self._name = name
+        self._service = service
+        self._metrics = service.metrics
+        self._router = router
+        self._incidents = incidents
+        self._ledger = ledger
+        self._version = version("seriatim")
+        self._background = Background()
         self._turn = asyncio.Lock()  # Or a report could overtake an older one, and a sum would fall.
         self._background.start(self._run())
         if not service.model.settings.disable_log_stats:
@@ -111,7 +119,8 @@ class Exporter:
         )
 
     def _of_engines(self) -> Iterator[Metric]:
-        settings, replicas = self._service.model.settings, self._router.replicas.values()
+        settings = self._service.model.settings
+        replicas = self._router.replicas.values()
         ready, unready = self._router.readiness()
         heard = [({"engine": each.name}, each.status) for each in replicas if each.status and each.is_ready]
         cache = {

@@ -8,6 +8,8 @@ from seriatim.cluster.runtime.serve_internals import keep_replica_on_loopback, w
 
 
 class MetricsLedger:
+    """A Serve replica round a `Ledger`."""
+
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         """Serve awaits it. It takes the settings so that Serve replaces it along with the ingresses."""
         keep_replica_on_loopback()

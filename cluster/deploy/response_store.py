@@ -6,6 +6,8 @@ from seriatim.cluster.runtime.serve_internals import keep_replica_on_loopback
 
 
 class ResponseStore(Store):
+    """A Serve replica round a `Store`."""
+
     def __init__(self, settings: Settings) -> None:
         keep_replica_on_loopback()
         super().__init__(settings.response_store_bytes, settings.response_store_ttl_s)

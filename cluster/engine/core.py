@@ -241,7 +241,8 @@ class EngineCore:
             while not self._scheduler.in_flight:
                 self._launched.clear()
                 await self._launched.wait()
-            passes, started = max(row.num_passes for row in self._scheduler.in_flight[0].rows), now()
+            passes = max(row.num_passes for row in self._scheduler.in_flight[0].rows)
+            started = now()
             progress = self._scheduler.update_from_output(await self._next_result())
             fitting = round(passes * _PLAN_SECONDS[self._workers.config.device] / max(now() - started, 1e-6))
             self._passes = max(1, min(self._settings.max_decode_steps, fitting, 2 * self._passes))

@@ -12,18 +12,23 @@ from seriatim.workers.protocol.images import ImageFile
 
 
 class ImageCache:
-    """Requests with a new image take turns. A turn waits until its embeddings fit beside those in use.
+    """The image embeddings that the workers hold.
 
-    An image whose request is given up goes on being encoded, for a client that tries again, until the
-    encoder is wanted for another.
+    Requests with a new image take turns. A turn waits until its embeddings fit beside those in use.
+
+    An image whose request is given up goes on being encoded, for a client that tries again, until the encoder
+    is wanted for another.
     """
 
     def __init__(
         self, workers: Executor, background: Background, max_bytes: int, embedding_bytes: int
     ) -> None:
-        self._workers, self._max_bytes, self._embedding_bytes = workers, max_bytes, embedding_bytes
+        self._workers = workers
+        self._max_bytes = max_bytes
+        self._embedding_bytes = embedding_bytes
         self._cache = WorkerCache(workers.drop_images, background, max_bytes)
-        self._turn, self._released = asyncio.Lock(), asyncio.Event()
+        self._turn = asyncio.Lock()
+        self._released = asyncio.Event()
         self._last: tuple[str, asyncio.Task[None]] | None = None
         self._is_full = False  # Even cached images then wait, or their users might never leave room.
         self._in_use: Counter[tuple[str, int]] = Counter()  # Requests, by an image's key and bytes.

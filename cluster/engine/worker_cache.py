@@ -22,10 +22,15 @@ class _Entry(NamedTuple):
 
 
 class WorkerCache:
-    """`max_bytes` is passed only while open requests need more."""
+    """A least-recently-used index of things that the workers have loaded.
+
+    `max_bytes` is passed only while open requests need more.
+    """
 
     def __init__(self, drop: Callable[[Sequence[str]], None], background: Background, max_bytes: int) -> None:
-        self._drop, self._background, self._max_bytes = drop, background, max_bytes
+        self._drop = drop
+        self._background = background
+        self._max_bytes = max_bytes
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # Least recently used first.
         self._pins: Counter[str] = Counter()
         self._size = 0
@@ -82,7 +87,8 @@ class GrammarCache:
     """Which compiled grammars the workers hold."""
 
     def __init__(self, workers: Executor, background: Background, max_bytes: int = _GRAMMAR_BYTES) -> None:
-        self._workers, self._cache = workers, WorkerCache(workers.drop_grammars, background, max_bytes)
+        self._workers = workers
+        self._cache = WorkerCache(workers.drop_grammars, background, max_bytes)
 
     def __contains__(self, key: str) -> bool:
         return key in self._cache

@@ -18,7 +18,8 @@ MAX_CACHE_BYTES = 256 << 20
 _ENTRY_BYTES = 16 << 10  # Counted for each, so that refusals and small grammars are bounded too.
 _LANES = max(2, min(4, (os.cpu_count() or 1) // 4))
 # A compile that takes longer than this leaves its lane, and goes on in the background.
-_BRIEF_S, _MOST_COMPILES = 0.3, 8
+_BRIEF_S = 0.3
+_MOST_COMPILES = 8
 _KNOWN = Alphabet(b"")  # The sandbox has the real one.
 
 Outcome = CompiledGrammar | str  # Or why it is refused.
@@ -31,8 +32,12 @@ class _Job:
 
 
 class GrammarCompiler:
+    """Compiles constraints, caches the grammars, and checks finished answers."""
+
     def __init__(self, alphabet: Alphabet, seconds: float, max_bytes: int = MAX_CACHE_BYTES) -> None:
-        self._alphabet, self._sandbox, self._max_bytes = alphabet, Sandbox(alphabet, seconds), max_bytes
+        self._alphabet = alphabet
+        self._sandbox = Sandbox(alphabet, seconds)
+        self._max_bytes = max_bytes
         # Apart, so that a slow schema keeps no finished answer waiting.
         self._compilers = ThreadPoolExecutor(_MOST_COMPILES, "compile")
         self._checkers = ThreadPoolExecutor(_LANES, "check")
@@ -119,9 +124,11 @@ class GrammarCompiler:
     def _check(self, *arguments: object) -> str | None:
         while True:
             try:
-                process, used = self._idle.pop(), True
+                process = self._idle.pop()
+                used = True
             except IndexError:
-                process, used = self._sandbox.open(), False
+                process = self._sandbox.open()
+                used = False
             try:
                 process.start("find_fault", *arguments)
                 fault: str | None = process.result()

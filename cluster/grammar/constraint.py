@@ -14,6 +14,8 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Constraint:
+    """A JSON schema, regex, choice or grammar that a reply must match."""
+
     kind: Kind
     source: str  # A regex or a grammar as it was given, and the others as JSON.
     fixed_whitespace: bool = False

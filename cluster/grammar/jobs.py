@@ -41,8 +41,10 @@ Built = tuple[Literal["xgrammar", "llguidance"], str]
 def compile_constraint(tables: Tables, constraint: Constraint) -> CompiledGrammar:
     named: set[int] = set()
     markers: tuple[int, ...] = ()
-    sets, probe = Sets(), ""
-    source, fixed = constraint.source, constraint.fixed_whitespace
+    sets = Sets()
+    probe = ""
+    source = constraint.source
+    fixed = constraint.fixed_whitespace
     if constraint.kind == "json":
         simple = Simplified(Schema(json.loads(source)))
         engine, built = _json(tables, simple, fixed)
@@ -66,7 +68,8 @@ def compile_constraint(tables: Tables, constraint: Constraint) -> CompiledGramma
         engine, built = _llguidance(notation.lark_with_start(source), is_users=True)
     else:
         tag = StructuralTag(source, fixed)
-        named, (engine, built) = tag.token_ids, _tagged(tables, tag)
+        named = tag.token_ids
+        engine, built = _tagged(tables, tag)
     if len(built) > MAX_COMPILED_BYTES:
         raise Refusal(f"compiles to {len(built)} bytes, and the limit is {MAX_COMPILED_BYTES}")
     free_form = constraint.kind in ("grammar", "structural_tag")
@@ -133,7 +136,9 @@ def _llguidance(lark: str, is_users: bool = False) -> Built:
 
 def _try_out(tables: Tables, grammar: Grammar) -> None:
     """Write a little at random, so that a grammar which would crash or stall a worker does so here."""
-    matcher, draw, mask = grammar.start(), random.Random(0), np.empty(mask_words(tables.end), np.int32)
+    matcher = grammar.start()
+    draw = random.Random(0)
+    mask = np.empty(mask_words(tables.end), np.int32)
     seconds = 0.0
     for count in range(_TRIAL_TOKENS):
         mask.fill(-1)

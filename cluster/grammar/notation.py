@@ -93,7 +93,8 @@ def ebnf_in_lark(source: str) -> str:
     names = {"root": "root"}
 
     def character(escape: re.Match[str]) -> str:
-        letter, digits = escape[0][1], escape[0][2:]
+        letter = escape[0][1]
+        digits = escape[0][2:]
         code = int(digits, 16) if digits else ord(_CONTROLS.get(letter, letter))
         return f"\\x{code:02x}" if code < 128 else chr(code)
 

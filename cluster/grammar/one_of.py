@@ -21,11 +21,13 @@ _TYPE_OF = {dict: "object", list: "array", str: "string", int: "number", float: 
 
 def keep_apart(schema: Schema, definitions: dict[str, Simple], node: Simple, part: Part) -> None:
     """`node` has the simplified branches as its `anyOf`, beside the keywords that stood with them."""
-    branches, proof = node["anyOf"], _Proof(schema, definitions)
+    branches = node["anyOf"]
+    proof = _Proof(schema, definitions)
     others = [schema.child(part, body) for body in part.body["oneOf"]]
     types = _types(node, _ALL_TYPES)
     for ours, theirs in permutations(range(len(branches)), 2):
-        branch, other = branches[ours], others[theirs]
+        branch = branches[ours]
+        other = others[theirs]
         if proof.excludes(branch, other, types, _DEPTH):
             continue
         # An object stays out of the other branch by leaving out a property that only that one requires.
@@ -46,7 +48,8 @@ def _types(body: dict[str, Any], among: frozenset[str]) -> frozenset[str]:
 
 class _Proof:
     def __init__(self, schema: Schema, definitions: dict[str, Simple]) -> None:
-        self._schema, self._definitions = schema, definitions
+        self._schema = schema
+        self._definitions = definitions
 
     def body(self, part: Part) -> dict[str, Any]:
         """The keywords that its draft takes notice of."""
@@ -92,7 +95,8 @@ class _Proof:
     def _differ(self, kind: str, ours: Simple, other: Part, depth: int) -> bool:
         theirs = self.body(other)
         if kind in _RANGES:
-            (low, high), (other_low, other_high) = _range(kind, ours), _range(kind, theirs)
+            low, high = _range(kind, ours)
+            other_low, other_high = _range(kind, theirs)
             if high < other_low or other_high < low:
                 return True
         pairs = []

@@ -25,8 +25,9 @@ def _either(options: Sequence[str]) -> str:
 
 
 class ReplyGrammar:
-    """The parser config's i-th marker is written as the special token `first_slot` + i, which no text can
-    match.
+    """Writes the grammar of a whole reply.
+
+    The parser config's i-th marker is written as the special token `first_slot` + i, which no text can match.
 
     Given `sets`, it is the probe that they are marked in.
     """
@@ -34,8 +35,10 @@ class ReplyGrammar:
     def __init__(
         self, rules: ReplyRules, fixed_whitespace: bool, first_slot: int, sets: Sets | None = None
     ) -> None:
-        self._sets, self.has_sets = sets, False
-        self._rules, self._fixed_whitespace = rules, fixed_whitespace
+        self._sets = sets
+        self.has_sets = False
+        self._rules = rules
+        self._fixed_whitespace = fixed_whitespace
         self._slots = {marker: f"<[{slot}]>" for slot, marker in enumerate(rules.parsers.markers, first_slot)}
         self._lines = ["TEXT: /(?s:.+)/"]
         schemas = {tool.schema: tool.param for tool in rules.tools}
@@ -105,7 +108,8 @@ class ReplyGrammar:
         def call(before: str, lead: str = "") -> str:
             options = []
             for name, arguments in self._arguments.items():
-                head, rest = f"HEAD{len(self._lines)}", f'"name": "{name}", "{form.arguments_key}": '
+                head = f"HEAD{len(self._lines)}"
+                rest = f'"name": "{name}", "{form.arguments_key}": '
                 self._lines.append(f"{head}: {lead} {literal(before + '{')} {kind} {literal(rest)}")
                 options.append(f'{head} {arguments} "}}"')
             return self._rule(" | ".join(options))
@@ -115,10 +119,12 @@ class ReplyGrammar:
         return self._rule(" ".join([call(form.before, lead), more, *endings]))
 
     def _tagged(self) -> str:
-        rules, form = self._rules, self._rules.parsers.calls
+        rules = self._rules
+        form = self._rules.parsers.calls
         if not rules.tools:
             return self._answer or "TEXT?"
-        calls, bare = self._calls(), form.bare and not rules.answer
+        calls = self._calls()
+        bare = form.bare and not rules.answer
         if rules.must_call or self._answer:
             block = f"{_either([*map(self._marker, form.openers)])}{'?' if bare else ''} {calls}"
             more = f"({literal(chr(10))} {block})*" if rules.parallel and not form.separator else ""
@@ -139,7 +145,9 @@ class ReplyGrammar:
         start, channel, constrain, message, end, call, finish = (
             self._slots[each] for each in config.HARMONY_MARKERS
         )
-        rules, role, answer = self._rules, f'{start} "assistant"', f"{self._answer or 'TEXT?'} {finish}"
+        rules = self._rules
+        role = f'{start} "assistant"'
+        answer = f"{self._answer or 'TEXT?'} {finish}"
         if rules.opening == "answer":
             return answer
         lasts = [] if rules.must_call else [f'{channel} "final" (" " {constrain} "json")? {message} {answer}']

@@ -9,6 +9,8 @@ from seriatim.cluster.text.parsers.config import Opening, ParserConfig
 
 @dataclass(frozen=True)
 class ToolRule:
+    """A function that may be called, and the schema of its arguments."""
+
     name: str
     schema: str  # As JSON.
     param: str  # The field that gave it.
@@ -16,6 +18,8 @@ class ToolRule:
 
 @dataclass(frozen=True)
 class ReplyRules:
+    """The parts that a reply may have, and the constraint on each."""
+
     parsers: ParserConfig
     opening: Opening
     answer: Constraint | None  # With none, the answer is free text.

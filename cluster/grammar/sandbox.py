@@ -32,12 +32,18 @@ class Exhausted(Refusal):
 
 @dataclass(frozen=True)
 class Died:
+    """How a sandbox process ended before it answered."""
+
     exit_code: int
 
 
 class Process:
+    """One child of the sandbox, which runs one job."""
+
     def __init__(self, connection: Connection, seconds: float) -> None:
-        self._connection, self._seconds, self.close = connection, seconds, connection.close
+        self._connection = connection
+        self._seconds = seconds
+        self.close = connection.close
         self._pid = 0
 
     def start(self, job: str, *arguments: Any) -> None:
@@ -73,10 +79,15 @@ class Process:
 
 
 class Sandbox:
-    """Its server loads the engines once, which takes seconds, and forks a process for each `open`."""
+    """A source of short-lived processes for grammar jobs.
+
+    Its server loads the engines once, which takes seconds, and forks a process for each `open`.
+    """
 
     def __init__(self, alphabet: Alphabet, seconds: float) -> None:
-        self._alphabet, self._seconds, self._lock = alphabet, seconds, threading.Lock()
+        self._alphabet = alphabet
+        self._seconds = seconds
+        self._lock = threading.Lock()
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def open(self) -> Process:

@@ -32,6 +32,8 @@ class Part(NamedTuple):
 
 
 class Schema:
+    """One schema, with its validator."""
+
     def __init__(self, document: Any, path: str = "#") -> None:
         self._paths: dict[int, str] = {}
         self._index(document, path)

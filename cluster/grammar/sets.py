@@ -23,7 +23,7 @@ _ABOUT_ITEMS = {"items", "prefixItems", "minItems", "maxItems"}
 
 
 class Sets:
-    """Those of all the schemas in one constraint."""
+    """The `uniqueItems` arrays of all the schemas in one constraint."""
 
     def __init__(self) -> None:
         self.rules: dict[SetRule, int] = {}  # With their numbers.
@@ -85,7 +85,8 @@ def _types(simple: Simplified, node: Simple, known: dict[int, frozenset[str]]) -
 
 def _joined(simple: Simplified, node: Simple) -> list[Simple]:
     """It, and all the schemas that it brings to bear on the same value."""
-    found, pending = {}, [node]
+    found = {}
+    pending = [node]
     while pending:
         if id(node := pending.pop()) not in found:
             found[id(node)] = node
@@ -125,7 +126,8 @@ def _schemas(node: Simple, *keywords: str) -> list[Simple]:
 
 def _members(ours: Simple, theirs: Simple) -> Iterator[tuple[Simple, Simple]]:
     """The pairs of their subschemas that may apply to one property or item."""
-    unnamed, items = ("patternProperties", "additionalProperties"), ("prefixItems", "items")
+    unnamed = ("patternProperties", "additionalProperties")
+    items = ("prefixItems", "items")
     if "enum" in theirs:
         yield from product(_schemas(ours, "properties", *unnamed, *items), [theirs])
     named = theirs.get("properties", {})

@@ -1,4 +1,4 @@
-"""From a schema of any draft to one in the few keywords that a grammar can enforce.
+"""Rewrites a schema of any draft into the few keywords that a grammar can enforce.
 
 Whatever matches the result, and repeats no item in its `sets`, is valid by the original. The result may be
 narrower: an object that lists its properties gets no others, and a schema with no type gets the one that its
@@ -70,6 +70,8 @@ class Site(NamedTuple):
 
 
 class Simplified:
+    """A schema after simplification."""
+
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         self.sites: list[Site] = []
@@ -103,7 +105,8 @@ class Simplified:
         self._check_for_loop(part, ())
         given = self._in_force(part.body)
         if "enum" in given or "const" in given:
-            values, name = self._values(part, given), "const" if "const" in given else "enum"
+            values = self._values(part, given)
+            name = "const" if "const" in given else "enum"
             if _is_rounded(values):
                 raise refuse(name, self._schema.path(part), "has an integer past 2^53; give it as a string")
             self._put(node, "enum", values, part, name)
@@ -169,8 +172,10 @@ class Simplified:
             given.setdefault("additionalProperties", given.pop("unevaluatedProperties"))
         if not joined and not given.keys() & {"properties", "patternProperties"}:
             self._list_names(part, given)
-        properties, required = dict(given.get("properties", {})), [*dict.fromkeys(given.get("required", ()))]
-        rest, patterns = given.get("additionalProperties", True), given.get("patternProperties", {})
+        properties = dict(given.get("properties", {}))
+        required = [*dict.fromkeys(given.get("required", ()))]
+        rest = given.get("additionalProperties", True)
+        patterns = given.get("patternProperties", {})
         for pattern in patterns:
             self._check_pattern(re, pattern, part, "patternProperties")
         least = given.get("minProperties", 0)
@@ -205,7 +210,8 @@ class Simplified:
             names = self._schema.target(names)
         if not isinstance(names.body, dict) or names.body.get("type", "string") != "string":
             return
-        rules, values = self._in_force(names.body), given.get("additionalProperties", True)
+        rules = self._in_force(names.body)
+        values = given.get("additionalProperties", True)
         rules.pop("type", None)
         if "enum" in rules or "const" in rules:
             given["properties"] = {n: values for n in self._values(names, rules) if isinstance(n, str)}
@@ -219,9 +225,11 @@ class Simplified:
 
     def _array(self, node: Simple, part: Part, given: dict[str, Any], joined: bool) -> None:
         unevaluated = True if joined else given.pop("unevaluatedItems", True)
-        leading, rest = given.get("prefixItems", []), given.get("items", unevaluated)
+        leading = given.get("prefixItems", [])
+        rest = given.get("items", unevaluated)
         if isinstance(rest, list):
-            leading, rest = rest, given.get("additionalItems", unevaluated)
+            leading = rest
+            rest = given.get("additionalItems", unevaluated)
         if leading:
             node["prefixItems"] = [self._inner(part, body, joined) for body in leading]
         if rest is not True:

@@ -21,8 +21,11 @@ _REPEATS = {"optional": "?", "star": "*", "plus": "+"}
 
 
 class StructuralTag:
+    """One structural tag, checked and ready for either engine."""
+
     def __init__(self, source: str, fixed_whitespace: bool) -> None:
-        self._fixed_whitespace, given = fixed_whitespace, json.loads(source)
+        self._fixed_whitespace = fixed_whitespace
+        given = json.loads(source)
         self._format = _validated(given)
         self._paths: dict[int, str] = {}
         self._schemas: dict[int, Simplified] = {}
@@ -127,7 +130,8 @@ class StructuralTag:
         ends = tag["end"] if isinstance(tag["end"], list) else [tag["end"]]
         if not all(isinstance(marker, str) for marker in (tag["begin"], *ends)):
             raise self._cannot_mix(tag)
-        begin, end = literal(tag["begin"][len(trigger) :]), f"({' | '.join(map(literal, ends))})"
+        begin = literal(tag["begin"][len(trigger) :])
+        end = f"({' | '.join(map(literal, ends))})"
         if tag["content"]["type"] == "any_text" and _is_free(tag["content"]) and all(ends):
             return f"({begin} {self._rule(f'TEXT {end}', '[lazy]')})"
         if tag["content"]["type"] == "regex" and all(ends):
@@ -136,15 +140,18 @@ class StructuralTag:
         return f"({begin} {self._lark(tag['content'])} {end})"
 
     def _triggered(self, part: Format) -> str:
-        opening, later = [], []
+        opening = []
+        later = []
         for tag in part["tags"]:
             begin = tag["begin"] if isinstance(tag["begin"], str) else ""
             if len(triggers := [each for each in part["triggers"] if each and begin.startswith(each)]) != 1:
                 raise refuse("begin", self._paths[id(tag)], "must start with exactly one of the triggers")
-            trigger, rest = literal(triggers[0]), self._rule(self._tag(tag, triggers[0]))
+            trigger = literal(triggers[0])
+            rest = self._rule(self._tag(tag, triggers[0]))
             opening.append(f"{trigger} {rest}")
             later.append(f"{self._rule(f'TEXT {trigger}', '[lazy]')} {rest}")
-        first, more = f"({' | '.join(opening)})", f"({' | '.join(later)})"
+        first = f"({' | '.join(opening)})"
+        more = f"({' | '.join(later)})"
         if part["stop_after_first"]:
             return first if part["at_least_one"] else f"({more} | TEXT)"
         return f"({first if part['at_least_one'] else ''} {more}* TEXT)"

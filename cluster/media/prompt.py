@@ -12,12 +12,15 @@ _STRAY_RUN = 4
 
 @dataclass(frozen=True)
 class Tokens:
+    """A prompt's token ids, and the images that some of them stand for."""
+
     ids: list[int]
     images: Sequence[tuple[ImageSpan, ImageFile]] = ()
 
     def last(self, count: int) -> "Tokens":
         """An image is kept whole or left out."""
-        cut, kept = max(0, len(self.ids) - count), []
+        cut = max(0, len(self.ids) - count)
+        kept = []
         for span, file in self.images:
             if span.start < cut < span.stop:
                 raise bad_field("truncate_prompt_tokens", f"would cut through the image in {file.param}")

@@ -1,4 +1,4 @@
-"""From a request's image files to their tokens. Only their headers are read here; an engine decodes them."""
+"""Works out the tokens of a request's images. Only their headers are read here; an engine decodes them."""
 
 import hashlib
 import json
@@ -18,6 +18,8 @@ from seriatim.workers.vision.families import open_family
 
 
 class ReadImage(NamedTuple):
+    """An image file, and the tokens that stand for it."""
+
     file: ImageFile
     tokens: list[int]  # What stands for it in a prompt.
 
@@ -26,15 +28,16 @@ class ReadImage(NamedTuple):
 
 
 class ImageReader:
+    """Measures images, and expands their placeholders in a prompt."""
+
     def __init__(self, config: WorkerConfig, settings: Settings, tokenizer: Tokenizer) -> None:
         if (spec := config.spec.vision) is None:
             raise StartupError(f"{config.spec.architecture} takes no images")
-        self._family, self._tokenizer = open_family(config.source, spec), tokenizer
-        self.token, self.marker, self._max_tokens = (
-            spec.image_token,
-            self._family.marker,
-            config.max_model_len,
-        )
+        self._family = open_family(config.source, spec)
+        self._tokenizer = tokenizer
+        self.token = spec.image_token
+        self.marker = self._family.marker
+        self._max_tokens = config.max_model_len
         if tokenizer.encode(self.marker, add_special_tokens=False).count(self.token) != 1:
             raise StartupError(
                 f"the tokenizer does not give {self.marker} the model's image_token_id, {self.token}"
@@ -52,7 +55,8 @@ class ImageReader:
 
     def read(self, files: Iterable[tuple[str, bytes, Options]], cache_salt: str | None) -> list[ReadImage]:
         """Each file comes with its field and its complete options."""
-        images, num_bytes = [], 0
+        images = []
+        num_bytes = 0
         for param, data, options in files:
             if (num_bytes := num_bytes + len(data)) > MAX_IMAGE_BYTES:
                 raise too_large(param)
@@ -76,7 +80,9 @@ class ImageReader:
                 f"hold {len(images)} image(s), but the chat template made {len(places)} place(s) for one"
             )
             raise bad_field(param, problem)
-        expanded, spans, done = list[int](), [], 0
+        expanded = list[int]()
+        spans = []
+        done = 0
         for place, image in zip(places, images, strict=True):
             expanded += ids[done:place]
             spans.append(image.at(len(expanded)))

@@ -86,7 +86,9 @@ def _allowed(link: str, origin: URL | None, hosts: Collection[str], param: str) 
 
 class _Fetcher:
     def __init__(self, session: aiohttp.ClientSession, hosts: Collection[str]) -> None:
-        self._session, self._hosts, self._bytes_left = session, hosts, MAX_IMAGE_BYTES
+        self._session = session
+        self._hosts = hosts
+        self._bytes_left = MAX_IMAGE_BYTES
 
     async def fetch(self, url: URL, param: str) -> bytes:
         try:

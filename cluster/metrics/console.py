@@ -15,7 +15,10 @@ MOST_REFUSAL_LINES = 50  # In a period. A flood of them must not become the serv
 
 
 class RefusalLog:
-    """An error's message may quote the request, so a line has only its status, code and field."""
+    """Logs refused requests.
+
+    An error's message may quote the request, so a line has only its status, code and field.
+    """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Incidents:
+    """Counts of failovers, moves, and reordered or repeated chunks."""
+
     num_failovers: int = 0  # Requests sent again since something failed.
     num_moves: int = 0  # Requests sent again since their engine was leaving.
     num_reordered: int = 0

@@ -11,6 +11,8 @@ _STALE_S = 10 * REPORT_S
 
 
 class Series(NamedTuple):
+    """One Prometheus time series."""
+
     family: str
     name: str
     labels: tuple[tuple[str, str], ...]
@@ -25,7 +27,10 @@ Tally = dict[Series, float]
 
 
 class Ledger:
-    """A report holds all that its replica has ever counted, so one that is lost or repeated does no harm."""
+    """Adds up the reports of ingress replicas.
+
+    A report holds all that its replica has ever counted, so one that is lost or repeated does no harm.
+    """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -43,7 +48,8 @@ class Ledger:
 
     def tidy(self) -> None:
         """A silent replica's gauges go, and in time its counts for the engines that no other names."""
-        now, reports = self._clock(), self._reports
+        now = self._clock()
+        reports = self._reports
         if all(now - at <= _STALE_S for at, _ in reports.values()):
             return
         named = {each.engine for at, tally in reports.values() if now - at <= GONE_ENGINE_S for each in tally}

@@ -38,10 +38,14 @@ _HISTOGRAMS = {
 
 
 class ServerMetrics:
-    """Every series exists before its first count, which would otherwise not show as an increase."""
+    """The Prometheus counters and histograms of one ingress replica.
+
+    Every series exists before its first count, which would otherwise not show as an increase.
+    """
 
     def __init__(self, model_name: str, max_model_len: int) -> None:
-        self.model_name, self._registry = model_name, CollectorRegistry()
+        self.model_name = model_name
+        self._registry = CollectorRegistry()
         lengths = [n for power in range(10) for lead in (1, 2, 5) if (n := lead * 10**power) <= max_model_len]
         self._by_engine: dict[str, Any] = {
             name: self._counter(f"vllm:{name}", meaning, "engine") for name, meaning in _COUNTERS.items()

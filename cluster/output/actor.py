@@ -9,6 +9,8 @@ from seriatim.cluster.protocol.chunk import AttemptId, Chunk, Chunks
 
 
 class News(NamedTuple):
+    """What the actor has released since it was last asked."""
+
     chunks: list[Chunk]  # In order.
     broken: dict[AttemptId, str]  # Attempts whose chunks disagreed.
     num_reordered: int
@@ -16,6 +18,8 @@ class News(NamedTuple):
 
 
 class OrderedOutput:
+    """Takes chunks from engines in any order, and gives them to its ingress in order."""
+
     def __init__(self) -> None:
         self._buffer = ReorderBuffer()
         self._ready = Chunks()
@@ -54,5 +58,6 @@ class OrderedOutput:
         buffer = self._buffer
         news = News(self._ready, self._broken, buffer.num_reordered, buffer.num_repeated)
         buffer.num_reordered = buffer.num_repeated = 0
-        self._ready, self._broken = Chunks(), {}
+        self._ready = Chunks()
+        self._broken = {}
         return news

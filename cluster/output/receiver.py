@@ -25,12 +25,16 @@ _START_S = 60  # How much longer an actor may take over its first answer.
 
 
 class Actors(Protocol):
+    """A way to start and kill output actors."""
+
     def start(self) -> Any: ...
 
     def kill(self, actor: Any) -> None: ...
 
 
 class RayActors:
+    """Output actors on Ray."""
+
     def start(self) -> Any:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         actor: Any = ray.remote(OrderedOutput)
@@ -52,10 +56,15 @@ class Line:
 
 
 class Receiver:
-    """One open call to the actor serves every request of the replica. Make it outside any request."""
+    """Fetches chunks from the output actor, and hands each to its request.
+
+    One open call to the actor serves every request of the replica. Make it outside any request.
+    """
 
     def __init__(self, actors: Actors, timeout_s: float, incidents: Incidents) -> None:
-        self._actors, self._timeout_s, self._incidents = actors, timeout_s, incidents
+        self._actors = actors
+        self._timeout_s = timeout_s
+        self._incidents = incidents
         self._lines: dict[AttemptId, Line] = {}
         self._background = Background()
         self._start()
@@ -94,7 +103,8 @@ class Receiver:
             self._replace(actor, brief(error))
 
     def _start(self, pause_s: float = 0) -> None:
-        self._actor, self._silent_beats = self._actors.start(), -num_beats(_START_S, self._timeout_s)
+        self._actor = self._actors.start()
+        self._silent_beats = -num_beats(_START_S, self._timeout_s)
         self._taking = self._background.start(self._take(self._actor, pause_s))
 
     def _replace(self, actor: Any, cause: str) -> None:

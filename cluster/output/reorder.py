@@ -66,6 +66,8 @@ class _Log:
 
 
 class ReorderBuffer:
+    """Holds each open attempt's chunks until the gap before them is filled."""
+
     def __init__(self) -> None:
         self._logs: dict[AttemptId, dict[int, _Log]] = {}
         self.num_reordered = self.num_repeated = 0
@@ -99,5 +101,6 @@ class ReorderBuffer:
             log.add(position, record)
         self.num_repeated += len(log.early) - num_known < len(chunk.records)
         self.num_reordered += chunk.start > log.end and len(log.early) > num_known
-        start, ready = log.end, log.release()
+        start = log.end
+        ready = log.release()
         return chunk._replace(start=start, records=ready) if ready else None

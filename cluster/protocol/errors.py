@@ -1,4 +1,4 @@
-"""How a request fails."""
+"""The errors with which a request fails."""
 
 from typing import Any
 
@@ -15,7 +15,10 @@ class RequestError(Exception):
         self, message: str, param: str | None = None, status: int = 400, code: str | None = None
     ) -> None:
         super().__init__(message, param, status, code)
-        self.message, self.param, self.status, self.code = message, param, status, code
+        self.message = message
+        self.param = param
+        self.status = status
+        self.code = code
 
     def __str__(self) -> str:
         return self.message

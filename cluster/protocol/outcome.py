@@ -32,6 +32,8 @@ Outcome = tuple[int, ...] | RequestError | RetryableFailure | GrammarWanted | Qu
 
 @dataclass(frozen=True)
 class EngineStatus:
+    """An engine's health, load and counters."""
+
     name: str
     failure: str | None
     config_hash: str

@@ -11,6 +11,8 @@ from seriatim.workers.protocol.sampling_params import SamplingParams
 
 @dataclass(frozen=True, slots=True)
 class Choice:
+    """One sequence to generate: a prompt and its sampling parameters."""
+
     prompt: tuple[int, ...]
     params: SamplingParams
     noise: int = 0  # Choices with the same seed sample alike unless this differs.
@@ -37,6 +39,8 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
+    """A request as an engine takes it: token ids and numbers, with no text."""
+
     request_id: str
     choices: tuple[Choice, ...]
     cache_salt: str | None = None
@@ -54,7 +58,8 @@ class EngineRequest:
 
     def check(self, config: WorkerConfig) -> None:
         """Raise ValueError unless every id, number and length is in range."""
-        vocab_size, max_model_len = config.spec.vocab_size, config.max_model_len
+        vocab_size = config.spec.vocab_size
+        max_model_len = config.max_model_len
         # Choices share their long parts, which are walked once however large n is.
         for prompt in {id(choice.prompt): choice.prompt for choice in self.choices}.values():
             if not prompt or min(prompt) < 0 or max(prompt) >= vocab_size:
@@ -79,7 +84,8 @@ class EngineRequest:
     def _check_images(self, choice: Choice, vision: VisionSpec | None) -> None:
         if vision is None:
             raise ValueError("this model takes no images")
-        grids, end = {image.key: image.grid for image in self.images}, 0
+        grids = {image.key: image.grid for image in self.images}
+        end = 0
         for key, start, stop, grid in choice.images:
             count = choice.prompt[start:stop].count(vision.image_token)
             if not end <= start < stop <= len(choice.prompt) or grids.get(key) != grid or min(grid) < 1:
@@ -90,7 +96,8 @@ class EngineRequest:
 
 
 def _check_output(choice: Choice, vocab_size: int) -> None:
-    output, scored = choice.output, choice.num_prompt_records
+    output = choice.output
+    scored = choice.num_prompt_records
     if not 0 < choice.num_records < scored + choice.params.max_tokens:
         raise ValueError(f"a resumed choice has {choice.num_records} records, which leaves it none to make")
     if len(output) != max(0, choice.num_records - scored) or not all(0 <= t < vocab_size for t in output):

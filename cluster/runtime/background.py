@@ -9,10 +9,12 @@ _T = TypeVar("_T")
 
 
 class Background:
-    """Make one outside any request.
+    """Starts tasks and remote calls that belong to no request.
 
-    When Ray cancels a request, it also cancels every remote call made in that request's context. A plan
-    or a clean-up is not the request's own, so it runs in the context in which this object was made.
+    Make one outside any request.
+
+    When Ray cancels a request, it also cancels every remote call made in that request's context. A plan or a
+    clean-up is not the request's own, so it runs in the context in which this object was made.
     """
 
     def __init__(self) -> None:

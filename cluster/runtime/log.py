@@ -30,7 +30,8 @@ def frames_of(error: BaseException) -> str:
 def withhold_error_text(record: logging.LogRecord) -> bool:
     """A filter for another library's logger."""
     if record.exc_info and (error := record.exc_info[1]):
-        record.exc_info, record.exc_text = None, frames_of(error)
+        record.exc_info = None
+        record.exc_text = frames_of(error)
     return True
 
 

@@ -20,8 +20,11 @@ def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
 
 
 class ControlTokens:
+    """Hides control tokens' spellings in users' text while a template is rendered."""
+
     def __init__(self, tokenizer: Any, unknown_id: int | None) -> None:
-        self._tokenizer, self._unknown_id = tokenizer, unknown_id
+        self._tokenizer = tokenizer
+        self._unknown_id = unknown_id
         self._tokens = {
             i: token for i, token in tokenizer.get_added_tokens_decoder().items() if token.special
         }

@@ -10,14 +10,17 @@ IMAGE_PLACE = "\ud800"
 
 
 class Picture:
-    """It is no dataclass, so that what rewrites a turn's text passes it by."""
+    """An image in a turn. It is no dataclass, so that what rewrites a turn's text passes it by."""
 
     def __init__(self, url: str, param: str) -> None:
-        self.url, self.param = url, param
+        self.url = url
+        self.param = param
 
 
 @dataclass(frozen=True)
 class PastCall:
+    """A tool call in an earlier turn."""
+
     id: str | None
     name: str
     arguments: str  # As the model wrote them.
@@ -26,6 +29,8 @@ class PastCall:
 
 @dataclass(frozen=True)
 class Turn:
+    """One message of a conversation."""
+
     role: str
     content: str = ""
     name: str | None = None  # For a tool's result, the tool's.
@@ -46,6 +51,8 @@ def joined(parts: Sequence[str | Picture]) -> tuple[str, list[Picture]]:
 
 @dataclass(frozen=True)
 class Function:
+    """A function that the prompt offers."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None

@@ -29,10 +29,14 @@ def _explain(failure: Failure, constrained_by: str | None) -> RequestError:
 
 
 class OutputProcessor:
-    """Each choice gives an opening event, then its text, and ends exactly once."""
+    """Runs the text pipeline of each of a request's choices.
+
+    Each choice gives an opening event, then its text, and ends exactly once.
+    """
 
     def __init__(self, request: EngineRequest, vocabulary: Vocabulary, options: TextOptions) -> None:
-        self.request, self._constrained_by = request, options.constrained_by
+        self.request = request
+        self._constrained_by = options.constrained_by
         choices = request.choices
         self._pipelines = [
             TextPipeline(i, vocabulary, options, choice.params) for i, choice in enumerate(choices)
@@ -61,7 +65,8 @@ class OutputProcessor:
         return [event for i in sorted(self.open_choices - waiting) for event in self._end_if_idle(i)]
 
     def feed(self, chunk: Chunk) -> list[Delta]:
-        index, scorer = chunk.choice, self.request.choices[chunk.choice].scored_by
+        index = chunk.choice
+        scorer = self.request.choices[chunk.choice].scored_by
         if scorer in self._followers:
             self._followers[scorer][index].append(chunk)
             return []
@@ -92,7 +97,8 @@ class OutputProcessor:
             raise RuntimeError(
                 f"choice {index} got record {chunk.start} when {self.num_records[index]} was due"
             )
-        self.fingerprint, self.num_cached_tokens[index] = chunk.fingerprint, chunk.num_cached_tokens
+        self.fingerprint = chunk.fingerprint
+        self.num_cached_tokens[index] = chunk.num_cached_tokens
         if chunk.waits:
             self.waits.setdefault(index, chunk.waits)
         events: list[Delta] = []
@@ -107,7 +113,8 @@ class OutputProcessor:
         return events
 
     def _take(self, index: int, record: TokenRecord) -> list[Delta]:
-        position, scored = self.num_records[index], self.request.choices[index].num_prompt_records
+        position = self.num_records[index]
+        scored = self.request.choices[index].num_prompt_records
         self.num_records[index] += 1
         if position < scored:
             self._scores.setdefault(index, []).append(record)

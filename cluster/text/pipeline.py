@@ -17,6 +17,8 @@ from seriatim.workers.protocol.scheduler_output import FinishReason, TokenRecord
 
 @dataclass(frozen=True)
 class TextOptions:
+    """The request's fields that shape its text."""
+
     stop: tuple[str, ...] = ()
     include_stop: bool = False
     skip_special_tokens: bool = True
@@ -26,6 +28,8 @@ class TextOptions:
 
 
 class Token(NamedTuple):
+    """One token record, with its place in the text."""
+
     record: TokenRecord
     piece: bytes  # What it adds to the text: nothing, if it is not printed.
     offset: int  # The character of the choice's text at which it starts.
@@ -52,7 +56,8 @@ Events = AsyncGenerator[list[Delta], None]
 def join(deltas: Iterable[Delta]) -> Delta:
     """All of one choice's events as a single one. A non-streamed reply is made of these."""
     events = list(deltas)
-    text, tokens = "".join(e.text for e in events), tuple(token for e in events for token in e.tokens)
+    text = "".join(e.text for e in events)
+    tokens = tuple(token for e in events for token in e.tokens)
     parts = None if events[-1].parts is None else merged(part for e in events for part in e.parts or ())
     return events[-1]._replace(text=text, tokens=tokens, prompt=events[0].prompt, parts=parts)
 
@@ -65,13 +70,20 @@ class _Held(NamedTuple):
 
 
 class TextPipeline:
-    """A token is held until none of its text can be part of a stop string. Nothing is taken back."""
+    """Turns one choice's token records into events.
+
+    A token is held until none of its text can be part of a stop string. Nothing is taken back.
+    """
 
     def __init__(
         self, choice: int, vocabulary: Vocabulary, options: TextOptions, params: SamplingParams
     ) -> None:
-        self._choice, self._vocabulary, self._options, self._params = choice, vocabulary, options, params
-        self._decoder, self._stops = utf8_decoder(), StopMatcher(options.stop)
+        self._choice = choice
+        self._vocabulary = vocabulary
+        self._options = options
+        self._params = params
+        self._decoder = utf8_decoder()
+        self._stops = StopMatcher(options.stop)
         self._held: deque[_Held] = deque()
         self._length = self._num_records = 0
         self._markers: dict[int, str] = {}
@@ -93,10 +105,8 @@ class TextPipeline:
         self._length += len(text)
         whole = not self._decoder.getstate()[0]
         self._num_records += 1
-        token, match = (
-            Token(record, piece, offset),
-            self._stops.feed(text, self._num_records > self._params.min_tokens),
-        )
+        token = Token(record, piece, offset)
+        match = self._stops.feed(text, self._num_records > self._params.min_tokens)
         if whole and not (self._held or self._parser or self._options.stop or record.finish):
             return Delta(self._choice, text, (token,))  # The usual case, in which nothing has to be held.
 
@@ -109,7 +119,8 @@ class TextPipeline:
                 self._choice, finish_reason=record.finish, stop_reason=record.token_id if named else None
             )
             return self._release(self._held, ending)
-        count, safe_length = 0, self._stops.safe_length
+        count = 0
+        safe_length = self._stops.safe_length
         for index, held in enumerate(self._held, 1):
             if held.end > safe_length:
                 break
@@ -140,7 +151,8 @@ class TextPipeline:
 
     def _release(self, held: Sequence[_Held], ending: Delta | None = None, count: int | None = None) -> Delta:
         """All the text, and the first `count` tokens. Broken bytes show only in a later token's text."""
-        delta, listed = ending or Delta(self._choice), held[:count] if count is not None else held
+        delta = ending or Delta(self._choice)
+        listed = held[:count] if count is not None else held
         if self._parser is None:
             return delta._replace(
                 text="".join(each.text for each in held), tokens=tuple(each.token for each in listed)
@@ -149,9 +161,11 @@ class TextPipeline:
         return self._parse(self._parser, listed, tail, delta)
 
     def _parse(self, parser: Parser, held: Sequence[_Held], tail: str, delta: Delta) -> Delta:
-        tokens, parts = list[Token](), list[Part]()
+        tokens = list[Token]()
+        parts = list[Part]()
         for token, text, *_ in held:
-            before, marker = parser.section, self._markers.get(token.record.token_id)
+            before = parser.section
+            marker = self._markers.get(token.record.token_id)
             is_marker = marker and text.endswith(spelling := token.piece.decode())  # Unless a stop cut it.
             parts += (own := parser.feed([*text.removesuffix(spelling), str(marker)] if is_marker else text))
             section = parser.section if parser.is_holding or not text else "framing"
@@ -160,7 +174,8 @@ class TextPipeline:
             is_reasoning = "reasoning" in (before, parser.section, *kinds)
             tokens.append(token._replace(section="reasoning" if is_reasoning else section))
             if parser.is_done and token.record.finish is None:
-                delta, tail = Delta(self._choice, finish_reason="stop", is_cut=True), ""
+                delta = Delta(self._choice, finish_reason="stop", is_cut=True)
+                tail = ""
                 break
         if delta.finish_reason is not None:
             parser.is_cut_short = delta.is_cut or delta.finish_reason == "length"

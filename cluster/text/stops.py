@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class StopMatch(NamedTuple):
+    """A stop string, and where it was found."""
+
     stop: str
     start: int  # In characters from the start of the whole text.
 
@@ -30,7 +32,10 @@ def _advance(stop: str, borders: list[int], matched: int, char: str) -> int:
 
 
 class StopMatcher:
-    """The stop that ends first wins, and then the longer, so how the text is cut up makes no difference."""
+    """Finds the first stop string in a growing text.
+
+    The stop that ends first wins, and then the longer, so how the text is cut up makes no difference.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [(stop, _borders(stop)) for stop in sorted(stops, key=len, reverse=True)]
@@ -44,7 +49,8 @@ class StopMatcher:
 
     def feed(self, text: str, armed: bool = True) -> StopMatch | None:
         """Look for a stop that ends within `text`. Until it is first `armed`, no stop can start."""
-        start, self._length = self._length, self._length + len(text)
+        start = self._length
+        self._length = self._length + len(text)
         for end, char in enumerate(text if armed and self._stops else "", start + 1):
             for index, (stop, borders) in enumerate(self._stops):
                 self._matched[index] = _advance(stop, borders, self._matched[index], char)

@@ -33,17 +33,21 @@ def read_template(setting: str) -> str:
 
 
 class ChatTemplate:
+    """One Jinja chat template, and what it is known to support."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
         from jinja2 import TemplateSyntaxError
 
-        self._source, self._special_tokens = _PINNED_CLOCK + source, special_tokens
+        self._source = _PINNED_CLOCK + source
+        self._special_tokens = special_tokens
         self.knows_developer_role = "developer" in source
-        self.knows_tools, self.knows_tool_calls = (
-            bool(re.search(r"\btools\b", source)),
-            "tool_calls" in source,
-        )
-        self.image_marker, self.knows_image_parts, self.knows_plain_content = "", False, True
-        self.speaks_harmony, self.text = "<|channel|>" in source, source
+        self.knows_tools = bool(re.search(r"\btools\b", source))
+        self.knows_tool_calls = "tool_calls" in source
+        self.image_marker = ""
+        self.knows_image_parts = False
+        self.knows_plain_content = True
+        self.speaks_harmony = "<|channel|>" in source
+        self.text = source
         try:
             self.render([{"role": "user", "content": ""}], datetime.date.today())
         except TemplateSyntaxError as error:
@@ -62,7 +66,8 @@ class ChatTemplate:
             except Exception:
                 return False
 
-        self.image_marker, self.knows_plain_content = marker, shows("a trial text", "a trial text")
+        self.image_marker = marker
+        self.knows_plain_content = shows("a trial text", "a trial text")
         self.knows_image_parts = shows([{"type": "image"}], marker)
 
     def render(

@@ -46,6 +46,8 @@ def check_tokenizer(folder: Path) -> None:
 
 
 class Tokenizer:
+    """Encodes text, and holds the model's vocabulary and templates."""
+
     def __init__(
         self, source: ModelSource, chat_template: str | None = None, has_processor: bool = False
     ) -> None:
@@ -71,7 +73,8 @@ class Tokenizer:
         if has_processor and not chat_template and (path := source.find("chat_template.json")):
             template = read_json(path).get("chat_template", template)  # The one that knows of images.
         by_name = template if isinstance(template, dict) else {"default": template}
-        template, for_tools = by_name.get("default"), by_name.get("tool_use")
+        template = by_name.get("default")
+        for_tools = by_name.get("tool_use")
         self.template = ChatTemplate(template, loaded.special_tokens_map) if template else None
         # Hermes keeps a second template for conversations with tools.
         self.tool_template = (
@@ -92,7 +95,8 @@ class Tokenizer:
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """The character at which each token starts."""
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        starts, end = [], 0
+        starts = []
+        end = 0
         for start, stop in encoding.offsets:
             # Some tokenizers leave a token's leading space out of its span, and an added token has none.
             starts.append(min(start, end) if stop > start else end)

@@ -49,7 +49,8 @@ def _nullable(schema: Any, indent: str) -> str:
 def _default(schema: Any, bare_enums: bool = True) -> list[str]:
     if not isinstance(schema, dict) or "default" not in schema:
         return []
-    value, is_enum = schema["default"], bool(_get(schema, "enum", list))
+    value = schema["default"]
+    is_enum = bool(_get(schema, "enum", list))
     if isinstance(value, str) and (bare_enums or not is_enum):
         return [f"default: {value}" if is_enum else f'default: "{value}"']
     return [f"default: {json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"]
@@ -62,7 +63,8 @@ def _variant(schema: Any, indent: str, described: bool, in_property: bool) -> st
 
 
 def _object(schema: dict[str, Any], indent: str) -> str:
-    description, required = _get(schema, "description", str), set(_strings(schema, "required"))
+    description = _get(schema, "description", str)
+    required = set(_strings(schema, "required"))
     lines = [
         f"{indent}{line}\n"
         for name, each in (_get(schema, "properties", dict) or {}).items()
@@ -72,7 +74,8 @@ def _object(schema: dict[str, Any], indent: str) -> str:
 
 
 def _property(label: str, schema: Any, indent: str) -> Iterator[str]:
-    description, is_union = _get(schema, "description", str), isinstance(schema, dict) and "oneOf" in schema
+    description = _get(schema, "description", str)
+    is_union = isinstance(schema, dict) and "oneOf" in schema
     if (title := _get(schema, "title", str)) is not None:
         yield from (f"// {title}", "//")
     if description is not None and not is_union:

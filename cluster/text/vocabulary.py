@@ -19,6 +19,8 @@ def utf8_decoder() -> codecs.IncrementalDecoder:
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """Each token's bytes, and which tokens are special."""
+
     pieces: Sequence[bytes]
     special_ids: frozenset[int] = frozenset()
     # SentencePiece puts a space before the first word, and takes it off again when decoding.
@@ -30,7 +32,8 @@ class Vocabulary:
 
     def decode(self, tokens: Iterable[int]) -> tuple[str, list[int]]:
         """A whole text, control tokens included, and the character at which each token starts."""
-        decoder, length = utf8_decoder(), 0
+        decoder = utf8_decoder()
+        length = 0
         parts: list[str] = []
         offsets: list[int] = []
         for token in tokens:

@@ -7,11 +7,15 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-_SLAB_BYTES, _LINE_BYTES = 128 << 20, 64
+_SLAB_BYTES = 128 << 20
+_LINE_BYTES = 64
 
 
 class Arena:
-    """Tensors lie end to end, since many are smaller than a huge page. A slab is freed with its last one."""
+    """An allocator of weight tensors.
+
+    Tensors lie end to end, since many are smaller than a huge page. A slab is freed with its last one.
+    """
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
@@ -22,7 +26,8 @@ class Arena:
             return _mapped(size).view(dtype).view(shape)
         if size > len(self._rest):
             self._rest = _mapped(_SLAB_BYTES)
-        own, self._rest = self._rest[:size], self._rest[size + -size % _LINE_BYTES :]
+        own = self._rest[:size]
+        self._rest = self._rest[size + -size % _LINE_BYTES :]
         return own.view(dtype).view(shape)
 
 

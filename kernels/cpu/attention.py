@@ -39,7 +39,8 @@ MAX_HEAD_DIM = ROW_STRIDE - SPLIT - LANES
 
 
 def scratch_floats(group: int, head_dim: int) -> int:
-    width, rows = head_dim + -head_dim % TILE_COLUMNS, max(_ITEM_ROWS, group) + 2 * LANES
+    width = head_dim + -head_dim % TILE_COLUMNS
+    rows = max(_ITEM_ROWS, group) + 2 * LANES
     return 2 * SPLIT * width + rows * (ROW_STRIDE + 2 * width + 4)
 
 
@@ -56,8 +57,10 @@ def _stage_split(
     v: Pointer,
 ) -> None:
     """Widen one KV head's positions `skip` to `live` past `start` into panels. Later keys become zero."""
-    head_dim, width = keys.shape[1], values.shape[1]
-    index, offset = (start + skip) // block_size, (start + skip) % block_size
+    head_dim = keys.shape[1]
+    width = values.shape[1]
+    index = (start + skip) // block_size
+    offset = (start + skip) % block_size
     is_aligned = block_size % LANES == 0
     for j in range(skip, live + -live % TILE_COLUMNS, LANES):
         panel = at(k, j * head_dim)
@@ -94,7 +97,9 @@ def _softmax(scores: Pointer, rows: int, low: int, high: int, peaks: Pointer, to
             own[j] = -np.inf
         peaks[row] = largest(own, high)
     for row in range(rows):
-        own, peak, total = at(scores, row * ROW_STRIDE), splat(peaks[row]), splat(0.0)
+        own = at(scores, row * ROW_STRIDE)
+        peak = splat(peaks[row])
+        total = splat(0.0)
         for j in range(0, high, LANES):
             weights = keep_first(exp(load(own, j) - peak), high - j, 0.0)
             store(own, j, weights)
@@ -105,22 +110,23 @@ def _softmax(scores: Pointer, rows: int, low: int, high: int, peaks: Pointer, to
 @routine
 def _merge(running: Pointer, part: Pointer, width: int, stats: Pointer, stride: int, rows: int) -> None:
     """Fold one split into the rows' running outputs. `stats` has their peaks and sums: running, then new."""
-    peaks, totals, new_peaks, new_totals = (
-        stats,
-        at(stats, stride),
-        at(stats, 2 * stride),
-        at(stats, 3 * stride),
-    )
+    peaks = stats
+    totals = at(stats, stride)
+    new_peaks = at(stats, 2 * stride)
+    new_totals = at(stats, 3 * stride)
     for row in range(0, rows, LANES):
-        before, peak = load(peaks, row), load_first(new_peaks, row, rows - row, 0.0)
+        before = load(peaks, row)
+        peak = load_first(new_peaks, row, rows - row, 0.0)
         after = where_less(before, peak, peak, before)
-        old, new = exp(before - after), exp(peak - after)
+        old = exp(before - after)
+        new = exp(peak - after)
         store_first(peaks, row, rows - row, after)
         store_first(totals, row, rows - row, fma(load(new_totals, row), new, load(totals, row) * old))
         store(new_peaks, row, old)
         store(new_totals, row, new)
     for row in range(rows):
-        old, new = splat(new_peaks[row]), splat(new_totals[row])
+        old = splat(new_peaks[row])
+        new = splat(new_totals[row])
         for d in range(row * width, (row + 1) * width, LANES):
             store(running, d, fma(load(part, d), new, load(running, d) * old))
 
@@ -140,15 +146,23 @@ def _weigh_values(
         shared_low = max(0, reach + first + count - 1 - window)
         shared_high = max(shared_low, min(SPLIT, reach + first))
         for turn in range(count if is_whole else 0, count + 1 if is_whole else 2 * count + 1):
-            token, rows, low, high = first, count * group, shared_low, shared_high
+            token = first
+            rows = count * group
+            low = shared_low
+            high = shared_high
             if turn < count:
-                token, rows = first + turn, group
-                low, high = max(0, reach + token - window), min(shared_low, SPLIT, reach + token)
+                token = first + turn
+                rows = group
+                low = max(0, reach + token - window)
+                high = min(shared_low, SPLIT, reach + token)
             elif turn > count:
-                token, rows = first + turn - count - 1, group
-                low, high = shared_high, min(SPLIT, reach + token)
+                token = first + turn - count - 1
+                rows = group
+                low = shared_high
+                high = min(SPLIT, reach + token)
             carries_on = turn >= count and not is_whole
-            a, c = at(weights, token * group * ROW_STRIDE + low), at(sums, token * group * width)
+            a = at(weights, token * group * ROW_STRIDE + low)
+            c = at(sums, token * group * width)
             for d in range(0, width if low < high or not carries_on else 0, TILE_COLUMNS):
                 b = at(v, d * SPLIT + low * LANES)
                 multiply(a, rows, b, SPLIT * LANES, high - low, at(c, d), width, carries_on, None)
@@ -172,41 +186,58 @@ def _attend(
     scratch: Array,
 ) -> None:
     """Consecutive tokens of one sequence, from `position`, for the `group` heads of one KV head."""
-    head_dim, rows = keys.shape[1], num_tokens * group
-    width, stride = head_dim + -head_dim % TILE_COLUMNS, rows + LANES
-    k, v, scores = at(scratch, 0), at(scratch, SPLIT * width), at(scratch, 2 * SPLIT * width)
-    q, part = at(scores, SPLIT), at(scores, rows * ROW_STRIDE)
-    running, stats = at(part, rows * width), at(part, 2 * rows * width)
+    head_dim = keys.shape[1]
+    rows = num_tokens * group
+    width = head_dim + -head_dim % TILE_COLUMNS
+    stride = rows + LANES
+    k = at(scratch, 0)
+    v = at(scratch, SPLIT * width)
+    scores = at(scratch, 2 * SPLIT * width)
+    q = at(scores, SPLIT)
+    part = at(scores, rows * ROW_STRIDE)
+    running = at(part, rows * width)
+    stats = at(part, 2 * rows * width)
     for token in range(num_tokens):
         for head in range(group):
-            source, row = at(queries, token * token_stride + head * head_dim), token * group + head
+            source = at(queries, token * token_stride + head * head_dim)
+            row = token * group + head
             for d in range(0, head_dim, LANES):
                 store(q, row * ROW_STRIDE + d, load_first(source, d, head_dim - d, 0.0) * splat(scale))
             for d in range(0, width, LANES):
                 store(running, row * width + d, splat(0.0))
-            stats[row], stats[stride + row] = -np.inf, 0.0
+            stats[row] = -np.inf
+            stats[stride + row] = 0.0
 
     for start in range(max(0, position + 1 - window) // SPLIT * SPLIT, position + num_tokens, SPLIT):
         reach = position + 1 - start  # Where in this split the first token's view ends.
-        skip, live = max(0, reach - window) // TILE_COLUMNS * TILE_COLUMNS, min(SPLIT, reach + num_tokens - 1)
+        skip = max(0, reach - window) // TILE_COLUMNS * TILE_COLUMNS
+        live = min(SPLIT, reach + num_tokens - 1)
         _stage_split(keys, values, table, block_size, start, skip, live, k, v)
         # Earlier tokens have not reached the split, and later ones' windows have left it.
-        first, beyond = max(0, 1 - reach), min(num_tokens, SPLIT + window - reach)
+        first = max(0, 1 - reach)
+        beyond = min(num_tokens, SPLIT + window - reach)
         for j in range(skip, live, TILE_COLUMNS):
             row = max(first, j + 1 - reach) * group
-            a, b, c = at(q, row * ROW_STRIDE), at(k, j * head_dim), at(scores, row * ROW_STRIDE + j)
+            a = at(q, row * ROW_STRIDE)
+            b = at(k, j * head_dim)
+            c = at(scores, row * ROW_STRIDE + j)
             multiply(a, beyond * group - row, b, head_dim * LANES, head_dim, c, ROW_STRIDE, False, None)
         for token in range(first, beyond):
-            row, low, high = token * group, max(0, reach + token - window), min(SPLIT, reach + token)
-            peaks, totals = at(stats, 2 * stride + row), at(stats, 3 * stride + row)
+            row = token * group
+            low = max(0, reach + token - window)
+            high = min(SPLIT, reach + token)
+            peaks = at(stats, 2 * stride + row)
+            totals = at(stats, 3 * stride + row)
             _softmax(at(scores, row * ROW_STRIDE), group, low, high, peaks, totals)
-        row, tokens = first * group, beyond - first
+        row = first * group
+        tokens = beyond - first
         _weigh_values(at(scores, row * ROW_STRIDE), v, part, width, tokens, group, reach + first, window)
         _merge(at(running, row * width), part, width, at(stats, row), stride, tokens * group)
 
     for token in range(num_tokens):
         for head in range(group):
-            target, row = at(out, token * token_stride + head * head_dim), token * group + head
+            target = at(out, token * token_stride + head * head_dim)
+            row = token * group + head
             total = splat(stats[stride + row])
             if len(sinks):
                 total = total + exp(splat(sinks[head] - stats[row]))
@@ -236,7 +267,8 @@ def _run_items(
     stride = queries.shape[1]
     group = stride // head_dim // kv_heads
     item_tokens = max(1, _ITEM_ROWS // group)
-    item, mine = 0, take_ticket(tickets)
+    item = 0
+    mine = take_ticket(tickets)
     for sequence in range(len(query_starts) - 1):
         # Later tokens cost more, so they go first and the threads finish together.
         for end in range(query_starts[sequence + 1], query_starts[sequence], -item_tokens):
@@ -244,8 +276,12 @@ def _run_items(
             for head in range(kv_heads):
                 if item == mine:
                     offset = t * stride + head * group * head_dim
-                    q, y, table = at(queries, offset), at(out, offset), block_tables[seq_indices[t]]
-                    position, k, v = int64(positions[t]), keys[head], values[head]
+                    q = at(queries, offset)
+                    y = at(out, offset)
+                    table = block_tables[seq_indices[t]]
+                    position = int64(positions[t])
+                    k = keys[head]
+                    v = values[head]
                     _attend(
                         q,
                         y,

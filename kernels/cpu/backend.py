@@ -76,7 +76,7 @@ def _pack(weight: Matrix, bias: Tensor | None, empty: Callable[..., Tensor]) -> 
 
 
 class CpuKernels(Kernels):
-    """Use it on the thread that made it: Numba keeps its thread count per thread."""
+    """The back end for CPUs. Use it on the thread that made it: Numba keeps its thread count per thread."""
 
     device = torch.device("cpu")
     activation_dtype = torch.float32
@@ -85,7 +85,8 @@ class CpuKernels(Kernels):
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
         self._scratch_memory = np.empty((self.threads, 0), np.float32)
-        self._tickets, self._arena = np.zeros(1, np.int64), Arena()
+        self._tickets = np.zeros(1, np.int64)
+        self._arena = Arena()
         self._recording: list[_Call] | None = None
 
     def _run(self, kernel: Callable[..., None], *arguments: Any) -> None:
@@ -164,7 +165,8 @@ class CpuKernels(Kernels):
         )
 
     def linear(self, x: Tensor, weight: Linear, out: Tensor) -> None:
-        inputs, outputs = _array(x), _array(out)
+        inputs = _array(x)
+        outputs = _array(out)
         check_linear(x, weight, out)
         rows = len(inputs)  # As one expert that has every row.
         self._grouped(
@@ -220,7 +222,8 @@ class CpuKernels(Kernels):
         )
 
     def add_subtrees(self, parts: Tensor, first_ranges: Tensor, out: Tensor) -> None:
-        ones, scratch = np.ones(len(parts), np.float32), self._scratch(router.scratch_floats(0))[0]
+        ones = np.ones(len(parts), np.float32)
+        scratch = self._scratch(router.scratch_floats(0))[0]
         self._run(router.add_subtrees, _array(parts), _array(first_ranges), ones, _array(out), scratch)
 
     def add_rms_norm(

@@ -57,7 +57,9 @@ class _Int4:
     _BASES = (2.0**11, 2.0**7)  # For codes at bits 12 and 16, so that one shift serves two.
 
     def __init__(self, builder: Any, scales: Value) -> None:
-        self._builder, self._scales, self._offsets = builder, [], []
+        self._builder = builder
+        self._scales = []
+        self._offsets = []
         for bits in _panels(builder, scales, WORDS):
             zero = builder.sitofp(builder.and_(bits, _all(WORDS, ZERO_POINT_MASK)), FLOATS)
             scale = builder.bitcast(builder.and_(bits, _all(WORDS, ~ZERO_POINT_MASK)), FLOATS)
@@ -73,7 +75,8 @@ class _Int4:
             yield [self._widen(word, panel, index) for panel, word in enumerate(words)]
 
     def _widen(self, word: Value, panel: int, index: int) -> Value:
-        builder, odd = self._builder, index % 2
+        builder = self._builder
+        odd = index % 2
         shift = 12 - 4 * (index - odd)
         moved = (builder.shl if shift > 0 else builder.lshr)(word, _all(WORDS, abs(shift)))
         code = builder.and_(moved, _all(WORDS, 15 << (12 + 4 * odd)))
@@ -86,7 +89,8 @@ class _Mxfp4:
     """A code's sign, exponent and mantissa go to their places in a float16, which is then 2^-14 of it."""
 
     def __init__(self, builder: Any, scales: Value) -> None:
-        self._builder, self._scales = builder, []
+        self._builder = builder
+        self._scales = []
         for exponents in _panels(builder, scales, ir.VectorType(ir.IntType(8), LANES)):
             raised = builder.add(builder.zext(exponents, WORDS), _all(WORDS, 14))
             capped = simd.emit_call(builder, "llvm.umin.v16i32", WORDS, raised, _all(WORDS, 255))
@@ -145,7 +149,8 @@ def _tile(rows: int) -> Callable[..., None]:
     return tile
 
 
-_1x32, _2x32 = _tile(1), _tile(2)
+_1x32 = _tile(1)
+_2x32 = _tile(2)
 
 
 @primitive(types.void, None, None, types.int64, None)
@@ -172,11 +177,15 @@ def product(
     """sums[rows, 32] = x[rows, depth] @ one tile of weights. Each MAX_DEPTH of x starts `slab` further on."""
     for first in range(0, rows * TILE_COLUMNS, LANES):
         simd.store(sums, first, simd.splat(0.0))
-    group, group_end, k, staged = scales, group_size, 0, 0
+    group = scales
+    group_end = group_size
+    k = 0
+    staged = 0
     while k < depth:
         inputs = at(x, k // MAX_DEPTH * (slab - MAX_DEPTH))
         stop = min(depth, group_end, k - k % MAX_DEPTH + MAX_DEPTH if rows <= 2 else staged + _STAGE_DEPTH)
-        here, words = at(codes, k // CODES_PER_WORD * TILE_COLUMNS), (stop - k) // CODES_PER_WORD
+        here = at(codes, k // CODES_PER_WORD * TILE_COLUMNS)
+        words = (stop - k) // CODES_PER_WORD
         if rows == 1:
             _1x32(at(inputs, k), here, group, words, sums)
         elif rows == 2:
@@ -184,9 +193,11 @@ def product(
         else:
             _widen(here, group, words, at(stage, (k - staged) * LANES))
             if stop == min(depth, staged + _STAGE_DEPTH):
-                a, count = at(inputs, staged), stop - staged
+                a = at(inputs, staged)
+                count = stop - staged
                 multiply(a, rows, stage, _STAGE_DEPTH * LANES, count, sums, TILE_COLUMNS, True, None)
                 staged = stop
         if stop == group_end:
-            group, group_end = at(group, TILE_COLUMNS), group_end + group_size
+            group = at(group, TILE_COLUMNS)
+            group_end = group_end + group_size
         k = stop

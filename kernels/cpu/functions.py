@@ -41,7 +41,8 @@ def log(x: float) -> float:
     """For a positive float64, by the series of 2 atanh((m - 1) / (m + 1))."""
     mantissa, exponent = math.frexp(x)
     if mantissa < 0.7071067811865476:
-        mantissa, exponent = 2 * mantissa, exponent - 1
+        mantissa = 2 * mantissa
+        exponent = exponent - 1
     s = (mantissa - 1) / (mantissa + 1)
     series = 0.0
     for odd in range(19, 0, -2):

@@ -52,7 +52,8 @@ def routine(function: _F) -> _F:
 def kernel(function: _F) -> _F:
     """Compile an entry point. If it has a `prange` loop, that runs on the thread pool."""
     parallel = "prange" in function.__code__.co_names
-    outer, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(code_dir())
+    outer = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(code_dir())
     try:
         return cast(_F, numba.njit(function, error_model="numpy", nogil=True, parallel=parallel, cache=True))
     finally:

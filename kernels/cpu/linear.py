@@ -44,10 +44,8 @@ def _gather(x: Array, pairs: Array, reuse: int, order: Array, out: Pointer) -> N
     for row in range(len(pairs)):
         source = at(x, int64(pairs[row]) // reuse * depth)
         for first in range(0, depth, MAX_DEPTH):
-            target, count = (
-                at(out, first // MAX_DEPTH * _SLAB + row * ROW_STRIDE),
-                min(MAX_DEPTH, depth - first),
-            )
+            target = at(out, first // MAX_DEPTH * _SLAB + row * ROW_STRIDE)
+            count = min(MAX_DEPTH, depth - first)
             if len(order):
                 for k in range(count):
                     target[k] = source[order[first + k]]
@@ -58,8 +56,12 @@ def _gather(x: Array, pairs: Array, reuse: int, order: Array, out: Pointer) -> N
 
 @routine
 def _gated(first: Vector, second: Vector, gate: Array) -> Vector:
-    g, u, limit, floor = even_lanes(first, second), odd_lanes(first, second), splat(gate[1]), splat(-gate[1])
-    g, u = where_less(limit, g, limit, g), where_less(limit, u, limit, where_less(u, floor, floor, u))
+    g = even_lanes(first, second)
+    u = odd_lanes(first, second)
+    limit = splat(gate[1])
+    floor = splat(-gate[1])
+    g = where_less(limit, g, limit, g)
+    u = where_less(limit, u, limit, where_less(u, floor, floor, u))
     return g / (splat(1.0) + exp(splat(-gate[0]) * g)) * (u + splat(gate[2]))
 
 
@@ -67,9 +69,11 @@ def _gated(first: Vector, second: Vector, gate: Array) -> Vector:
 def _scatter(sums: Pointer, bias: Array, gate: Array, pairs: Array, column: int, out: Array) -> None:
     width = out.shape[1]
     for row in range(len(pairs)):
-        first, second = load(sums, row * TILE_COLUMNS), load(sums, row * TILE_COLUMNS + LANES)
+        first = load(sums, row * TILE_COLUMNS)
+        second = load(sums, row * TILE_COLUMNS + LANES)
         if len(bias):
-            first, second = first + load(bias, 0), second + load(bias, LANES)
+            first = first + load(bias, 0)
+            second = second + load(bias, LANES)
         target = at(out, int64(pairs[row]) * width)
         if len(gate):
             store_first(target, column // 2, width - column // 2, _gated(first, second, gate))
@@ -88,7 +92,8 @@ def _list_blocks(starts: Array, threads: int) -> Array:
     count = 0
     for expert in range(len(starts) - 1):
         for start in range(starts[expert], starts[expert + 1], _BLOCK_ROWS):
-            board[end + 1 + 2 * count], board[end + 2 + 2 * count] = expert, start
+            board[end + 1 + 2 * count] = expert
+            board[end + 2 + 2 * count] = start
             count += 1
     board[end] = count
     return board
@@ -111,31 +116,40 @@ def _run_share(
     board: Array,
     share: int,
 ) -> None:
-    depth, num_tiles = x.shape[1], -(-out.shape[1] * (2 if len(gate) else 1) // TILE_COLUMNS)
-    shares, stage = len(scratch), at(scratch, share * scratch.shape[1])
+    depth = x.shape[1]
+    num_tiles = -(-out.shape[1] * (2 if len(gate) else 1) // TILE_COLUMNS)
+    shares = len(scratch)
+    stage = at(scratch, share * scratch.shape[1])
     sums = at(stage, four_bit.STAGE_FLOATS)
-    inputs, blocks = at(sums, _BLOCK_ROWS * TILE_COLUMNS), at(board, shares * _TICKET_STRIDE + 1)
-    items, gathered = blocks[-1] * num_tiles, -1
+    inputs = at(sums, _BLOCK_ROWS * TILE_COLUMNS)
+    blocks = at(board, shares * _TICKET_STRIDE + 1)
+    items = blocks[-1] * num_tiles
+    gathered = -1
     for turn in range(2):
-        owner, step = (share + turn) % shares, 1 - 2 * turn
-        first, beyond = items * owner // shares, items * (owner + 1) // shares
+        owner = (share + turn) % shares
+        step = 1 - 2 * turn
+        first = items * owner // shares
+        beyond = items * (owner + 1) // shares
         item = beyond - 1 if turn else first
         while take_ticket(at(board, owner * _TICKET_STRIDE)) < beyond - first:
-            index, tile = item // num_tiles, item % num_tiles
-            expert, start = blocks[2 * index], blocks[2 * index + 1]
+            index = item // num_tiles
+            tile = item % num_tiles
+            expert = blocks[2 * index]
+            start = blocks[2 * index + 1]
             block = pairs[start : min(start + _BLOCK_ROWS, starts[expert + 1])]
             if index != gathered:
                 _gather(x, block, reuse, order[expert * depth :], inputs)
-            gathered, item = index, min(max(item + step, first), beyond - 1)
-            rows, place = len(block), (expert * num_tiles + tile) * TILE_COLUMNS
+            gathered = index
+            item = min(max(item + step, first), beyond - 1)
+            rows = len(block)
+            place = (expert * num_tiles + tile) * TILE_COLUMNS
             if scales is None:
                 later = (blocks[item // num_tiles * 2] * num_tiles + item % num_tiles) * TILE_COLUMNS
                 for k in range(0, depth, MAX_DEPTH):
-                    a, b = (
-                        at(inputs, k // MAX_DEPTH * _SLAB),
-                        at(packed, place * depth + k * packed.shape[-1]),
-                    )
-                    ahead, count = at(packed, later * depth + k * TILE_COLUMNS), min(MAX_DEPTH, depth - k)
+                    a = at(inputs, k // MAX_DEPTH * _SLAB)
+                    b = at(packed, place * depth + k * packed.shape[-1])
+                    ahead = at(packed, later * depth + k * TILE_COLUMNS)
+                    count = min(MAX_DEPTH, depth - k)
                     multiply(a, rows, b, depth * LANES, count, sums, TILE_COLUMNS, k > 0, ahead)
             if scales is not None:
                 codes = at(packed, place * depth // CODES_PER_WORD)

@@ -12,7 +12,8 @@ _TILE = 1024
 @routine
 def _log_sum_exp(logits: Array, peak: np.float32) -> np.float32:
     """log(sum(exp(logits - peak))), adding fixed tiles in id order."""
-    size, total = len(logits), 0.0
+    size = len(logits)
+    total = 0.0
     for start in range(0, size, _TILE):
         sums = splat(0.0)
         for i in range(start, min(start + _TILE, size), LANES):
@@ -34,9 +35,11 @@ def _select_top(logits: Array, count: int, ids: Array, values: Array) -> None:
                 held = min(held + 1, count)
                 place = held - 1
                 while place > 0 and values[place - 1] < logits[token]:
-                    ids[place], values[place] = ids[place - 1], values[place - 1]
+                    ids[place] = ids[place - 1]
+                    values[place] = values[place - 1]
                     place -= 1
-                ids[place], values[place] = token, logits[token]
+                ids[place] = token
+                values[place] = logits[token]
 
 
 @routine
@@ -47,7 +50,8 @@ def _score_row(logits: Array, token: int, count: int, ids: Array, values: Array)
         _select_top(logits, count, ids, values)
     for i in range(count):
         values[i] = values[i] - peak - log_total
-    own, rank = logits[token], 1
+    own = logits[token]
+    rank = 1
     for other in range(len(logits)):
         rank += (logits[other] > own) | ((logits[other] == own) & (other < token))
     return own - peak - log_total, rank

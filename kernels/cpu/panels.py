@@ -38,7 +38,8 @@ def embed(tokens: Array, packed: Array, paired: bool, first_id: int, num_ids: in
     _, depth, width = packed.shape
     for row in range(len(tokens)):
         index = tokens[row] - first_id
-        column, held = index % width, 0 <= index < num_ids
+        column = index % width
+        held = 0 <= index < num_ids
         lane = column % (width // 2) * 2 + column // (width // 2) if paired else column
         first = index // width * depth * width + lane
         for k in range(depth):

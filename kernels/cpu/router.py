@@ -39,7 +39,8 @@ def _pick(logits: Array, ids: Array) -> None:
         if logits[expert] > logits[ids[worst]]:
             for place in range(worst, k - 1):
                 ids[place] = ids[place + 1]
-            ids[k - 1], worst = expert, -1
+            ids[k - 1] = expert
+            worst = -1
 
 
 @routine
@@ -47,7 +48,8 @@ def _weigh(logits: Array, ids: Array, normalize: bool, weights: Array, terms: Po
     count = len(ids) if normalize else len(logits)
     for index in range(count):
         terms[index] = logits[ids[index] if normalize else index]
-    peak, sums = largest(terms, count), splat(0.0)
+    peak = largest(terms, count)
+    sums = splat(0.0)
     for index in range(0, count, LANES):
         powers = keep_first(exp(load(terms, index) - splat(peak)), count - index, 0.0)
         store(terms, index, powers)
@@ -68,7 +70,8 @@ def route(
     starts: Array,
     scratch: Array,
 ) -> None:
-    held, k = len(starts) - 1, ids.shape[1]
+    held = len(starts) - 1
+    k = ids.shape[1]
     for token in range(len(ids)):
         _pick(logits[token], ids[token])
         _weigh(logits[token], ids[token], normalize, weights[token], at(scratch, 0))
@@ -125,13 +128,15 @@ def mix(
     out: Array,
     scratch: Array,
 ) -> None:
-    (tokens, k), width = ids.shape, out.shape[1]
+    tokens, k = ids.shape
+    width = out.shape[1]
     ranges = scratch[EXPERT_RANGES * LANES :][:k].view(np.int32)
     for token in range(tokens):
         for place in range(k):
             leaf = ((ids[token, place] + 1) * EXPERT_RANGES - 1) // num_experts
             ranges[place] = leaf if first <= leaf < beyond else -1
-        terms, sums = at(outputs, token * k * width), at(out, token * width)
+        terms = at(outputs, token * k * width)
+        sums = at(out, token * width)
         _add_up(terms, width, ranges, weights[token], width, sums, at(scratch, 0))
 
 

@@ -61,7 +61,8 @@ def _silu_and_mul_row(gate_up: Array, out: Array, row: int) -> None:
     width = out.shape[1]
     source = at(gate_up, 2 * row * width)
     for i in range(0, width, LANES):
-        gate, up = load_first(source, i, width - i, 0.0), load_first(source, width + i, width - i, 0.0)
+        gate = load_first(source, i, width - i, 0.0)
+        up = load_first(source, width + i, width - i, 0.0)
         store_first(out, row * width + i, width - i, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
 
 
@@ -79,8 +80,10 @@ def silu_and_mul(gate_up: Array, out: Array) -> None:
 def _rotate(x: Pointer, cos: Pointer, sin: Pointer, half: int, out: Pointer) -> None:
     for i in range(0, half, LANES):
         left = half - i
-        a, b = load_first(x, i, left, 0.0), load_first(x, half + i, left, 0.0)
-        c, s = load_first(cos, i, left, 0.0), load_first(sin, i, left, 0.0)
+        a = load_first(x, i, left, 0.0)
+        b = load_first(x, half + i, left, 0.0)
+        c = load_first(cos, i, left, 0.0)
+        s = load_first(sin, i, left, 0.0)
         store_first(out, i, left, a * c - b * s)
         store_first(out, half + i, left, b * c + a * s)
 
@@ -101,7 +104,8 @@ def _rope_row(
     queries: Array,
 ) -> None:
     kv_heads, _, head_dim, _ = keys.shape
-    heads, half = len(queries) // head_dim, head_dim // 2
+    heads = len(queries) // head_dim
+    half = head_dim // 2
     slot = int64(block_table[position // block_size]) * block_size + position % block_size
     for head in range(heads + kv_heads):
         x = at(qkv, head * head_dim)
@@ -137,11 +141,19 @@ def rope_and_cache(
 ) -> None:
     if len(qkv) < _PARALLEL_ROWS:
         for t in range(len(qkv)):
-            x, position, table, q = qkv[t], positions[t], block_tables[seq_indices[t]], queries[t]
-            c, s = cos[rope_rows[t]], sin[rope_rows[t]]
+            x = qkv[t]
+            position = positions[t]
+            table = block_tables[seq_indices[t]]
+            q = queries[t]
+            c = cos[rope_rows[t]]
+            s = sin[rope_rows[t]]
             _rope_row(x, query_norm, key_norm, eps, c, s, position, table, block_size, keys, values, q)
     else:
         for t in prange(len(qkv)):
-            x, position, table, q = qkv[t], positions[t], block_tables[seq_indices[t]], queries[t]
-            c, s = cos[rope_rows[t]], sin[rope_rows[t]]
+            x = qkv[t]
+            position = positions[t]
+            table = block_tables[seq_indices[t]]
+            q = queries[t]
+            c = cos[rope_rows[t]]
+            s = sin[rope_rows[t]]
             _rope_row(x, query_norm, key_norm, eps, c, s, position, table, block_size, keys, values, q)

@@ -36,7 +36,8 @@ def _penalise(
             score = scores[token] / repetition if scores[token] > 0 else scores[token] * repetition
             if seen[token] > 1:
                 score = score - frequency * np.float32(seen[token] // 2) - presence
-            scores[token], seen[token] = score, 0
+            scores[token] = score
+            seen[token] = 0
 
 
 @kernel
@@ -57,7 +58,8 @@ def adjust_logits(
 ) -> None:
     for thread in prange(len(scratch)):
         for row in range(int64(thread), len(logits), len(scratch)):
-            s, scores = seq_indices[row], out[row]
+            s = seq_indices[row]
+            scores = out[row]
             for token in range(len(scores)):
                 scores[token] = logits[row, token]
             for i in range(num_biases[s]):
@@ -75,9 +77,11 @@ def apply_mask(
 ) -> None:
     """`scores` and `masks` are flat, with their rows so many elements apart."""
     for i in prange(len(rows)):
-        own, words = scores[rows[i] * score_stride :][:width], masks[int64(i) * mask_stride :]
+        own = scores[rows[i] * score_stride :][:width]
+        words = masks[int64(i) * mask_stride :]
         for word in range(-(-vocab_size // 32)):
-            bits, part = words[word], own[32 * word : min(32 * word + 32, vocab_size)]
+            bits = words[word]
+            part = own[32 * word : min(32 * word + 32, vocab_size)]
             if bits != -1:
                 for bit in range(len(part)):
                     part[bit] = part[bit] if bits >> bit & 1 else -np.inf
@@ -87,12 +91,21 @@ def apply_mask(
 
 @routine
 def _philox(seed: int, index: int, position: int, choice: int) -> tuple[np.uint64, ...]:
-    key0, key1 = np.uint64(seed) & _WORD, np.uint64(seed) >> _HALF
-    a, b, c, d = np.uint64(index), np.uint64(position), np.uint64(choice), np.uint64(0)
+    key0 = np.uint64(seed) & _WORD
+    key1 = np.uint64(seed) >> _HALF
+    a = np.uint64(index)
+    b = np.uint64(position)
+    c = np.uint64(choice)
+    d = np.uint64(0)
     for _ in range(10):
-        p, q = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
-        a, b, c, d = (q >> _HALF) ^ b ^ key0, q & _WORD, (p >> _HALF) ^ d ^ key1, p & _WORD
-        key0, key1 = (key0 + np.uint64(0x9E3779B9)) & _WORD, (key1 + np.uint64(0xBB67AE85)) & _WORD
+        p = a * np.uint64(0xD2511F53)
+        q = c * np.uint64(0xCD9E8D57)
+        a = (q >> _HALF) ^ b ^ key0
+        b = q & _WORD
+        c = (p >> _HALF) ^ d ^ key1
+        d = p & _WORD
+        key0 = (key0 + np.uint64(0x9E3779B9)) & _WORD
+        key1 = (key1 + np.uint64(0xBB67AE85)) & _WORD
     return a, b, c, d
 
 
@@ -116,7 +129,8 @@ def _keep_best(ids: Array, gaps: Array, weights: Array, count: int, target: int)
         bound = bound << _RADIX_BITS | digit
     kept = 0
     for i in range(count):
-        ids[kept], gaps[kept] = ids[i], gaps[i]
+        ids[kept] = ids[i]
+        gaps[kept] = gaps[i]
         kept += bits[kept] <= bound
     return kept
 
@@ -134,8 +148,10 @@ def _keep_top_p(ids: Array, gaps: Array, weights: Array, count: int, top_p: floa
 
 @routine
 def _gumbel_max(ids: Array, gaps: Array, count: int, seed: int, position: int, choice: int) -> int:
-    best, best_id = np.float32(-np.inf), NO_TOKEN
-    index, words = 0, _philox(seed, 0, position, choice)
+    best = np.float32(-np.inf)
+    best_id = NO_TOKEN
+    index = 0
+    words = _philox(seed, 0, position, choice)
     for i in range(count):
         if ids[i] >> 2 != index:
             index = int64(ids[i] >> 2)
@@ -147,7 +163,8 @@ def _gumbel_max(ids: Array, gaps: Array, count: int, seed: int, position: int, c
             continue
         score = np.float32(-log(-log(u))) - gaps[i]
         if score > best:
-            best, best_id = score, ids[i]
+            best = score
+            best_id = ids[i]
     return best_id
 
 
@@ -177,7 +194,9 @@ def _sample_row(
         return token, 0
 
     # A candidate's gap is how far its scaled logit lies below the best.
-    ids, gaps, weights = scratch[:size].view(np.int32), scratch[size : 2 * size], scratch[2 * size :]
+    ids = scratch[:size].view(np.int32)
+    gaps = scratch[size : 2 * size]
+    weights = scratch[2 * size :]
     window = np.float32(min(SAMPLING_WINDOW, -log(np.float64(min_p))) if min_p > 0 else SAMPLING_WINDOW)
     for i in range(0, size, LANES):
         store_first(
@@ -185,10 +204,8 @@ def _sample_row(
         )
     count = 0
     for token in range(size):
-        ids[count], gaps[count] = (
-            token,
-            abs(weights[token]),
-        )  # abs turns a -0.0 into the 0.0 that sorts first.
+        ids[count] = token
+        gaps[count] = abs(weights[token])  # abs turns a -0.0 into the 0.0 that sorts first.
         count += weights[token] <= window
     if 0 < top_k < count:
         count = _keep_best(ids, gaps, weights[:0], count, int64(top_k))
@@ -200,7 +217,8 @@ def _sample_row(
 @routine
 def _rewrite_row(scores: Array, size: int, temperature: float, kept_gaps: Array) -> None:
     """With no gaps given, nothing is cut off."""
-    peak, heat = largest(at(scores, 0), size), np.float32(temperature if temperature > 0 else 1)
+    peak = largest(at(scores, 0), size)
+    heat = np.float32(temperature if temperature > 0 else 1)
     cutoff = np.float32(0 if len(kept_gaps) else np.inf)
     for gap in kept_gaps:
         cutoff = max(cutoff, gap)
@@ -229,7 +247,8 @@ def sample(
 ) -> None:
     for thread in prange(len(scratch)):
         for row in range(int64(thread), len(scores), len(scratch)):
-            s, own = seq_indices[row], scratch[thread]
+            s = seq_indices[row]
+            own = scratch[thread]
             live = scores[row, : vocab_limit[s]]
             out[row], count = _sample_row(
                 live, temperature[s], min_p[s], top_k[s], top_p[s], seed[s], positions[row], choice[s], own

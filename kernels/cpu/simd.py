@@ -22,9 +22,12 @@ Pointer = Any
 Value = Any
 
 LANES = 16
-BFLOAT16, FLOAT16 = types.uint16, types.int16
+BFLOAT16 = types.uint16
+FLOAT16 = types.int16
 
-I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(I32, LANES)
 
@@ -132,7 +135,8 @@ def load(builder: Any, kinds: Any, base: Value, offset: Value) -> Value:
 def load_first(builder: Any, kinds: Any, base: Value, offset: Value, count: Value, fill: Value) -> Value:
     """Up to `count` floats, then `fill`. Memory past them is not touched."""
     pointer = builder.bitcast(builder.gep(base, [offset]), FLOATS.as_pointer())
-    mask, rest = _first_lanes(builder, count), emit_splat(builder, fill)
+    mask = _first_lanes(builder, count)
+    rest = emit_splat(builder, fill)
     return emit_call(builder, "llvm.masked.load.v16f32.p0", FLOATS, pointer, I32(4), mask, rest)
 
 
@@ -149,7 +153,8 @@ def store_first(builder: Any, kinds: Any, base: Value, offset: Value, count: Val
         with whole:  # Masked stores are slow on some CPUs even when every lane is on.
             emit_store(builder, pointer, vector)
         with part:
-            target, mask = builder.bitcast(pointer, FLOATS.as_pointer()), _first_lanes(builder, count)
+            target = builder.bitcast(pointer, FLOATS.as_pointer())
+            mask = _first_lanes(builder, count)
             emit_call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), vector, target, I32(4), mask)
 
 

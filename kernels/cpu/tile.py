@@ -21,7 +21,8 @@ _FEATURES = (
 # AVX-512's registers hold 24 vectors of sums. Those of AVX2 and NEON hold 6.
 _IS_WIDE = "+avx512f" in _FEATURES
 _HEIGHTS = (12, 8, 6, 4, 3, 2, 1) if _IS_WIDE else (6, 5, 4, 3, 2, 1)
-TILE_ROWS, TILE_COLUMNS = _HEIGHTS[0], 2 * LANES
+TILE_ROWS = _HEIGHTS[0]
+TILE_COLUMNS = 2 * LANES
 # In a bfloat16 panel, a word holds a column of each half, so that one shift and one mask widen a whole row.
 BFLOAT16_PANEL = TILE_COLUMNS if _IS_WIDE else LANES
 # The left-hand rows are always this far apart, so one register addresses all of them. The odd 80 keeps
@@ -33,7 +34,8 @@ _LINE_BITS = 512
 _NEAR_ROWS = 8
 # A core reads memory faster from several pages at once than from one. A taller tile has no time to spare
 # for the addresses, and no need.
-_STREAMS, _STREAMING_ROWS = 4, 4
+_STREAMS = 4
+_STREAMING_ROWS = 4
 
 
 def _step(builder: Any, base: Value, count: int | Value, stride: int | Value = 1) -> Value:
@@ -96,13 +98,15 @@ _SIZE = types.int64
 def _tallest_tile(builder: Any, kinds: Any, rows: Value, *values: Value) -> Value:
     """Do as many of the rows as one tile can, and return how many."""
     a, b, panel_stride, depth, c, c_stride, accumulate, ahead, pace, lead = values
-    done, after = cgutils.alloca_once_value(builder, I64(0)), builder.append_basic_block()
+    done = cgutils.alloca_once_value(builder, I64(0))
+    after = builder.append_basic_block()
     for height in _HEIGHTS:
         with builder.if_then(builder.icmp_signed(">=", rows, I64(height))):
             panels = 2 if _IS_WIDE or height <= 2 else 1
             own_pace = builder.mul(pace, I64(panels))
             with cgutils.for_range(builder, I64(2 // panels)) as turn:
-                w, z = _step(builder, b, turn.index, panel_stride), _step(builder, c, turn.index, LANES)
+                w = _step(builder, b, turn.index, panel_stride)
+                z = _step(builder, c, turn.index, LANES)
                 early = ahead
                 if kinds[8] != types.none:
                     passed = builder.add(lead, builder.mul(turn.index, pace))
@@ -135,7 +139,8 @@ def multiply(
     pace = 0 if ahead is None else -(-LANES // -(-rows // TILE_ROWS))
     first = lead = 0
     while first < rows:
-        x, y = simd.at(a, first * ROW_STRIDE), simd.at(c, first * c_stride)
+        x = simd.at(a, first * ROW_STRIDE)
+        y = simd.at(c, first * c_stride)
         first += _tallest_tile(
             rows - first, x, b, panel_stride, depth, y, c_stride, accumulate, ahead, pace, lead
         )

@@ -59,6 +59,8 @@ def _slots(batch: AttentionMetadata, seq_indices: Tensor, positions: Tensor, blo
 
 
 class ReferenceKernels(Kernels):
+    """The back end that tests compare the others with."""
+
     device = torch.device("cpu")
     activation_dtype = torch.float32
 
@@ -111,15 +113,18 @@ class ReferenceKernels(Kernels):
         heads = qkv.unflatten(1, (-1, cache.head_dim))
         q, k, v = heads.tensor_split([-2 * cache.num_kv_heads, -cache.num_kv_heads], dim=1)
         if norm:
-            q, k = _rms_norm(q, norm.query, norm.eps), _rms_norm(k, norm.key, norm.eps)
-        cos, sin = rope.cos[rope.rows_for(batch), None], rope.sin[rope.rows_for(batch), None]
+            q = _rms_norm(q, norm.query, norm.eps)
+            k = _rms_norm(k, norm.key, norm.eps)
+        cos = rope.cos[rope.rows_for(batch), None]
+        sin = rope.sin[rope.rows_for(batch), None]
 
         def rotate(x: Tensor) -> Tensor:
             a, b = x.chunk(2, dim=-1)
             return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
         slots = _slots(batch, batch.seq_indices, batch.positions, cache.block_size)
-        cache.keys[slots], cache.values[slots] = rotate(k).to(cache.keys.dtype), v.to(cache.values.dtype)
+        cache.keys[slots] = rotate(k).to(cache.keys.dtype)
+        cache.values[slots] = v.to(cache.values.dtype)
         queries.copy_(rotate(q).flatten(1))
 
     def attention(
@@ -172,7 +177,8 @@ class ReferenceKernels(Kernels):
             y = torch.empty(len(pairs), weight.out_features)
             self.linear(x[pairs // routing.ids.shape[1] if gate else pairs], own, y)
             if gate:
-                g, u = y[:, ::2].clamp(max=gate.limit), y[:, 1::2].clamp(-gate.limit, gate.limit)
+                g = y[:, ::2].clamp(max=gate.limit)
+                u = y[:, 1::2].clamp(-gate.limit, gate.limit)
                 y = g * torch.sigmoid(gate.gain * g) * (u + gate.shift)
             out[pairs] = y
 
@@ -197,7 +203,8 @@ class ReferenceKernels(Kernels):
             out[row] = sampling.adjust(logits[row], int(seq_indices[row]), int(positions[row]), state)
 
     def apply_mask(self, scores: Tensor, rows: Tensor, masks: Tensor, vocab_size: int) -> None:
-        ids, allowed = torch.arange(vocab_size), torch.zeros(len(rows), scores.shape[1], dtype=torch.bool)
+        ids = torch.arange(vocab_size)
+        allowed = torch.zeros(len(rows), scores.shape[1], dtype=torch.bool)
         allowed[:, ids] = (masks[:, ids // 32] >> (ids % 32) & 1).bool()
         scores[rows] = torch.where(allowed, scores[rows], -math.inf)
 
@@ -221,5 +228,7 @@ class ReferenceKernels(Kernels):
                 continue
             values = logits[row].log_softmax(0)
             order = logits[row].argsort(descending=True, stable=True)
-            out.chosen[row], out.rank[row] = values[token], order.tolist().index(token) + 1
-            out.top_ids[row, :count], out.top_values[row, :count] = order[:count], values[order[:count]]
+            out.chosen[row] = values[token]
+            out.rank[row] = order.tolist().index(token) + 1
+            out.top_ids[row, :count] = order[:count]
+            out.top_values[row, :count] = values[order[:count]]

@@ -16,9 +16,14 @@ def philox(key: tuple[int, int], counters: Tensor) -> Tensor:
     a, b, c, d = counters.numpy().astype(np.uint64).T
     key0, key1 = key
     for _ in range(10):
-        p, q = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b, c, d = (q >> 32) ^ b ^ key0, q & _WORD, (p >> 32) ^ d ^ key1, p & _WORD
-        key0, key1 = (key0 + 0x9E3779B9) & _WORD, (key1 + 0xBB67AE85) & _WORD
+        p = a * 0xD2511F53
+        q = c * 0xCD9E8D57
+        a = (q >> 32) ^ b ^ key0
+        b = q & _WORD
+        c = (p >> 32) ^ d ^ key1
+        d = p & _WORD
+        key0 = (key0 + 0x9E3779B9) & _WORD
+        key1 = (key1 + 0xBB67AE85) & _WORD
     return torch.from_numpy(np.stack([a, b, c, d], axis=1).astype(np.int64))
 
 
@@ -70,7 +75,8 @@ def pick(scores: Tensor, seq_index: int, position: int, state: SamplingState) ->
 
 
 def drawn_from(scores: Tensor, seq_index: int, state: SamplingState) -> Tensor:
-    live, temperature = _live(scores, seq_index, state), state.temperature[seq_index]
+    live = _live(scores, seq_index, state)
+    temperature = state.temperature[seq_index]
     if temperature > 0 and (
         state.min_p[seq_index] > 0 or state.top_k[seq_index] > 0 or state.top_p[seq_index] < 1
     ):

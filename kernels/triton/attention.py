@@ -78,7 +78,8 @@ def _attend(
         within = (tl.arange(0, KV_TILE) if KV_TILE % BLOCK_SIZE == 0 else at) % BLOCK_SIZE
         slots = (blocks.to(tl.int64) * (KV_HEADS * BLOCK_SIZE) + within)[:, None] * HEAD_DIM + dims[None, :]
         live = held[:, None] & (dims < HEAD_DIM)[None, :]
-        k, v = tl.load(keys + slots, live, 0.0), tl.load(values + slots, live, 0.0)
+        k = tl.load(keys + slots, live, 0.0)
+        v = tl.load(values + slots, live, 0.0)
         # A turn early, or Triton would pass the table through shared memory too.
         blocks = _look_up(table, start + KV_TILE, first, last, BLOCK_SIZE)
 
@@ -91,7 +92,8 @@ def _attend(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         fade = tl.exp2((peak - new_peak) * scale)
         weights = tl.exp2((scores - new_peak[:, None]) * scale)
-        peak, total = new_peak, total * fade + sum_by_halves(weights)
+        peak = new_peak
+        total = total * fade + sum_by_halves(weights)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
     return peak, total, mixed
 
@@ -99,7 +101,8 @@ def _attend(
 @triton.jit
 def _merge(earlier: tl.tensor, later: tl.tensor, scale: float) -> tl.tensor:
     peak = tl.maximum(earlier[0], later[0])
-    a, b = tl.exp2((earlier[0] - peak) * scale), tl.exp2((later[0] - peak) * scale)
+    a = tl.exp2((earlier[0] - peak) * scale)
+    b = tl.exp2((later[0] - peak) * scale)
     return peak, earlier[1] * a + later[1] * b, earlier[2] * a[:, None] + later[2] * b[:, None]
 
 
@@ -150,28 +153,33 @@ def prefill(
     num_sequences = tl.load(counts + 1)
     # Late tokens have the most to read, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
-    tile, kv_head = program // KV_HEADS, program % KV_HEADS
+    tile = program // KV_HEADS
+    kv_head = program % KV_HEADS
     if tile >= _first_tile(query_starts, num_sequences, num_decodes, GROUP, ROWS):
         return
-    sequence, beyond = num_decodes, num_sequences
+    sequence = num_decodes
+    beyond = num_sequences
     while sequence + 1 < beyond:
         middle = (sequence + beyond) // 2
         reached = _first_tile(query_starts, middle, num_decodes, GROUP, ROWS) <= tile
-        sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
+        sequence = tl.where(reached, middle, sequence)
+        beyond = tl.where(reached, beyond, middle)
     first_row = (tile - _first_tile(query_starts, sequence, num_decodes, GROUP, ROWS)) * ROWS
     first_token = tl.load(query_starts + sequence)
     count = tl.load(query_starts + sequence + 1) - first_token
     if first_row >= count * GROUP:
         return
 
-    rows, dims = first_row + tl.arange(0, ROWS), tl.arange(0, DIMS)
+    rows = first_row + tl.arange(0, ROWS)
+    dims = tl.arange(0, DIMS)
     tokens = (first_token + rows // GROUP).to(tl.int64)[:, None]
     heads = kv_head * GROUP + rows % GROUP
     columns = (heads * HEAD_DIM)[:, None] + dims[None, :]
     live = (rows < count * GROUP)[:, None] & (dims < HEAD_DIM)[None, :]
     q = tl.load(queries + tokens * query_stride + columns, live, 0.0)
     origin = tl.load(positions + first_token)
-    own, last = origin + rows // GROUP, origin + tl.minimum((first_row + ROWS - 1) // GROUP, count - 1)
+    own = origin + rows // GROUP
+    last = origin + tl.minimum((first_row + ROWS - 1) // GROUP, count - 1)
     table = block_tables + tl.load(seq_indices + first_token).to(tl.int64) * table_stride
     keys += kv_head * BLOCK_SIZE * HEAD_DIM
     values += kv_head * BLOCK_SIZE * HEAD_DIM
@@ -230,8 +238,10 @@ def decode_splits(
     if (lane >= lanes) | ((first // SPLIT + lane) * SPLIT > last):
         return
 
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)
-    heads, own = kv_head * GROUP + rows, last + tl.zeros((ROWS,), tl.int32)
+    rows = tl.arange(0, ROWS)
+    dims = tl.arange(0, DIMS)
+    heads = kv_head * GROUP + rows
+    own = last + tl.zeros((ROWS,), tl.int32)
     live = (rows < GROUP)[:, None] & (dims < HEAD_DIM)[None, :]
     q = tl.load(queries + token * query_stride + heads[:, None] * HEAD_DIM + dims[None, :], live, 0.0)
     table = block_tables + tl.load(seq_indices + token).to(tl.int64) * table_stride
@@ -266,12 +276,14 @@ def decode_merge(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(PDL)
-    head, token = tl.program_id(0), (first_token + tl.program_id(1)).to(tl.int64)
+    head = tl.program_id(0)
+    token = (first_token + tl.program_id(1)).to(tl.int64)
     if token >= tl.load(counts):
         return
     dims = tl.arange(0, DIMS)[None, :]
     first = (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + head) * max_splits + tl.arange(0, 1)
-    whole, last = _empty(1, DIMS), tl.load(positions + token)
+    whole = _empty(1, DIMS)
+    last = tl.load(positions + token)
     for index in tl.range(last // SPLIT + 1 - _earliest(last, WINDOW) // SPLIT, loop_unroll_factor=4):
         place = first + index
         mixed = tl.load(mixes + place[:, None] * DIMS + dims)

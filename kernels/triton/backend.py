@@ -137,7 +137,8 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
         out: Tensor,
         shape: dict[str, int],
     ) -> None:
-        heads, dims = cache.num_kv_heads * shape["GROUP"], shape["DIMS"]
+        heads = cache.num_kv_heads * shape["GROUP"]
+        dims = shape["DIMS"]
         tile = tiles.decode_tile(self.chip, shape["GROUP"], dims, queries.element_size())
         longest = batch.max_length or batch.block_tables.shape[1] * cache.block_size
         splits = cdiv(longest, attention.SPLIT.value)

@@ -71,8 +71,11 @@ def linear(
     """A turn of the loop takes UNROLL K tiles. RAGGED says that the last turn runs past `depth`."""
     wait_for_inputs(PDL)
     first_row, first_column = _corner(tl.program_id(0), num_rows, num_columns, ROWS, COLUMNS)
-    rows, columns, ks = tl.arange(0, ROWS), tl.arange(0, COLUMNS), tl.arange(0, K_TILE)
-    live_rows, live_columns = first_row + rows < num_rows, first_column + columns < num_columns
+    rows = tl.arange(0, ROWS)
+    columns = tl.arange(0, COLUMNS)
+    ks = tl.arange(0, K_TILE)
+    live_rows = first_row + rows < num_rows
+    live_columns = first_column + columns < num_columns
 
     x += first_row.to(tl.int64) * x_stride
     weight += first_column.to(tl.int64) * depth
@@ -82,7 +85,8 @@ def linear(
     for turn in range(0, depth, UNROLL * K_TILE):
         for tile in tl.static_range(UNROLL):
             start = turn + tile * K_TILE
-            x_mask, weight_mask = live_rows[:, None], live_columns[None, :]
+            x_mask = live_rows[:, None]
+            weight_mask = live_columns[None, :]
             if RAGGED:
                 x_mask &= start + ks[None, :] < depth
                 weight_mask &= start + ks[:, None] < depth

@@ -48,7 +48,8 @@ def tile_sums(
         return
     logits += row.to(tl.int64) * stride
     own, keys = _tile(logits, tl.program_id(1), vocab_size, TILE)
-    peak, place = tl.max(own, 0), row * tl.num_programs(1) + tl.program_id(1)
+    peak = tl.max(own, 0)
+    place = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(peaks + place, peak)
     tl.store(sums + place, _total(tl.where(own == float("-inf"), 0.0, tl.exp(own - peak))))
     tl.store(ahead + place, tl.sum((keys > _keys(tl.load(logits + token), token)).to(tl.int32), 0))
@@ -76,7 +77,8 @@ def row_logprobs(
     TILES: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    token, count = tl.load(tokens + row), tl.load(num_top + row)
+    token = tl.load(tokens + row)
+    count = tl.load(num_top + row)
     if (token < 0) | (count < 0):
         return
     logits += row * stride

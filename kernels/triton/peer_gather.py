@@ -116,7 +116,8 @@ class PeerGather:
 
     def __call__(self, own: Tensor, whole: Tensor) -> None:
         ranks = len(self._mailboxes)
-        rows, row_bytes = len(own), own.shape[1] * own.element_size()
+        rows = len(own)
+        row_bytes = own.shape[1] * own.element_size()
         self._kernels.launch(
             gather_columns,
             (min(_PROGRAMS.value, cdiv(own.nbytes, _SLOT_BYTES.value)),),

@@ -29,8 +29,10 @@ def adjust_logits(
     TILE: tl.constexpr,
 ) -> None:
     """`seen` is scratch. It counts 2 for each use in the output, and its lowest bit is set by the prompt."""
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
-    seq_index, ids = tl.load(seq_indices + row).to(tl.int64), first + tl.arange(0, TILE)
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * TILE
+    seq_index = tl.load(seq_indices + row).to(tl.int64)
+    ids = first + tl.arange(0, TILE)
     logits += row * logit_stride
     out += row * out_stride
     seen += row * vocab_size
@@ -46,11 +48,13 @@ def adjust_logits(
         tl.store(out + biased, tl.load(logits + biased, here) + bias, here)
 
     repetition = tl.load(repetition_penalty + seq_index)
-    frequency, presence = tl.load(frequency_penalty + seq_index), tl.load(presence_penalty + seq_index)
+    frequency = tl.load(frequency_penalty + seq_index)
+    presence = tl.load(presence_penalty + seq_index)
     if (repetition != 1) | (frequency != 0) | (presence != 0):
         tl.store(seen + ids, 0, ids < vocab_size)
         tl.debug_barrier()
-        length, prompt = tl.load(positions + row), tl.load(prompt_len + seq_index)
+        length = tl.load(positions + row)
+        prompt = tl.load(prompt_len + seq_index)
         for start in range(0, length, _CHUNK):
             at = start + tl.arange(0, _CHUNK)
             tokens = tl.load(history + seq_index * history_stride + at, at < length, -1)
@@ -77,7 +81,8 @@ def apply_mask(
     mask_stride: int,
     TILE: tl.constexpr,
 ) -> None:
-    index, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    index = tl.program_id(0).to(tl.int64)
+    ids = tl.program_id(1) * TILE + tl.arange(0, TILE)
     words = tl.load(masks + index * mask_stride + ids // 32, ids < vocab_size, 0)
     row = tl.load(rows + index).to(tl.int64)
     tl.store(

@@ -32,7 +32,8 @@ def _pick(
     experts = tl.arange(0, EXPERTS)[None, :]
     live = (tokens < num_tokens) & (experts < num_experts)
     x = tl.load(logits + tokens * stride + experts, live, float("-inf"))
-    ranked, left = tl.where(x == x, x, float("-inf")), live
+    ranked = tl.where(x == x, x, float("-inf"))
+    left = live
     for _ in tl.static_range(K):
         best = tl.max(tl.where(left, ranked, float("-inf")), 1)[:, None]
         left &= experts != tl.min(tl.where(left & (ranked == best), experts, EXPERTS), 1)[:, None]
@@ -108,7 +109,8 @@ def group_pairs(
 ) -> None:
     """Each program counts the pairs that go before its expert's, and then lists its own. None waits."""
     wait_for_inputs(PDL)
-    own, place = first_expert + tl.program_id(0), 0
+    own = first_expert + tl.program_id(0)
+    place = 0
     for start in range(0, num_pairs, TILE):
         at = start + tl.arange(0, TILE)
         experts = tl.load(ids + at, at < num_pairs, -1)

@@ -126,7 +126,8 @@ def _rotated(
     a = tl.load(heads + dims, live, 0.0).to(tl.float32)
     b = tl.load(heads + HALF + dims, live, 0.0).to(tl.float32)
     angles = rows.to(tl.int64) * HALF + dims
-    c, s = tl.load(cos + angles, live, 0.0), tl.load(sin + angles, live, 0.0)
+    c = tl.load(cos + angles, live, 0.0)
+    s = tl.load(sin + angles, live, 0.0)
     if gains is not None:
         scale = _inverse_rms(a * a + b * b, 2 * HALF, eps)
         a = a * scale * tl.load(gains + dims, dims < HALF, 0.0)
@@ -164,7 +165,9 @@ def rope_and_cache(
 ) -> None:
     """A program takes TOKENS tokens of one KV head, and the query heads that share it."""
     wait_for_inputs(PDL)
-    first, kv_head, dims = tl.program_id(0) * TOKENS, tl.program_id(1), tl.arange(0, HALF_TILE)[None, :]
+    first = tl.program_id(0) * TOKENS
+    kv_head = tl.program_id(1)
+    dims = tl.arange(0, HALF_TILE)[None, :]
 
     pairs = tl.arange(0, TOKENS * GROUP_TILE)[:, None]
     query_tokens = (first + pairs // GROUP_TILE).to(tl.int64)

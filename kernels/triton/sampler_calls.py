@@ -29,6 +29,8 @@ def _vocab_tiles(vocab_size: int) -> tuple[int, int]:
 
 
 class SamplerCalls(Launcher):
+    """Penalties, masks, sampling and logprobs."""
+
     def adjust_logits(
         self, logits: Tensor, seq_indices: Tensor, positions: Tensor, state: SamplingState, out: Tensor
     ) -> None:
@@ -61,14 +63,19 @@ class SamplerCalls(Launcher):
         out: Tensor,
         rewrite: bool = False,
     ) -> None:
-        (rows, vocab_size), stride = scores.shape, row_stride(scores)
+        rows, vocab_size = scores.shape
+        stride = row_stride(scores)
         tile, num_tiles = _vocab_tiles(vocab_size)
-        grid, tiled = (rows, num_tiles), {"TILE": tile, "TILES": power_of_two(num_tiles), "num_warps": 8}
-        peaks, best_scores = self._scratch(torch.float32, *grid), self._scratch(torch.float32, *grid)
-        best_ids, counts = self._scratch(torch.int32, *grid), self._scratch(torch.int32, rows)
+        grid = (rows, num_tiles)
+        tiled = {"TILE": tile, "TILES": power_of_two(num_tiles), "num_warps": 8}
+        peaks = self._scratch(torch.float32, *grid)
+        best_scores = self._scratch(torch.float32, *grid)
+        best_ids = self._scratch(torch.int32, *grid)
+        counts = self._scratch(torch.int32, rows)
         listed, spare = (self._scratch(torch.float32, rows, vocab_size) for _ in range(2))
         cutoffs = self._scratch(torch.float32, rows)
-        limit, limits = state.vocab_limit, (state.min_p, state.top_k, state.top_p)
+        limit = state.vocab_limit
+        limits = (state.min_p, state.top_k, state.top_p)
 
         arguments: tuple[Any, ...] = (scores, seq_indices, limit, peaks, counts, stride)
         self.launch(sampling.tile_peaks, grid, *arguments, TILE=tile, num_warps=8)
@@ -108,7 +115,8 @@ class SamplerCalls(Launcher):
             self.launch(sampling.rewrite_scores, grid, *arguments, **tiled)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, num_top: Tensor, out: Logprobs) -> None:
-        (rows, vocab_size), stride = logits.shape, row_stride(logits)
+        rows, vocab_size = logits.shape
+        stride = row_stride(logits)
         tile, num_tiles = _vocab_tiles(vocab_size)
         kinds = (torch.float32, torch.float32, torch.int32, torch.int64)
         shared = (logits, tokens, num_top, *(self._scratch(kind, rows, num_tiles) for kind in kinds))

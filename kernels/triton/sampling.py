@@ -112,7 +112,9 @@ def _keep(
     listed: tl.tensor, out: tl.tensor, count: int, low: int, high: int, TILE: tl.constexpr
 ) -> tl.tensor:
     """Pack the gaps whose bits are from `low` to `high`, even in place. Gives (count, least, most)."""
-    kept, least, most = tl.zeros_like(count), high, low
+    kept = tl.zeros_like(count)
+    least = high
+    most = low
     for start in range(0, count, TILE):
         places = start + tl.arange(0, TILE)
         gaps = tl.load(listed + places, places < count, float("inf"))
@@ -148,7 +150,8 @@ def _least_bound(
         weight = _weigh(listed, count, middle, BY_MASS, TILE)
         enough = weight >= target
         target -= tl.where(enough, 0, weight)
-        low, high = tl.where(enough, low, middle + 1), tl.where(enough, middle, high)
+        low = tl.where(enough, low, middle + 1)
+        high = tl.where(enough, middle, high)
         count, low, high = _keep(listed, spare, count, low, high, TILE)
         listed = spare
     return high
@@ -168,8 +171,10 @@ def find_cutoff(
     TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    seq_index, count = tl.load(seq_indices + row), tl.load(counts + row)
-    k, p = tl.load(top_k + seq_index), tl.load(top_p + seq_index)
+    seq_index = tl.load(seq_indices + row)
+    count = tl.load(counts + row)
+    k = tl.load(top_k + seq_index)
+    p = tl.load(top_p + seq_index)
     listed += row * vocab_size
     spare += row * vocab_size
     bound = _window(tl.load(min_p + seq_index)).to(tl.int32, bitcast=True)
@@ -209,9 +214,12 @@ def tile_winners(
     TILE: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    row, num_tiles = tl.program_id(0), tl.num_programs(1)
-    place, seq_index = row * num_tiles + tl.program_id(1), tl.load(seq_indices + row)
-    heat, cutoff = tl.load(temperature + seq_index), tl.load(cutoffs + row)
+    row = tl.program_id(0)
+    num_tiles = tl.num_programs(1)
+    place = row * num_tiles + tl.program_id(1)
+    seq_index = tl.load(seq_indices + row)
+    heat = tl.load(temperature + seq_index)
+    cutoff = tl.load(cutoffs + row)
     peak = tl.max(row_of_tiles(peaks, num_tiles, float("-inf"), TILES), 0)
     if (tl.abs(peak) < float("inf")) & (_gaps(tl.load(peaks + place), peak, heat) <= cutoff):
         ids, own = _own_scores(scores, stride, tl.load(vocab_limit + seq_index), TILE)

@@ -41,7 +41,10 @@ class Matmul(NamedTuple):
 
 
 class TileSet:
-    """It starts with every tile that fits the chip. A GPU on which they disagree narrows it."""
+    """The tiles that a worker may use.
+
+    It starts with every tile that fits the chip. A GPU on which they disagree narrows it.
+    """
 
     def __init__(self, chip: Chip, element_bytes: int) -> None:
         self._chip = chip

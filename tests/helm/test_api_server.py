@@ -98,7 +98,8 @@ def test_a_release_with_every_option_installs_and_upgrades_and_its_text_stays_te
 
     notes = output(api.helm("install", "all", CHART, *values_flags("defaults"), **EVERYTHING))
     assert "http://all-seriatim-serve-svc.default:8000/v1" in notes
-    service, ingress = stored("rayservice"), stored("ingress")
+    service = stored("rayservice")
+    ingress = stored("ingress")
     output(api.try_out(*as_pods(service)))
     (application,) = serve_config(service)["applications"]
     expected = EVERYTHING["settings"] | {"model": AWKWARD}

@@ -40,10 +40,8 @@ def cluster_of(**values):
 def test_each_values_file_lints_and_passes_rays_schema_and_ours(file):
     output(run("helm", "lint", "--strict", CHART, *values_flags(file), text="{}"))
     service = render(file)["RayService"]
-    settings, (group,) = (
-        settings_of(serve_config(service)),
-        service["spec"]["rayClusterConfig"]["workerGroupSpecs"],
-    )
+    settings = settings_of(serve_config(service))
+    (group,) = service["spec"]["rayClusterConfig"]["workerGroupSpecs"]
     gpus = group["template"]["spec"]["containers"][0]["resources"]["limits"].get("nvidia.com/gpu", 0)
     assert gpus == {"gpt-oss-120b": 4, "cpu-demo": 0}.get(file, 1)
     assert (settings.device, settings.tensor_parallel_size) == ("cuda" if gpus else "cpu", gpus or 1)
@@ -61,7 +59,8 @@ def test_pods_are_counted_and_sized_from_the_degree_and_the_replicas():
     service = render(tensorParallelSize=16, replicas=2, autoscaling=scaling, workers={"ranksPerPod": 8})[
         "RayService"
     ]
-    cluster, settings = service["spec"]["rayClusterConfig"], settings_of(serve_config(service))
+    cluster = service["spec"]["rayClusterConfig"]
+    settings = settings_of(serve_config(service))
     (group,) = cluster["workerGroupSpecs"]
     assert (group["replicas"], group["minReplicas"], group["maxReplicas"]) == (4, 4, 10)
     limits = {"memory": "128Gi", "nvidia.com/gpu": 8}
@@ -83,7 +82,8 @@ def test_what_kuberay_cannot_change_in_place_makes_a_new_cluster():
     def head(**values):
         return cluster_of(**values)["headGroupSpec"]
 
-    longer, strict = {"max_model_len": 99}, {"newClusterForSettings": True}
+    longer = {"max_model_len": 99}
+    strict = {"newClusterForSettings": True}
     assert head(replicas=2) != head() == head(settings=longer)
     assert head(upgrade=strict) != head(upgrade=strict, settings=longer)
 

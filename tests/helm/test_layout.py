@@ -16,11 +16,14 @@ from tests.support.on_ray import BIN, ROOT, descendants, second_node, users_envi
 
 def deploy(folder):
     """It needs a process of its own, which no other Ray has been in."""
-    config, dashboard, port = yaml.safe_load((folder / "config.yaml").read_text()), free_port(), free_port()
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    dashboard = free_port()
+    port = free_port()
     (folder / "config.yaml").write_text(
         yaml.safe_dump(config | {"http_options": {"host": "127.0.0.1", "port": port}})
     )
-    client, stranger = Client(f"http://127.0.0.1:{port}"), Client(f"http://127.0.0.1:{port}")
+    client = Client(f"http://127.0.0.1:{port}")
+    stranger = Client(f"http://127.0.0.1:{port}")
     client.headers = {"Authorization": f"Bearer {os.environ['SERIATIM_API_KEY']}"}
     with local_ray(num_cpus=0, dashboard_port=dashboard) as address:
         subprocess.run(

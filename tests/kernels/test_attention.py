@@ -11,8 +11,11 @@ LENGTHS = (300, 1, 131)
 
 class Problem:
     def __init__(self, heads, kv_heads, head_dim, normed=False, window=None):
-        self.window, self.sinks = window, 3 * torch.randn(heads) if window else None
-        self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
+        self.window = window
+        self.sinks = 3 * torch.randn(heads) if window else None
+        self.heads = heads
+        self.kv_heads = kv_heads
+        self.head_dim = head_dim
         self.qkv = [torch.randn(length, (heads + 2 * kv_heads) * head_dim) for length in LENGTHS]
         angles = 7 * torch.rand(max(LENGTHS), head_dim // 2)
         self.rope = Rope(angles.cos(), angles.sin())

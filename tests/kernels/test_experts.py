@@ -43,7 +43,10 @@ def test_routing_agrees_with_the_reference_and_ties_go_to_the_lower_id(
 def test_logits_that_are_not_finite_spoil_their_own_token_alone(kernels):
     logits = torch.randn(5, 12)
     before = route(kernels, logits, 3)
-    logits[0], logits[1], logits[2], logits[3, ::2] = torch.nan, torch.inf, -torch.inf, torch.nan
+    logits[0] = torch.nan
+    logits[1] = torch.inf
+    logits[2] = -torch.inf
+    logits[3, ::2] = torch.nan
     after = route(kernels, logits, 3)
     assert sorted(after.pairs.tolist()) == list(range(15))
     assert all(ids == sorted(set(ids) & set(range(12))) for ids in after.ids.tolist())
@@ -75,7 +78,8 @@ def test_threads_and_odd_widths_move_no_bit_on_the_cpu(reference, kind):
 
 @pytest.mark.parametrize("kind", [torch.bfloat16, "mxfp4"], ids=str)
 def test_every_triton_tile_gives_the_same_bits(reference, kind):
-    layer, kernels = Layer(kind, 19, count=3, k=2, dtype=torch.bfloat16), interpreter.kernels(torch.bfloat16)
+    layer = Layer(kind, 19, count=3, k=2, dtype=torch.bfloat16)
+    kernels = interpreter.kernels(torch.bfloat16)
     first, *others = (
         layer.run(kernels, tile=tile) for tile in tiles.TILES["four-bit" if kind == "mxfp4" else "experts"]
     )
@@ -87,15 +91,14 @@ def test_every_triton_tile_gives_the_same_bits(reference, kind):
 @pytest.mark.parametrize("count", [8, 12, 128])
 def test_the_mix_adds_in_the_fixed_tree_at_any_number_of_ranks(kernels, reference, count):
     """The reference adds in that order too. Terms of very different sizes make any other order show."""
-    routing, outputs = (
-        route(reference, torch.randn(5, count), 7),
-        torch.randn(35, 40) * 10.0 ** torch.randint(-3, 4, (35, 40)),
-    )
+    routing = route(reference, torch.randn(5, count), 7)
+    outputs = torch.randn(35, 40) * 10.0 ** torch.randint(-3, 4, (35, 40))
     reference.mix_experts(outputs, routing, ALL_RANGES, expected := poisoned(5, 40))
     assert not torch.equal(expected, (outputs.view(5, 7, 40) * routing.weights[..., None]).cumsum(1)[:, -1])
     for ranks in range(1, 9):
         owned = [tree for ranges in split_evenly(8, ranks) for tree in subtrees(ranges)][::-1]
-        parts, out = poisoned(len(owned) + 1, 5, 40), poisoned(5, 40)
+        parts = poisoned(len(owned) + 1, 5, 40)
+        out = poisoned(5, 40)
         for tree, part in zip(owned, parts, strict=False):
             kernels.mix_experts(outputs, routing, tree, part)
         kernels.add_subtrees(parts, torch.tensor([*(tree.start for tree in owned), -1]).int(), out)
@@ -106,8 +109,10 @@ def test_the_mix_adds_in_the_fixed_tree_at_any_number_of_ranks(kernels, referenc
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
 def test_a_fused_mix_and_norm_has_the_bits_of_the_two_kernels(reference, backend, width):
     kernels = CpuKernels(2) if backend == "cpu" else interpreter.kernels(torch.bfloat16)
-    routing, outputs = route(reference, torch.randn(3, 12), 4), torch.randn(12, width)
-    gains, residuals = torch.randn(width), torch.randn(3, width).repeat(2, 1, 1)
+    routing = route(reference, torch.randn(3, 12), 4)
+    outputs = torch.randn(12, width)
+    gains = torch.randn(width)
+    residuals = torch.randn(3, width).repeat(2, 1, 1)
     mixed, expected, ours = poisoned(3, 3, width, dtype=kernels.activation_dtype)
     kernels.mix_experts(outputs, routing, ALL_RANGES, mixed)
     kernels.add_rms_norm(residuals[0], mixed, gains, 1e-5, expected, 0.3)
@@ -124,10 +129,8 @@ def test_ranks_that_hold_half_of_the_experts_add_up_to_the_whole(kernels):
 
 
 def test_shapes_that_would_be_misread_are_refused(kernels):
-    routing, weight = (
-        route(kernels, torch.randn(2, 4), 2),
-        kernels.pack_experts([(torch.randn(8, 16), None)] * 4, 4),
-    )
+    routing = route(kernels, torch.randn(2, 4), 2)
+    weight = kernels.pack_experts([(torch.randn(8, 16), None)] * 4, 4)
     fewer = dataclasses.replace(routing, starts=routing.starts[:-1])
     for rows, given, width in [(2, routing, 8), (4, routing, 4), (4, fewer, 8)]:
         with pytest.raises(ValueError, match="cannot take"):

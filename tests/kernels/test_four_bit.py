@@ -18,7 +18,9 @@ def run(kernels, x, weight, bias=None):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_gives_the_bits_of_its_widened_weights_in_any_batch_and_shard(backend, kernels, reference, kind):
-    x, weight, bias = torch.randn(101, 416), random_matrix(kind, 77, 416), torch.randn(77)
+    x = torch.randn(101, 416)
+    weight = random_matrix(kind, 77, 416)
+    bias = torch.randn(77)
     expected = run(kernels, x, widen(reference.pack_linear(weight)), bias)
     for threads, rows in [(2, 1), (1, 1), (2, 2), (1, 3), (2, 7), (2, 49), (2, 101)]:
         assert_same_bits(run(backend(threads), x[-rows:], weight, bias), expected[-rows:])
@@ -27,14 +29,16 @@ def test_it_gives_the_bits_of_its_widened_weights_in_any_batch_and_shard(backend
 
 @pytest.mark.parametrize("kind", [48, 128, "mxfp4"])
 def test_a_deep_layer_gives_the_bits_of_its_widened_weights(kernels, reference, kind):
-    x, weight = torch.randn(13, 4320), random_matrix(kind, 40, 4320)
+    x = torch.randn(13, 4320)
+    weight = random_matrix(kind, 40, 4320)
     expected = run(kernels, x, widen(reference.pack_linear(weight)))
     for rows in (1, 2, 13):
         assert_same_bits(run(kernels, x[:rows], weight), expected[:rows])
 
 
 def test_shuffled_inputs_agree_with_the_reference(kernels, reference):
-    x, weight = torch.randn(9, 200), random_matrix(-32, 40, 200)
+    x = torch.randn(9, 200)
+    weight = random_matrix(-32, 40, 200)
     torch.testing.assert_close(whole := run(kernels, x, weight), run(reference, x, weight), atol=1e-5, rtol=0)
     assert_same_bits(run(kernels, x[4:5], weight), whole[4:5])
 
@@ -47,7 +51,8 @@ def test_every_code_has_its_published_value(kernels, reference):
             weight = FourBit(words, torch.tensor([[exponent]], dtype=torch.uint8), 32, is_mxfp4=True)
             assert torch.equal(run(each, torch.eye(32), weight)[:, 0], e2m1 * 2.0 ** (exponent - 127))
         for scale in (65504, 6e-8, -0.3337):
-            scales, zeros = torch.tensor([[scale, scale]]).half(), torch.tensor([[15, 0]]).int()
+            scales = torch.tensor([[scale, scale]]).half()
+            zeros = torch.tensor([[15, 0]]).int()
             expected = (
                 torch.arange(-15, 17).where(torch.arange(32) < 16, torch.arange(-16, 16))
                 * scales[0, 0].float()

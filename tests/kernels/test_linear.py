@@ -15,14 +15,16 @@ def run(kernels, x, weight, bias=None):
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 1, 1), (5, 33, 7), (50, 77, 130), (103, 64, 576)])
 @pytest.mark.parametrize("biased", [False, True])
 def test_agrees_with_the_reference(kernels, reference, dtype, rows, columns, depth, biased):
-    x, weight = torch.randn(rows, depth), torch.randn(columns, depth).to(dtype)
+    x = torch.randn(rows, depth)
+    weight = torch.randn(columns, depth).to(dtype)
     bias = torch.randn(columns).to(dtype) if biased else None
     expected = run(reference, x, weight, bias)
     torch.testing.assert_close(run(kernels, x, weight, bias), expected, atol=2e-4, rtol=1e-5)
 
 
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(backend, kernels, dtype):
-    x, weight = torch.randn(150, 200), torch.randn(90, 200).to(dtype)
+    x = torch.randn(150, 200)
+    weight = torch.randn(90, 200).to(dtype)
     whole = run(kernels, x, weight)
     for threads in (1, 2):
         for rows in [*range(1, 14), 47, 48, 49, 97]:
@@ -32,7 +34,8 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(backend, kernels, d
 @pytest.mark.parametrize("depth", [2048, 2049, 4200])
 def test_an_output_is_one_chain_along_the_inputs_however_many_they_are(kernels, dtype, depth):
     """The factors have 8 bits, so each product is exact, and a float32 sum rounds as a fused one does."""
-    x, weight = torch.randn(50, depth).bfloat16().float(), torch.randn(40, depth).bfloat16().to(dtype)
+    x = torch.randn(50, depth).bfloat16().float()
+    weight = torch.randn(40, depth).bfloat16().to(dtype)
     expected = torch.zeros(50, 40)
     for k in range(depth):
         expected += x[:, k, None] * weight[:, k].float()
@@ -41,7 +44,10 @@ def test_an_output_is_one_chain_along_the_inputs_however_many_they_are(kernels, 
 
 
 def test_repeated_work_reads_its_buffers_anew_and_a_failed_first_run_is_not_kept(kernels):
-    x, weight, out, calls = torch.randn(3, 20), torch.randn(9, 20), poisoned(3, 9), []
+    x = torch.randn(3, 20)
+    weight = torch.randn(9, 20)
+    out = poisoned(3, 9)
+    calls = []
     packed = kernels.pack_linear(weight)
 
     def work():
@@ -61,14 +67,17 @@ def test_repeated_work_reads_its_buffers_anew_and_a_failed_first_run_is_not_kept
 
 
 def test_a_column_has_the_same_bits_in_any_shard(kernels, dtype):
-    x, weight, bias = torch.randn(9, 200), torch.randn(90, 200).to(dtype), torch.randn(90)
+    x = torch.randn(9, 200)
+    weight = torch.randn(90, 200).to(dtype)
+    bias = torch.randn(90)
     whole = run(kernels, x, weight, bias)
     for part in (slice(0, 1), slice(7, 40), slice(45, 90)):
         assert_same_bits(run(kernels, x, weight[part], bias[part]), whole[:, part])
 
 
 def test_embedding_gives_a_shards_rows_and_zeros_for_the_rest(kernels, reference, dtype):
-    table, tokens = torch.randn(45, 20).to(dtype), torch.arange(60, dtype=torch.int32)
+    table = torch.randn(45, 20).to(dtype)
+    tokens = torch.arange(60, dtype=torch.int32)
     expected = torch.cat([torch.zeros(10, 20), table.float(), torch.zeros(5, 20)])
     for each in (kernels, reference):
         out = poisoned(60, 20)

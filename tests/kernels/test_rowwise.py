@@ -18,7 +18,9 @@ def activate(kernels, gate, up):
 
 @pytest.mark.parametrize("width", [1, 15, 16, 72, 577])
 def test_norm_agrees_with_the_reference_and_ignores_the_batch(kernels, reference, width):
-    residual, delta, weight = torch.randn(40, width), torch.randn(40, width), torch.randn(width)
+    residual = torch.randn(40, width)
+    delta = torch.randn(40, width)
+    weight = torch.randn(width)
     for added in (delta, None):
         torch.testing.assert_close(
             norm(kernels, residual, added, weight), norm(reference, residual, added, weight)
@@ -36,7 +38,8 @@ def test_activation_agrees_with_the_reference_out_to_the_extremes(kernels, refer
 
 
 def test_activation_is_the_same_in_a_vectors_body_and_its_tail(kernels):
-    gate, up = 3 * torch.randn(1, 999), torch.randn(1, 999)
+    gate = 3 * torch.randn(1, 999)
+    up = torch.randn(1, 999)
     assert_same_bits(
         activate(kernels, gate.view(-1, 1), up.view(-1, 1)).view(1, -1), activate(kernels, gate, up)
     )

@@ -19,7 +19,8 @@ def exact_distribution(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
 
 
 def test_philox_gives_its_published_answers():
-    zeros, ones = torch.zeros(1, 4).long(), torch.full((1, 4), 0xFFFFFFFF)
+    zeros = torch.zeros(1, 4).long()
+    ones = torch.full((1, 4), 0xFFFFFFFF)
     assert philox((0, 0), zeros).tolist() == [[0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]]
     assert philox((0xFFFFFFFF,) * 2, ones).tolist() == [[0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]]
 
@@ -43,18 +44,22 @@ def test_picks_what_the_reference_picks(kernels, reference, settings):
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize("varied", ["seed", "positions", "choice"])
 def test_frequencies_match_the_exact_distribution(kernels, settings, varied):
-    draws, logits = 40_000, 1.2 * torch.randn(37)
+    draws = 40_000
+    logits = 1.2 * torch.randn(37)
     picks = pick(kernels, logits.expand(draws, -1), **{varied: torch.arange(draws)}, **settings)
-    counts, expected = picks.bincount(minlength=37), draws * exact_distribution(logits, **settings)
+    counts = picks.bincount(minlength=37)
+    expected = draws * exact_distribution(logits, **settings)
     assert counts[expected == 0].sum() == 0
     common = expected > 5
-    chi_square, freedom = ((counts - expected)[common] ** 2 / expected[common]).sum(), int(common.sum()) - 1
+    chi_square = ((counts - expected)[common] ** 2 / expected[common]).sum()
+    freedom = int(common.sum()) - 1
     assert torch.special.gammaincc(torch.tensor(freedom / 2), chi_square / 2) > 1e-4
 
 
 def test_greedy_ties_go_to_the_lower_id_and_padding_never_wins(kernels):
     scores = torch.zeros(1, 100)
-    scores[0, [40, 41, 77]], scores[0, 95] = 1.0, 9.0
+    scores[0, [40, 41, 77]] = 1.0
+    scores[0, 95] = 9.0
     assert pick(kernels, scores, temperature=0.0, vocab_limit=90).tolist() == [40]
 
 
@@ -80,8 +85,10 @@ def test_biases_and_penalties_have_their_documented_values(kernels, reference):
     ("vocab", "width"), [(31, 31), (64, 64), (64, 99), (151665, 151665), (151665, 151936)]
 )
 def test_masks_agree_with_the_reference_on_strided_rows(kernels, reference, vocab, width):
-    ours, words = torch.randn(5, width + 9), -(-vocab // 32)
-    expected, rows = ours.clone(), torch.tensor([3, 0]).int()
+    ours = torch.randn(5, width + 9)
+    words = -(-vocab // 32)
+    expected = ours.clone()
+    rows = torch.tensor([3, 0]).int()
     masks = torch.randint(-(2**31), 2**31, (2, words + 3)).int()[:, 1 : words + 1]
     masks[1, -1] = -1
     kernels.apply_mask(ours[:, 2 : width + 2], rows, masks, vocab)
@@ -97,7 +104,8 @@ def test_masks_agree_with_the_reference_on_strided_rows(kernels, reference, voca
 def test_logprobs_agree_with_the_reference(kernels, reference, vocab):
     logits = 4 * torch.randn(6, vocab)
     logits[::2] = logits[::2].round()
-    tokens, num_top = torch.randint(0, vocab, (6,)).int(), torch.tensor([20, 0, 1, -1, 7, 20]).int()
+    tokens = torch.randint(0, vocab, (6,)).int()
+    num_top = torch.tensor([20, 0, 1, -1, 7, 20]).int()
     results = []
     for each in (kernels, reference):
         out = Logprobs(torch.zeros(6), torch.zeros(6).int(), torch.zeros(6, 20).int(), torch.zeros(6, 20))

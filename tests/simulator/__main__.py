@@ -40,7 +40,8 @@ def main():
     if arguments.seed is not None:
         return replay(arguments.seed)
     gc.freeze()
-    totals, num_failed = Counter(), 0
+    totals = Counter()
+    num_failed = 0
     with multiprocessing.get_context("fork").Pool(arguments.jobs) as pool:
         seeds = range(arguments.first, arguments.first + arguments.seeds)
         for done, (seed, counts, problem) in enumerate(pool.imap_unordered(outcome_of, seeds, 50), 1):

@@ -42,11 +42,15 @@ _STOPS = ["aba", "b a", "山", "cé", "bb"]
 def random_request(draw, number):
     """Its seed is its number, by which the fake workers know it."""
     prompt = [draw.randrange(2)] * draw.randrange(12) + draw.choices(range(IMAGE_TOKEN), k=draw.randint(2, 6))
-    spans, images = (), ()
+    spans = ()
+    images = ()
     if draw.random() < 0.25:
-        key, start, grid = str(draw.randrange(3)), draw.choice([0, 0, len(prompt) // 2]), Grid(1, 3)
+        key = str(draw.randrange(3))
+        start = draw.choice([0, 0, len(prompt) // 2])
+        grid = Grid(1, 3)
         prompt[start:start] = [IMAGE_TOKEN] * 3
-        spans, images = (ImageSpan(key, start, start + 3, grid),), (ImageFile(key, b"", {}, grid, "image"),)
+        spans = (ImageSpan(key, start, start + 3, grid),)
+        images = (ImageFile(key, b"", {}, grid, "image"),)
     grammar = SimpleNamespace(key=draw.choice("xy"), loaded_bytes=1) if draw.random() < 0.2 else None
     scored = draw.choice([None, None, None, 0])
     params = SamplingParams(
@@ -59,7 +63,8 @@ def random_request(draw, number):
     first = Choice(tuple(prompt), params, images=spans)
     other = replace(first, params=replace(params, prompt_logprobs=None), scored_by=scored)
     choices = (first, *(replace(other, noise=noise) for noise in range(1, draw.choice([1, 1, 2, 3]))))
-    salt, priority = draw.choice([None, None, "salt"]), draw.choice([0, 0, 0, -1, 1])
+    salt = draw.choice([None, None, "salt"])
+    priority = draw.choice([0, 0, 0, -1, 1])
     return EngineRequest(
         f"request {number}",
         choices,
@@ -74,11 +79,14 @@ def random_request(draw, number):
 class Client:
     def __init__(self, world, ingress, request):
         draw = world.draw
-        self.world, self.ingress, self.request = world, ingress, request
+        self.world = world
+        self.ingress = ingress
+        self.request = request
         self._options = TextOptions(tuple(draw.sample(_STOPS, draw.randrange(3))), draw.random() < 0.5)
         self._reply = OutputProcessor(request, VOCABULARY, self._options)
         self._events = [[] for _ in request.choices]
-        self.error, self.has_left = None, False
+        self.error = None
+        self.has_left = False
         self._last_id = None
         self.task = ingress.process.start(self._read(draw.random() * 0.6, draw.choice([0, 0, 0, 0.2])))
 
@@ -122,7 +130,8 @@ class Client:
 
     def check(self):
         """Whatever arrived is its solo run or a start of it, and only an error or a parting cuts it short."""
-        name, is_lost = self.request.request_id, self.has_left or self.ingress.process.is_dead
+        name = self.request.request_id
+        is_lost = self.has_left or self.ingress.process.is_dead
         if self.task.done() and not self.task.cancelled():
             self.task.result()
         for index, (got, expected) in enumerate(zip(self._events, self._solo(), strict=True)):
@@ -134,10 +143,8 @@ class Client:
             require(cached < len(self.request.choices[index].prompt), f"{name} has {cached} cached tokens")
 
     def _solo(self):
-        reply, windows = (
-            OutputProcessor(self.request, VOCABULARY, self._options),
-            self.world.config.spec.table_windows,
-        )
+        reply = OutputProcessor(self.request, VOCABULARY, self._options)
+        windows = self.world.config.spec.table_windows
         events = reply.start()
         for index, choice in enumerate(self.request.choices):
             if choice.needs_model:

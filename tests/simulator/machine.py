@@ -21,14 +21,17 @@ class Loop(asyncio.BaseEventLoop):
 
     def __init__(self):
         super().__init__()
-        self.now, self.errors, self.is_over = 0.0, [], False
+        self.now = 0.0
+        self.errors = []
+        self.is_over = False
         self.set_exception_handler(lambda _, context: self.errors.append(context))
 
     def time(self):
         return self.now
 
     def _run_once(self):
-        ready, timers = self._ready, self._scheduled
+        ready = self._ready
+        timers = self._scheduled
         if not ready:
             if not timers:
                 raise Violation("nothing is left that could ever happen")
@@ -49,9 +52,12 @@ class Loop(asyncio.BaseEventLoop):
 
 class Process:
     def __init__(self, network, name):
-        self.network, self.name, self.loop = network, name, network.loop
+        self.network = network
+        self.name = name
+        self.loop = network.loop
         self.is_stopped = self.is_dead = self._is_for_good = False
-        self.set_aside, self.calls = [], {}
+        self.set_aside = []
+        self.calls = {}
         self.context = contextvars.Context()
         self.context.run(_process.set, self)
         network.processes.append(self)
@@ -63,7 +69,8 @@ class Process:
         return self.loop.create_task(work, context=self.context.copy())
 
     def freeze(self, for_good=False):
-        self.is_stopped, self._is_for_good = True, for_good or self._is_for_good
+        self.is_stopped = True
+        self._is_for_good = for_good or self._is_for_good
 
     def thaw(self):
         if not self._is_for_good or self.loop.is_over:
@@ -81,7 +88,8 @@ class Call:
     """As with Ray, only `cancel` reaches the other side. A caller that merely stops waiting does not."""
 
     def __init__(self, network):
-        self._network, self._future = network, network.loop.create_future()
+        self._network = network
+        self._future = network.loop.create_future()
         self._target = self._task = None
         self._is_cancelled = False
 
@@ -99,7 +107,8 @@ class Call:
         if target.is_dead:
             self.answer(error=Lost(f"{target.name} is dead"))
         elif not self._is_cancelled:
-            self._target, self._task = target, target.start(handler(*arguments, **options))
+            self._target = target
+            self._task = target.start(handler(*arguments, **options))
             self._task.add_done_callback(self._finish, context=target.context)
             target.calls[self] = None
 
@@ -135,8 +144,11 @@ class Network:
     """Each message has a delay of its own, so any two may swap places."""
 
     def __init__(self, loop, draw):
-        self.loop, self.draw, self.processes = loop, draw, []
-        self.usual_s, self.slow_share = draw.choice([0.001, 0.02]), draw.choice([0, 0.05, 0.2])
+        self.loop = loop
+        self.draw = draw
+        self.processes = []
+        self.usual_s = draw.choice([0.001, 0.02])
+        self.slow_share = draw.choice([0, 0.05, 0.2])
         self.lost_cancels = draw.choice([0, 0, 0.5])
         self._nobody = contextvars.Context()
 

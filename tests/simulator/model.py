@@ -36,8 +36,11 @@ def _predict(seen, tokens, position, prompt_len, params, noise):
 
 def solo(choice, windows, weights=0):
     """A choice's records, worked out with no blocks, plans or indices."""
-    tokens, params, length = list(choice.prompt), choice.params, len(choice.prompt)
-    slots, records = [[hash((weights, window or 0))] for window in windows], []
+    tokens = list(choice.prompt)
+    params = choice.params
+    length = len(choice.prompt)
+    slots = [[hash((weights, window or 0))] for window in windows]
+    records = []
     for position in range(1, length + params.max_tokens):
         for own in slots:
             own.append(_slot(own[0] if len(own) == 1 else own[-1], tokens, position - 1, choice.images))
@@ -59,10 +62,8 @@ class _Seer:
     """A proposer that knows the answer, and gets a token in five wrong."""
 
     def __init__(self, new_seq, windows, weights):
-        prompt, params = (
-            new_seq.tokens[: new_seq.prompt_len],
-            replace(new_seq.params, prompt_logprobs=None),
-        )
+        prompt = new_seq.tokens[: new_seq.prompt_len]
+        params = replace(new_seq.params, prompt_logprobs=None)
         choice = SimpleNamespace(prompt=prompt, params=params, images=new_seq.images, noise=new_seq.choice)
         self._tokens = [*prompt, *(record.token_id for record in solo(choice, windows, weights))]
 
@@ -73,12 +74,16 @@ class _Seer:
 
 class FakeRunner:
     def __init__(self, config, weights=0):
-        self.config, self.weights, self.states, self.cache = config, weights, {}, {}
+        self.config = config
+        self.weights = weights
+        self.states = {}
+        self.cache = {}
         self.drafts = DraftCounts()
         self._proposers = {}
 
     def execute(self, plan):
-        budget, windows = self.config.max_num_batched_tokens, self.config.spec.table_windows
+        budget = self.config.max_num_batched_tokens
+        windows = self.config.spec.table_windows
         require(sum(row.num_tokens for row in plan.rows) <= budget, "a plan is over the token budget")
         for a in plan.new_seqs:
             require(a.seq_index < self.config.max_num_seqs, "a sequence index is out of range")
@@ -103,7 +108,8 @@ class FakeRunner:
         """One position, and those of a draft, which write to the cache whether they are right or wrong."""
         room = seq.draft_room(self.config.speculation.num_tokens) if seq.num_spare else 0
         seq.draft = self._proposers[seq.new_seq.seq_index].propose(seq.tokens, room) if room else ()
-        tokens, start = [*seq.tokens, *seq.draft], seq.num_computed
+        tokens = [*seq.tokens, *seq.draft]
+        start = seq.num_computed
         seq.num_computed = seq.num_launched = start + 1
         self.drafts.num_drafted += len(seq.draft)
         for position in range(start, start + 1 + len(seq.draft)):
@@ -133,7 +139,8 @@ class FakeRunner:
             self.cache[self._place(table, position)] = _slot(before, tokens, position, new_seq.images)
 
     def _pick(self, seq, tables):
-        position, new_seq = seq.num_computed, seq.new_seq
+        position = seq.num_computed
+        new_seq = seq.new_seq
         seen = [
             self.cache.get(self._place(table, each), 0)
             for table, window in zip(tables, self.config.spec.table_windows, strict=True)

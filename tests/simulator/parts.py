@@ -23,14 +23,19 @@ class Workers:
     """An executor. Its calls run in turn, and on a "GPU" each answers with the result of the last."""
 
     def __init__(self, world, engine, weights):
-        self._world, self._engine, self._runner = world, engine, FakeRunner(world.config, weights)
+        self._world = world
+        self._engine = engine
+        self._runner = FakeRunner(world.config, weights)
         self.config = replace(world.config, device=world.device)
         self.num_blocks = world.num_blocks
         self.fingerprint = str(weights)
         self.process = Process(world.network, f"{engine.name}'s workers")
         self.is_stuck = self.was_harmed = self.was_unlucky = False
-        self.held, self._num_layers, self._open = set(), 0, None
-        self._queue, self._has_work = deque(), asyncio.Event()
+        self.held = set()
+        self._num_layers = 0
+        self._open = None
+        self._queue = deque()
+        self._has_work = asyncio.Event()
         self.process.start(self._work())
 
     def _in_turn(self, function, *arguments):
@@ -51,7 +56,8 @@ class Workers:
             seconds = self._world.step_s() if function == self._execute else 0
             while seconds > 0:
                 await asyncio.sleep(min(seconds, _LAYER_S))
-                seconds, self._num_layers = seconds - _LAYER_S, self._num_layers + 1
+                seconds = seconds - _LAYER_S
+                self._num_layers = self._num_layers + 1
             try:
                 result = function(*arguments)
             except Exception as error:
@@ -119,10 +125,13 @@ class Workers:
 
 class Engine:
     def __init__(self, world, name, weights):
-        self.name, self.weights, self.process = name, weights, Process(world.network, name)
+        self.name = name
+        self.weights = weights
+        self.process = Process(world.network, name)
         self.workers = Workers(world, self, weights)
         self.core = self.process.run(EngineCore, name, self.workers, world.settings)
-        self.scheduler, self.is_leaving = self.core._scheduler, False
+        self.scheduler = self.core._scheduler
+        self.is_leaving = False
 
     def kill(self):
         self.process.kill()
@@ -133,7 +142,10 @@ class Serve:
     """It lists engines, replaces those that fail, and sends a call elsewhere if its replica has gone."""
 
     def __init__(self, world):
-        self._world, self.engines, self._listed, self._queued = world, [], {}, []
+        self._world = world
+        self.engines = []
+        self._listed = {}
+        self._queued = []
 
     def names(self):
         return list(self._listed)
@@ -145,7 +157,8 @@ class Serve:
         self.engines.append(engine := Engine(self._world, f"engine {len(self.engines)}", weights))
         self._listed[engine.name] = engine
         self._world.note(f"{engine.name} starts")
-        queued, self._queued = self._queued, []
+        queued = self._queued
+        self._queued = []
         for route in queued:
             route()
 
@@ -178,7 +191,9 @@ class Output:
     """A handle to an OrderedOutput. Messages of chunks are split, repeated and dropped on the way."""
 
     def __init__(self, world, name):
-        self._world, self.process, self.actor = world, Process(world.network, name), OrderedOutput()
+        self._world = world
+        self.process = Process(world.network, name)
+        self.actor = OrderedOutput()
         for method in ("open", "close", "close_choice", "take"):
             setattr(self, method, SimpleNamespace(remote=partial(self._call, getattr(self.actor, method))))
         self.put = SimpleNamespace(remote=self._put)
@@ -187,10 +202,12 @@ class Output:
         return Call(self._world.network).send(self.process, method, *arguments)
 
     def _put(self, chunks):
-        world, draw = self._world, self._world.draw
+        world = self._world
+        draw = self._world.draw
         if chunks and world.drops:
             world.note(f"{len(chunks)} chunks are dropped")
-            call, is_silent = Call(world.network), world.drops.pop()
+            call = Call(world.network)
+            is_silent = world.drops.pop()
             call.answer([], None if is_silent else Lost("the connection broke"))
             return call
         if chunks and draw.random() < world.repeats:
@@ -204,8 +221,11 @@ class Output:
 
 class Ingress:
     def __init__(self, world, name):
-        self._world, self.name, self.outputs = world, name, []
-        self.process, settings = Process(world.network, name), world.settings
+        self._world = world
+        self.name = name
+        self.outputs = []
+        self.process = Process(world.network, name)
+        settings = world.settings
         self.incidents = Incidents()
         self.receiver = self.process.run(Receiver, self, settings.health_timeout_s, self.incidents)
         self.router = self.process.run(

@@ -90,7 +90,8 @@ def test_the_quick_set_passes_and_meets_every_fault():
 
 
 def test_a_seed_replays_the_same_in_another_process():
-    command, env = [sys.executable, "-m", "tests.simulator", "--seed", "1470"], {"PYTHONHASHSEED": "7"}
+    command = [sys.executable, "-m", "tests.simulator", "--seed", "1470"]
+    env = {"PYTHONHASHSEED": "7"}
     printed = subprocess.check_output(command, cwd=ROOT, env=os.environ | env, text=True).splitlines()
     assert printed[2:] == [*World(1470).run().trace, "Seed 1470 passes."]
     assert len(printed) > 30
@@ -100,7 +101,8 @@ def test_a_seed_replays_the_same_in_another_process():
 @pytest.mark.parametrize("bug", PLANTED)
 def test_a_planted_bug_is_caught(bug, monkeypatch):
     function, right, wrong = PLANTED[bug]
-    source, made = textwrap.dedent(inspect.getsource(function)), {}
+    source = textwrap.dedent(inspect.getsource(function))
+    made = {}
     assert source.count(right) == 1
     exec(re.sub(r"^@.*\n", "", source).replace(right, wrong), function.__globals__, made)
     monkeypatch.setattr(function, "__code__", made[function.__name__].__code__)

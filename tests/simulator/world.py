@@ -21,7 +21,9 @@ _LIMIT_S = 120
 class World:
     def __init__(self, seed):
         self.draw = draw = random.Random(seed)
-        self.loop, self.trace, self.counts = Loop(), [], Counter()
+        self.loop = Loop()
+        self.trace = []
+        self.counts = Counter()
         self.network = Network(self.loop, draw)
         windows = draw.choice([(None,), (None,), (None, draw.randint(1, 12)), (draw.randint(1, 12),)])
         width = 1 / 4  # So that an image's embedding is one byte.
@@ -53,8 +55,11 @@ class World:
             step_timeout_s=1.5,
             shutdown_timeout=draw.choice([0, 0.3]),
         )
-        self.device, self._usual_step_s = draw.choice(["cpu", "cuda"]), draw.choice([0.004, 0.02, 0.05])
-        self.repeats, self.drops, self.slow_steps = draw.choice([0, 0.3]), [], 0
+        self.device = draw.choice(["cpu", "cuda"])
+        self._usual_step_s = draw.choice([0.004, 0.02, 0.05])
+        self.repeats = draw.choice([0, 0.3])
+        self.drops = []
+        self.slow_steps = 0
         self._poison = (0, draw.randrange(10)) if draw.random() < 0.12 else None
         self.num_harms = self._num_poisonings = self._num_mistrials = 0
         self.unlucky = (
@@ -92,7 +97,8 @@ class World:
 
     def check_given_up(self, engine):
         for ingress in self.ingresses:
-            replica, is_awake = ingress.router.replicas.get(engine.name), not self.counts["pause_an_ingress"]
+            replica = ingress.router.replicas.get(engine.name)
+            is_awake = not self.counts["pause_an_ingress"]
             if replica and replica.own_load and is_awake and not ingress.process.is_dead:
                 self.fail(f"{ingress.name} is still waiting for {engine.name}, past the deadline")
 
@@ -105,7 +111,8 @@ class World:
 
     def run(self, scenario=None):
         """It raises Violation, or whatever the real code raised."""
-        handlers, relay = logger.handlers, logging.Handler()
+        handlers = logger.handlers
+        relay = logging.Handler()
         relay.emit = lambda record: self.note(f"log: {record.getMessage()}")
         logger.handlers = [relay]
         try:
@@ -116,7 +123,8 @@ class World:
         return self
 
     async def _play(self):
-        draw, self.serve = self.draw, Serve(self)
+        draw = self.draw
+        self.serve = Serve(self)
         for weights in draw.choice([[0], [0], [0, 0], [0, 0], [0, 0, 0], [0, 1], [0, 0, 1]]):
             self.serve.add(weights)
         self.ingresses = [Ingress(self, f"ingress {i}") for i in range(draw.choice([1, 1, 2]))]
@@ -148,7 +156,8 @@ class World:
             await asyncio.sleep(0.1 + self.loop.now / 50)
 
     def _check_error(self, client):
-        name, settings = client.request.request_id, self.settings
+        name = client.request.request_id
+        settings = self.settings
         if client.error:
             self.counts[client.error.code] += 1
             is_past_bound = self.num_harms + self._num_poisonings > settings.max_failovers
@@ -162,7 +171,8 @@ class World:
 
     def _leftover(self):
         for engine in self.serve.listed():
-            scheduler, loop = engine.scheduler, engine.core
+            scheduler = engine.scheduler
+            loop = engine.core
             if engine.workers.was_harmed or engine.process.is_stopped or engine.is_leaving:
                 return f"{engine.name} was never replaced"
             if loop._calls or scheduler._requests or scheduler.running or scheduler.num_waiting:
@@ -185,7 +195,8 @@ class World:
 
     def _tear_down(self):
         """Or the garbage collector would run this seed's clean-up in the middle of another's."""
-        self.loop.is_over, length = True, len(self.trace)
+        self.loop.is_over = True
+        length = len(self.trace)
         for process in self.network.processes:
             process.thaw()
         while tasks := asyncio.all_tasks(self.loop):

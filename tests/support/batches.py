@@ -7,7 +7,8 @@ from seriatim.kernels.interface import AttentionMetadata
 
 def batch_of(seq_indices, positions, counts, tables, spare=0):
     """`counts` has each sequence's tokens. As in a graph, there is room for `spare` more of each kind."""
-    decodes, starts = len(list(takewhile(lambda count: count == 1, counts))), [0, *accumulate(counts)]
+    decodes = len(list(takewhile(lambda count: count == 1, counts)))
+    starts = [0, *accumulate(counts)]
     return AttentionMetadata(
         torch.as_tensor(seq_indices).int(),
         torch.as_tensor(positions).int(),

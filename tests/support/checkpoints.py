@@ -142,7 +142,8 @@ def sentencepiece_tokenizer():
     trained.train_from_iterator(CORPUS, trainers.BpeTrainer(vocab_size=100, show_progress=False))
     learnt = json.loads(trained.to_str())["model"]
     pieces = [*CONTROL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256)), *learnt["vocab"]]
-    vocab, merges = {piece: index for index, piece in enumerate(pieces)}, list(map(tuple, learnt["merges"]))
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    merges = list(map(tuple, learnt["merges"]))
     tokenizer = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
     tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in CONTROL_TOKENS])
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)

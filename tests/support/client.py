@@ -10,7 +10,8 @@ import httpx
 from tests.support.responses import RESPONSES, events_in, final_of
 from tests.support.strict_json import strict_json
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 GENERATE = "/inference/v1/generate"
 
 
@@ -35,7 +36,8 @@ def events_of(response):
 
 def collect(chunks):
     """What a client makes of a stream, in the shape of a whole reply."""
-    reply, choices = {}, {}
+    reply = {}
+    choices = {}
     for chunk in chunks:
         assert "error" not in chunk, chunk
         reply.update({key: value for key, value in chunk.items() if value is not None})
@@ -85,7 +87,8 @@ class Client:
     headers = None
 
     def __init__(self, url="http://in-process", app=None):
-        self.url, self._app = url, app
+        self.url = url
+        self._app = app
 
     def session(self):
         transport = httpx.ASGITransport(self._app) if self._app else None

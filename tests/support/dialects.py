@@ -82,11 +82,9 @@ def as_text(said):
     return Transcript(said, said)
 
 
-ANALYSIS, FINAL, NEXT = (
-    "<|channel|>analysis<|message|>",
-    "<|channel|>final<|message|>",
-    "<|end|><|start|>assistant",
-)
+ANALYSIS = "<|channel|>analysis<|message|>"
+FINAL = "<|channel|>final<|message|>"
+NEXT = "<|end|><|start|>assistant"
 TO_DIAL = "<|channel|>commentary to=functions.set_dial <|constrain|>json<|message|>"
 TRICKY = ("set_dial", json.dumps({"note": 'a } ] \\" </tool_call> 山🦉', "n": [{}]}, ensure_ascii=False))
 THREE = [dial(1), dial(2), dial(3)]
@@ -198,7 +196,8 @@ TRANSCRIPTS = {
 
 def said_in(reply, index=0):
     """A chat reply's content, reasoning, calls and finish."""
-    message, finish = reply["choices"][index]["message"], reply["choices"][index]["finish_reason"]
+    message = reply["choices"][index]["message"]
+    finish = reply["choices"][index]["finish_reason"]
     assert message.get("reasoning") == message.get("reasoning_content")
     calls = [
         (call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())

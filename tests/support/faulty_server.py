@@ -16,11 +16,16 @@ WORDS = [b" tide", b" gull", b" rope", b" lamp", b" salt", b" oar", b" fog", b" 
 
 class FaultyServer:
     def __init__(self, *faults, weights=0):
-        self._faults, self._weights, self._seen, self._open, self.bodies = faults, weights, set(), [], []
+        self._faults = faults
+        self._weights = weights
+        self._seen = set()
+        self._open = []
+        self.bodies = []
 
     def _tokens(self, body, index, is_warm, neighbour):
         """Each one's bytes and logprob."""
-        prompt, sampled = body.get("prompt") or body["messages"][0]["content"], body.get("temperature", 1) > 0
+        prompt = body.get("prompt") or body["messages"][0]["content"]
+        sampled = body.get("temperature", 1) > 0
         noise = (
             (body.get("seed"), index * ("choices share their noise" not in self._faults)) if sampled else 0
         )
@@ -55,14 +60,13 @@ class FaultyServer:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         is_naive = body["stream"] and "characters are decoded token by token" in self._faults
         texts = [piece.decode(errors="replace") if is_naive else decoder.decode(piece) for piece, _ in tokens]
-        whole, finish = "".join(texts), "length" if len(tokens) == body["max_tokens"] else "stop"
+        whole = "".join(texts)
+        finish = "length" if len(tokens) == body["max_tokens"] else "stop"
         end = len(whole)
         for stop in body.get("stop", ()):
             if stop in whole and "a stop across tokens is missed" not in self._faults:
-                end, finish = (
-                    whole.find(stop) + 2 * (body["stream"] and "a stop's start leaks" in self._faults),
-                    "stop",
-                )
+                end = whole.find(stop) + 2 * (body["stream"] and "a stop's start leaks" in self._faults)
+                finish = "stop"
             elif whole.endswith(stop[:3]) and "held text is never flushed" in self._faults:
                 end -= 3
         steps = []
@@ -72,7 +76,9 @@ class FaultyServer:
         return steps, finish
 
     def _choice(self, body, index, steps, finish):
-        text, names, values = "".join(s[0] for s in steps), [s[1] for s in steps], [s[2] for s in steps]
+        text = "".join(s[0] for s in steps)
+        names = [s[1] for s in steps]
+        values = [s[2] for s in steps]
         if "prompt" in body:
             said = {"text": text, "logprobs": {"tokens": names, "token_logprobs": values}}
         else:
@@ -139,7 +145,9 @@ class FaultyServer:
 
     @contextlib.contextmanager
     def serving(self):
-        app, loop, port = web.Application(), asyncio.new_event_loop(), free_port()
+        app = web.Application()
+        loop = asyncio.new_event_loop()
+        port = free_port()
         routes = [web.post(f"/v1/{path}", self._answer) for path in ("chat/completions", "completions")]
         app.add_routes([*routes, web.get("/v1/models", self._models)])
         loop.run_until_complete((runner := web.AppRunner(app)).setup())

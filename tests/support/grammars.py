@@ -56,7 +56,8 @@ class Compiled:
         as_text = source if kind in ("regex", "grammar") else json.dumps(source, ensure_ascii=False)
         self.constraint = Constraint(kind, as_text, fixed_whitespace)
         self.compiled = compiled = jobs.compile_constraint(byte_tables(), self.constraint)
-        self.engine, self._grammar = compiled.engine, byte_tables().load(compiled).start
+        self.engine = compiled.engine
+        self._grammar = byte_tables().load(compiled).start
 
     def accepts(self, text):
         matcher = self._grammar()
@@ -74,7 +75,9 @@ class Compiled:
         return [text for text in texts if text is not None]
 
     def _write(self, draw, patience, longest):
-        matcher, written, mask = self._grammar(), bytearray(), np.empty(8, np.int32)
+        matcher = self._grammar()
+        written = bytearray()
+        mask = np.empty(8, np.int32)
         while len(written) < longest:
             mask.fill(-1)
             matcher.narrow(mask)

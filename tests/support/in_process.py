@@ -59,10 +59,13 @@ class ModelSource:
     """Whichever request is waiting steps the engine for all of them."""
 
     def __init__(self, engine):
-        self.engine, self._chunks = engine, {}
+        self.engine = engine
+        self._chunks = {}
 
     async def events(self, reply):
-        request_id, scheduler, events = reply.request.request_id, self.engine.scheduler, reply.start()
+        request_id = reply.request.request_id
+        scheduler = self.engine.scheduler
+        events = reply.start()
         reply.fingerprint = self.engine.fingerprint
         if reply.open_choices:
             self.engine.add(reply.request)
@@ -102,10 +105,12 @@ class HoppingSource:
         self.num_hops = 0
 
     async def events(self, reply):
-        failover, events = Failover(reply.request, max_failovers=1000), reply.start()
+        failover = Failover(reply.request, max_failovers=1000)
+        events = reply.start()
         reply.fingerprint = self._engines[0].fingerprint
         while reply.open_choices and not reply.error:
-            engine, num_new = self._engines[failover.attempt % 2], 0
+            engine = self._engines[failover.attempt % 2]
+            num_new = 0
             engine.add(failover.resubmission())
             while reply.open_choices and num_new < 2 + failover.attempt:
                 for chunk in filter(None, map(failover.accept, engine.step().chunks)):
@@ -125,13 +130,17 @@ class ScriptedSource:
     """A model that says `tokens`, in groups of a size or of sizes in turn, and then raises any `error`."""
 
     def __init__(self):
-        self.tokens, self.group, self.error, self.requests = [], 1, None, []
+        self.tokens = []
+        self.group = 1
+        self.error = None
+        self.requests = []
 
     async def events(self, reply):
         self.requests.append(reply.request)
         for index, choice in enumerate(reply.request.choices):
             records = self._records(choice.params)
-            start, sizes = 0, itertools.cycle(self.group if isinstance(self.group, list) else [self.group])
+            start = 0
+            sizes = itertools.cycle(self.group if isinstance(self.group, list) else [self.group])
             while group := tuple(records[start : start + next(sizes)]):
                 await self.pace(start)
                 yield reply.feed(Chunk("", 0, index, start, group))
@@ -161,12 +170,14 @@ class ScriptedSource:
 class InProcess(Client):
     def __init__(self, model, source=None, **settings):
         settings = Settings(model=str(model), served_model_name="tiny", **settings)
-        self.model, self.source = ServedModel(settings), source or ModelSource(local_engine(settings))
+        self.model = ServedModel(settings)
+        self.source = source or ModelSource(local_engine(settings))
         self.model.grammars = _COMPILERS.setdefault(
             (tuple(self.model.vocabulary.pieces), self.model.vocab_limit, settings.grammar_timeout_s),
             self.model.grammars,
         )
-        self.now, self.service = 0.0, Service(self.model, self.source)
+        self.now = 0.0
+        self.service = Service(self.model, self.source)
         self.store = Store(settings.response_store_bytes, settings.response_store_ttl_s, lambda: self.now)
         responses = ResponsesService(self.service, lambda name, *given: getattr(self.store, name)(*given))
         super().__init__(app=build_routes(Services(self.service, responses), self._scrape))

@@ -23,8 +23,10 @@ from tests.support import ptx
 # Few multiprocessors, so that small problems get wide tiles and share lanes as large ones do on a GPU.
 CHIP = Chip(90, 2, 227 << 10)
 LOCK = threading.RLock()  # The interpreter's state is global.
-_Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-_extents, _patched = [], set()
+_Builder = interpreter.InterpreterBuilder
+_Handle = interpreter.TensorHandle
+_extents = []
+_patched = set()
 MAPPED = []  # The extents of memory that ranks share, which kernels reach by address.
 
 
@@ -58,7 +60,9 @@ def _cast(old, builder, source, target):
 
 @_replace(_Builder, "create_dot")
 def _dot(old, builder, a, b, total, *precision):
-    a, b, result = _floats(a).astype(np.float64), _floats(b).astype(np.float64), total.data
+    a = _floats(a).astype(np.float64)
+    b = _floats(b).astype(np.float64)
+    result = total.data
     for k in range(0, len(b), 16):
         result = (result + np.einsum("ik,kj->ij", a[:, k : k + 16], b[k : k + 16])).astype(np.float32)
     return _Handle(result, tl.float32)
@@ -67,7 +71,8 @@ def _dot(old, builder, a, b, total, *precision):
 def _check_addresses(addresses):
     if not np.size(addresses):
         return
-    low, high = int(np.min(addresses)), int(np.max(addresses))
+    low = int(np.min(addresses))
+    high = int(np.max(addresses))
     if any(start <= low and high < end for start, end in _extents):
         return
     if not np.any([(start <= addresses) & (addresses < end) for start, end in MAPPED], axis=0).all():

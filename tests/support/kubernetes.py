@@ -28,7 +28,8 @@ def program(name):
 def run(name, *arguments, kubeconfig=os.devnull, text=None):
     """It never sees the user's own clusters."""
     env = {key: value for key, value in os.environ.items() if not key.startswith(("HELM_", "KUBE"))}
-    command, env["KUBECONFIG"] = [program(name), *map(str, arguments)], str(kubeconfig)
+    command = [program(name), *map(str, arguments)]
+    env["KUBECONFIG"] = str(kubeconfig)
     return subprocess.run(command, env=env, input=text, capture_output=True, encoding="utf-8", timeout=120)
 
 
@@ -89,7 +90,8 @@ def running(folder, name, *arguments):
 
 class ApiServer:
     def __init__(self, folder, port, token):
-        self._config, self._cache = folder / "kubeconfig", folder / "cache"
+        self._config = folder / "kubeconfig"
+        self._cache = folder / "cache"
         cluster = {"server": f"https://127.0.0.1:{port}", "insecure-skip-tls-verify": True}
         config = {
             "clusters": [{"name": "test", "cluster": cluster}],
@@ -114,7 +116,8 @@ class ApiServer:
 
 def _stand_in(kind):
     """For one of the Prometheus operator's kinds. It checks the metadata alone."""
-    plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    plural = f"{kind.lower()}s"
+    schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -137,7 +140,9 @@ def api_server(folder):
         pytest.skip(f"KubeRay's definition of a RayService is not at {_CRD}")
     (folder / "tokens.csv").write_text(f"{(token := secrets.token_hex(16))},test,test,system:masters\n")
     subprocess.run(["openssl", "genrsa", "-out", "accounts.key", "2048"], cwd=folder, check=True)
-    clients, peers, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
+    clients = f"http://127.0.0.1:{free_port()}"
+    peers = f"http://127.0.0.1:{free_port()}"
+    port = free_port()
     etcd = [
         f"--listen-client-urls={clients}",
         f"--advertise-client-urls={clients}",

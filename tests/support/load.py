@@ -38,8 +38,12 @@ class Load:
     """One client for each request. `outcomes` counts how streams ended: whole, different, cut or an error."""
 
     def __init__(self, client, expected, requests=MIXED, warm=True):
-        self._client, self._expected, self._requests = client, expected, requests
-        self.outcomes, self._is_over, self._warm = Counter(), False, warm
+        self._client = client
+        self._expected = expected
+        self._requests = requests
+        self.outcomes = Counter()
+        self._is_over = False
+        self._warm = warm
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)
 
     def __enter__(self):

@@ -36,7 +36,8 @@ def _fma_pairs(kind, *words):
 
 @functools.cache
 def _parse(text):
-    program, labels = [], {}
+    program = []
+    labels = {}
     text = re.sub(r"[{}]", "", text)
     for statement in filter(None, map(str.strip, re.split(r"(?<=:)|;", text))):
         if statement.endswith(":"):

@@ -15,7 +15,8 @@ from tests.support.wheels import wheel
 
 def rewrite(folder, convert, quantization):
     """`convert(name, tensor)` gives the tensors that replace one and its widened value, or else None."""
-    packed, widened = {}, {}
+    packed = {}
+    widened = {}
     for name, tensor in load_file(folder / "model.safetensors").items():
         tensors, widened[name] = convert(name, tensor) or ({name: tensor}, tensor)
         packed |= tensors
@@ -111,7 +112,8 @@ def random_matrix(kind, columns, depth):
         return FourBit(
             words, torch.randint(120, 124, (columns, depth // 32), dtype=torch.uint8), 32, is_mxfp4=True
         )
-    shape, order = (columns, -(-depth // abs(kind))), torch.randperm(depth).int() if kind < 0 else None
+    shape = (columns, -(-depth // abs(kind)))
+    order = torch.randperm(depth).int() if kind < 0 else None
     scales = int4_scales((0.02 * torch.randn(shape)).half(), torch.randint(0, 16, shape).int())
     return FourBit(words, scales, abs(kind), order)
 
@@ -137,6 +139,8 @@ def packed_by_autogptq(weight, scales, zeros, groups, group_size):
 
 def widened_by_autogptq(layer):
     """In float32, which holds every weight exactly."""
-    stored, layer.scales = layer.scales, layer.scales.float()
-    weight, layer.scales = layer(torch.eye(layer.infeatures)).T, stored
+    stored = layer.scales
+    layer.scales = layer.scales.float()
+    weight = layer(torch.eye(layer.infeatures)).T
+    layer.scales = stored
     return weight

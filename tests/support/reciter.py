@@ -65,7 +65,8 @@ def train(folder):
     model.save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
 
-    api, examples = InProcess(folder, ScriptedSource()), []
+    api = InProcess(folder, ScriptedSource())
+    examples = []
     for question, recital in RECITALS.items():
         prompt = api.post(
             {"messages": user(question), "tools": tools(DIAL), "template_date": DATE}, "/tokenize"

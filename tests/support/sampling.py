@@ -45,8 +45,12 @@ def pick(kernels, scores, positions=0, rewrite=False, **given):
 def check_rewriting(kernels, reference, settings):
     """The scores that were drawn from are the reference's to the bit, and the picks stay as they were."""
     scores = 4 * torch.randn(4, 701)
-    scores[0], scores[1, :300], scores[2, 4] = scores[0].round(), -math.inf, math.nan
-    ours, theirs, given = scores.clone(), scores.clone(), {"vocab_limit": 690, **settings}
+    scores[0] = scores[0].round()
+    scores[1, :300] = -math.inf
+    scores[2, 4] = math.nan
+    ours = scores.clone()
+    theirs = scores.clone()
+    given = {"vocab_limit": 690, **settings}
     picks = pick(kernels, ours, rewrite=True, **given)
     pick(reference, theirs, rewrite=True, **given)
     assert picks.tolist() == pick(kernels, scores, **given).tolist()

@@ -34,10 +34,14 @@ class SimulatedGpu(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.queue, self.num_done, self.capture = deque(), 0, None
+        self.queue = deque()
+        self.num_done = 0
+        self.capture = None
         self.num_stalls = self.num_replays = 0  # A stall is a wait for all queued work.
         self.held = self.peak = 0
-        self.fraction, self._own, self._pinned = 1.0, weakref.WeakSet(), weakref.WeakSet()
+        self.fraction = 1.0
+        self._own = weakref.WeakSet()
+        self._pinned = weakref.WeakSet()
 
     @property
     def free_bytes(self):
@@ -155,8 +159,11 @@ class _Queued:
     device = DEVICE
 
     def __init__(self, kernels, lock, launcher):
-        self._kernels, self._lock, self.activation_dtype = kernels, lock, kernels.activation_dtype
-        self._launcher, self.uses_pdl = launcher, launcher.uses_pdl
+        self._kernels = kernels
+        self._lock = lock
+        self.activation_dtype = kernels.activation_dtype
+        self._launcher = launcher
+        self.uses_pdl = launcher.uses_pdl
 
     def identity(self):
         return self._kernels.identity() | self.tiles.identity()

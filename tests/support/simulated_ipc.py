@@ -6,7 +6,8 @@ import os
 
 from tests.support import interpreter
 
-_files, _mappings = {}, []
+_files = {}
+_mappings = []
 can_open = True
 
 

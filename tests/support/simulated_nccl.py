@@ -20,12 +20,14 @@ def get_unique_id():
 
 
 def groupStart():
-    _open.sends, _open.receives = {}, {}
+    _open.sends = {}
+    _open.receives = {}
 
 
 def groupEnd():
     """Only a group in which each rank sends to and receives from every rank."""
-    sends, receives = vars(_open).pop("sends"), vars(_open).pop("receives")
+    sends = vars(_open).pop("sends")
+    receives = vars(_open).pop("receives")
     group, stream = sends[0][2:]
 
     def exchange():
@@ -50,7 +52,8 @@ class NcclCommunicator:
     """Everything passes through rank 0. As with NCCL, a missing rank is waited for until an abort."""
 
     def __init__(self, size, unique_id, rank):
-        self.rank, self._aborted = rank, False
+        self.rank = rank
+        self._aborted = False
         if rank:
             self._peers = [_connect(unique_id.decode())]
             self._peers[0].send(rank)

@@ -26,7 +26,8 @@ sys.addaudithook(hook)
 
 class Tripwire:
     def __init__(self, folder):
-        self._folder, self._home = folder, folder / "home"
+        self._folder = folder
+        self._home = folder / "home"
         (folder / "sitecustomize.py").write_text(_HOOK)
         self._home.mkdir()
         cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))

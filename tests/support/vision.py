@@ -141,7 +141,8 @@ def errors(client, model, parts, messages, options=None, output=16):
     body |= {"logprobs": True, "prompt_logprobs": 0, "return_token_ids": True, "ignore_eos": True}
     oracle = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
     reply = client.ask(body | {"logit_bias": {oracle.config.image_token_id: -100}})
-    inputs, (choice,) = expected_inputs(model, parts, **options or {}), reply["choices"]
+    inputs = expected_inputs(model, parts, **options or {})
+    (choice,) = reply["choices"]
     assert reply["prompt_token_ids"] == inputs["input_ids"][0].tolist()
 
     inputs["input_ids"] = ids = torch.tensor([reply["prompt_token_ids"] + choice["token_ids"]])

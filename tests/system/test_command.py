@@ -87,7 +87,8 @@ def test_stopping_while_it_loads_leaves_nothing(tiny, tmp_path):
 
 @pytest.mark.long
 def test_sigterm_lets_open_streams_finish_and_the_key_is_in_no_log(tiny, tmp_path):
-    key, expected = f"key-{os.urandom(8).hex()}", undisturbed(tiny)
+    key = f"key-{os.urandom(8).hex()}"
+    expected = undisturbed(tiny)
     with Server(
         tmp_path,
         tiny,
@@ -255,7 +256,8 @@ def test_a_wheel_serves_from_outside_the_checkout(tiny, tmp_path):
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, cwd=tmp_path, check=True, capture_output=True)
-    (wheel,), python = tmp_path.glob("*.whl"), tmp_path / "env" / "bin" / "python"
+    (wheel,) = tmp_path.glob("*.whl")
+    python = tmp_path / "env" / "bin" / "python"
     subprocess.run(
         [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel], check=True
     )

@@ -85,7 +85,8 @@ def test_32_streams_on_each_endpoint_lose_and_move_no_token(server, model):
     alone = InProcess(model, max_model_len=8192, max_num_seqs=1)
     expected = {question: essence(alone.ask(chat(question))) for question in reciter.RECITALS}
     for question, chatted, streamed in zip(QUESTIONS, *asyncio.run(both()), strict=True):
-        tokens, final = alone.encode(reciter.RECITALS[question].said), final_of(events_in(streamed))
+        tokens = alone.encode(reciter.RECITALS[question].said)
+        final = final_of(events_in(streamed))
         assert said_in(chatted) == said_in_response(final) == recited(question)
         assert (chatted["choices"][0]["token_ids"], final["usage"]["output_tokens"]) == (tokens, len(tokens))
         assert essence(chatted) == expected[question]

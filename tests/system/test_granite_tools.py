@@ -33,7 +33,8 @@ def url(cluster):
 
 def test_through_the_openai_client(url):
     client = openai.OpenAI(base_url=url, api_key="unused", http_client=httpx.Client(trust_env=False))
-    given, messages = {"model": "tiny", "temperature": 0, "extra_body": _PINNED}, user(QUESTION)
+    given = {"model": "tiny", "temperature": 0, "extra_body": _PINNED}
+    messages = user(QUESTION)
     with client.chat.completions.stream(
         messages=messages, tools=tools(WEATHER, strict=True), **given
     ) as stream:

@@ -40,10 +40,8 @@ def test_images_join_the_matrix(app, plain):
 
 
 def test_an_image_is_encoded_once_for_all_its_choices_and_requests(app):
-    before, rendered = (
-        app.status().num_images_encoded,
-        app.render({**ASK, "messages": showing(picture(30)), "n": 8}),
-    )
+    before = app.status().num_images_encoded
+    rendered = app.render({**ASK, "messages": showing(picture(30)), "n": 8})
     for reply in app.ask_together([rendered] * 3, stream=True):
         assert [choice["index"] for choice in reply["choices"] if choice["finish_reason"]] == list(range(8))
     assert app.status().num_images_encoded == before + 1
@@ -82,7 +80,8 @@ def test_an_image_that_is_damaged_past_its_header_is_a_400(app, stream):
 def test_a_stuck_encoder_holds_up_only_new_images_and_a_dead_one_comes_back(app, plain):
     known, new = ({**ASK, "messages": showing(picture(seed))} for seed in (34, 35))
     app.ask(known)
-    before, (stuck,) = app.status().num_images_encoded, descendants("ray::ImageEncoder")
+    before = app.status().num_images_encoded
+    (stuck,) = descendants("ray::ImageEncoder")
     stuck.suspend()
     with ThreadPoolExecutor(1) as pool:
         try:
@@ -98,7 +97,8 @@ def test_a_stuck_encoder_holds_up_only_new_images_and_a_dead_one_comes_back(app,
 
 @pytest.mark.long
 def test_an_encoder_that_overruns_is_restarted(cluster, checkpoint, plain):
-    body, others = {**ASK, "messages": showing(picture())}, set(descendants("ray::ImageEncoder"))
+    body = {**ASK, "messages": showing(picture())}
+    others = set(descendants("ray::ImageEncoder"))
     with App(cluster, "overrun", checkpoint("qwen2.5-vl"), image_timeout_s=20, **matrix.SHARED) as app:
         (stuck,) = set(descendants("ray::ImageEncoder")) - others
         stuck.suspend()

@@ -78,7 +78,8 @@ def test_gauges_show_a_full_engine_and_a_client_that_leaves_is_an_abort(app):
 
 
 def test_every_metric_that_the_dashboard_rules_and_manual_name_is_scraped(app):
-    count, queries = Scrape(app), [*dashboard_queries(), *(rule["expr"] for rule in alert_rules())]
+    count = Scrape(app)
+    queries = [*dashboard_queries(), *(rule["expr"] for rule in alert_rules())]
     selectors = [each for query in queries for each in re.findall(r"([\w:]+)\{([^}]*)\}", query)]
     assert len(selectors) >= len(queries) > 30
     for name, matchers in selectors:

@@ -67,7 +67,8 @@ def smollm2_gptq(request, tmp_path_factory):
     """AutoGPTQ's algorithm and its packer, with Qwen's settings. The last group of 576 inputs is short."""
     source = snapshot_download(checkpoints.SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
     folder = shutil.copytree(source, tmp_path_factory.mktemp("gptq") / "model")
-    model, solvers = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32), {}
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    solvers = {}
     tokenizer = AutoTokenizer.from_pretrained(source)
     topics = [
         "tides",

@@ -43,7 +43,8 @@ def test_with_one_engine_streams_wait_for_all_its_ranks_to_be_replaced(cluster, 
 
 
 def test_streams_with_images_are_encoded_again_on_the_next_engine(cluster, checkpoint):
-    model, long = checkpoint("qwen2.5-vl"), matrix.IMAGE_REQUESTS["image, long output"] | {"max_tokens": 300}
+    model = checkpoint("qwen2.5-vl")
+    long = matrix.IMAGE_REQUESTS["image, long output"] | {"max_tokens": 300}
     requests = matrix.IMAGE_REQUESTS | {"two": long | {"messages": showing(picture(5), picture(6)), "n": 2}}
     expected = matrix.alone(InProcess(model, **LIMITS, **matrix.PLAIN), requests)
     with App(cluster, "seeing", model, **LIMITS) as app:
@@ -57,7 +58,8 @@ def test_streams_with_images_are_encoded_again_on_the_next_engine(cluster, check
 def test_a_step_that_outlasts_both_timeouts_is_not_a_failure(cluster, smollm2):
     settings = {"health_timeout_s": 2, "step_timeout_s": 3, "max_num_batched_tokens": 4096}
     with App(cluster, "busy", smollm2, max_model_len=4096, threads_per_worker=1, **settings) as app:
-        workers, started = descendants("ray::Worker"), time.monotonic()
+        workers = descendants("ray::Worker")
+        started = time.monotonic()
         app.ask({"prompt": [5] * 4000, "max_tokens": 1})
         if time.monotonic() - started < 5:
             pytest.skip("this machine is too fast for the step to outlast them")
@@ -119,7 +121,8 @@ def test_a_redeploy_loses_no_stream(cluster, tiny):
 
 def test_workers_that_die_in_a_redeploy_are_still_replaced(cluster, tiny):
     with App(cluster, "rough", tiny, shutdown_timeout=1, **LIMITS) as app, ThreadPoolExecutor(1) as pool:
-        seen, expected = descendants("ray::Worker"), app.ask({"prompt": [5], "seed": 1})["choices"]
+        seen = descendants("ray::Worker")
+        expected = app.ask({"prompt": [5], "seed": 1})["choices"]
         deploying = pool.submit(app.deploy, tiny, block_size=8, **LIMITS)
         (new,) = wait_until(lambda: set(descendants("ray::Worker")) - set(seen), "a new worker has started")
         new.kill()
@@ -152,7 +155,8 @@ def test_a_burst_of_2000_is_served_or_told_429_and_restarts_nothing(cluster, tin
 
     with App(cluster, "burst", tiny, **settings) as app:
         titles = ("ray::ServeReplica:burst", "ray::Worker", "ray::OrderedOutput")
-        expected, processes = app.ask(body)["choices"], descendants(titles)
+        expected = app.ask(body)["choices"]
+        processes = descendants(titles)
         print(outcomes := asyncio.run(burst()))
         assert set(outcomes) == ({True, (429, "1")} if settings else {True})
         assert descendants(titles) == processes and not app.status().num_resumed

@@ -34,7 +34,8 @@ def test_every_layout(tiny, layout):
 )
 def test_every_layout_on_the_gpu_path(tiny, layout):
     """With the CPU's kernels on the simulated GPU, the bytes have to be the CPU's own."""
-    settings, expected = matrix.GPU_LAYOUTS[layout], baseline(tiny)
+    settings = matrix.GPU_LAYOUTS[layout]
+    expected = baseline(tiny)
     with simulated_gpu.installed(cpu_kernels=True):
         matrix.check(InProcess(tiny, **matrix.SHARED, **settings), expected, settings)
         assert (simulated_gpu.current().num_replays > 0) == ("graphs" in layout)
@@ -70,7 +71,8 @@ def test_every_request_preempted_again_and_again(checkpoint, family, caching):
     )
     settings = {"enable_prefix_caching": caching, "max_num_batched_tokens": 64, "max_decode_steps": 8}
     api = InProcess(model, **matrix.SHARED, **settings)
-    engine, seen = api.source.engine, {}
+    engine = api.source.engine
+    seen = {}
     step = engine.step
 
     def step_and_preempt():
@@ -102,7 +104,8 @@ def test_every_request_failed_over_again_and_again(checkpoint, family):
     ("family", "dtype"), [("llama3", "float32"), ("qwen2", "float16"), ("qwen3", "bfloat16")]
 )
 def test_every_family_and_dtype(checkpoint, family, dtype):
-    model, settings = checkpoint(family), {**matrix.LAYOUTS["preemption"], "max_num_batched_tokens": 29}
+    model = checkpoint(family)
+    settings = {**matrix.LAYOUTS["preemption"], "max_num_batched_tokens": 29}
     matrix.check(InProcess(model, dtype=dtype, **matrix.SHARED, **settings), baseline(model, dtype), settings)
 
 
@@ -117,12 +120,14 @@ def test_every_family_and_dtype(checkpoint, family, dtype):
     ],
 )
 def test_experts_windows_and_four_bits(checkpoint, family, layout):
-    model, settings = checkpoint(family), matrix.WINDOW_LAYOUTS[layout]
+    model = checkpoint(family)
+    settings = matrix.WINDOW_LAYOUTS[layout]
     matrix.check(InProcess(model, **matrix.SHARED, **settings), baseline(model), settings)
 
 
 def test_processed_logprobs(tiny):
-    mode, settings = {"logprobs_mode": "processed_logprobs"}, matrix.LAYOUTS["preemption"]
+    mode = {"logprobs_mode": "processed_logprobs"}
+    settings = matrix.LAYOUTS["preemption"]
     matrix.check(InProcess(tiny, **mode, **matrix.SHARED, **settings), baseline(tiny, **mode), settings)
 
 
@@ -132,15 +137,18 @@ def test_processed_logprobs(tiny):
 )
 @pytest.mark.parametrize("family", ["qwen2.5-vl", "idefics3"])
 def test_images(checkpoint, family, layout):
-    model, settings = checkpoint(family), matrix.LAYOUTS[layout]
+    model = checkpoint(family)
+    settings = matrix.LAYOUTS[layout]
     client = InProcess(model, **matrix.SHARED, **settings)
     matrix.check(client, image_baseline(model), settings, matrix.IMAGE_REQUESTS)
 
 
 def test_images_on_the_gpu_path(checkpoint):
     """One-token chunks come about, inside images too, and those must not be replayed from a graph."""
-    model, settings = checkpoint("qwen2.5-vl"), matrix.GPU | {"max_num_batched_tokens": 4}
-    expected, requests = image_baseline(model), matrix.IMAGE_REQUESTS
+    model = checkpoint("qwen2.5-vl")
+    settings = matrix.GPU | {"max_num_batched_tokens": 4}
+    expected = image_baseline(model)
+    requests = matrix.IMAGE_REQUESTS
     with simulated_gpu.installed(cpu_kernels=True):
         replies = InProcess(model, **matrix.SHARED, **settings).ask_together(list(requests.values()))
         assert dict(zip(requests, map(matrix.essence, replies), strict=True)) == expected
@@ -151,7 +159,8 @@ def test_images_on_the_gpu_path(checkpoint):
 @pytest.mark.parametrize("layout", matrix.EXPERT_LAYOUTS)
 @pytest.mark.parametrize("family", ["gpt-oss, MXFP4", "gpt-oss", "qwen3-moe"])
 def test_experts_on_real_actors(cluster, checkpoint, family, layout):
-    model, settings = checkpoint(family), matrix.EXPERT_LAYOUTS[layout]
+    model = checkpoint(family)
+    settings = matrix.EXPERT_LAYOUTS[layout]
     with App(cluster, "matrix", model, **matrix.SHARED, **settings) as app:
         matrix.check(app, baseline(model), settings)
 
@@ -165,7 +174,8 @@ def test_experts_on_real_actors(cluster, checkpoint, family, layout):
     ],
 )
 def test_every_layout_on_real_actors(cluster, checkpoint, family, layout):
-    model, settings = checkpoint(family), matrix.RAY_LAYOUTS[layout]
+    model = checkpoint(family)
+    settings = matrix.RAY_LAYOUTS[layout]
     with App(cluster, "matrix", model, **matrix.SHARED, **settings) as app:
         matrix.check(app, baseline(model), settings)
 
@@ -189,9 +199,11 @@ def test_a_choice_finishes_the_prompt_that_it_lent_even_if_scoring_it_has_failed
     def engine():
         return InProcess(tiny, max_model_len=64, max_num_batched_tokens=32).source.engine
 
-    prompt, failing = tuple(range(40, 90)), engine()
+    prompt = tuple(range(40, 90))
+    failing = engine()
     scorer, other = (Choice(prompt, SamplingParams(4, logprobs=0, prompt_logprobs=k)) for k in (0, None))
-    logits, poison = failing.runner.logits, iter([math.nan])
+    logits = failing.runner.logits
+    poison = iter([math.nan])
     monkeypatch.setattr(failing.runner, "logits", lambda rows: logits(rows).mul_(next(poison, 1)))
     failed, borrowed = failing.generate([EngineRequest("r", (scorer, other))])["r"]
     assert [record.failure for record in failed] == ["overflow"]

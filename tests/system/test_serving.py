@@ -57,7 +57,8 @@ def test_the_parts_run_under_their_own_names(app):
 
 @pytest.mark.parametrize("name", ["choices", "scored prompt", "schema", "regex"])
 def test_a_handle_gives_what_http_gives(app, name):
-    body, handle = REQUESTS[name], serve.get_app_handle(app.name)
+    body = REQUESTS[name]
+    handle = serve.get_app_handle(app.name)
     method, kind = ("chat", ChatRequest) if "messages" in body else ("completions", CompletionRequest)
     expected = essence(app.ask(body))
     for request in (body, kind(**body)):
@@ -87,7 +88,8 @@ def test_a_handle_makes_keeps_and_resumes_responses(app):
         "tool_choice": {"type": "function", "name": "set_dial"},
         "seed": 2,
     }
-    expected, streaming = said_in_response(respond(app, body)), app.handle.options(stream=True)
+    expected = said_in_response(respond(app, body))
+    streaming = app.handle.options(stream=True)
     whole = app.handle.responses.remote(ResponsesRequest(**body)).result()
     assert expected[2] == [(item.name, item.arguments) for item in whole.output] != []
     assert app.handle.retrieve_response.remote(whole.id).result() == whole
@@ -135,7 +137,8 @@ def test_a_disconnect_frees_the_request(cluster, app, stage, stream):
 def test_disconnects_harm_no_other_request(cluster, app):
     """Ray cancels a request's remote calls along with it, and a plan that it set off is not its own."""
     healthy = {"prompt": [5], "seed": 1, "max_tokens": 50, "logprobs": 0}
-    expected, workers = app.ask(healthy)["choices"], set(descendants("ray::Worker"))
+    expected = app.ask(healthy)["choices"]
+    workers = set(descendants("ray::Worker"))
     for _ in range(10):
         with send(cluster, app, {"prompt": [5] * 4000, "max_tokens": 1, "prompt_logprobs": 0, "n": 8}):
             wait_until(lambda: app.status().num_running, "it runs")

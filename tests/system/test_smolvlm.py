@@ -70,7 +70,8 @@ def test_it_joins_the_matrix(smolvlm, expected):
     ids=str,
 )
 def test_it_agrees_with_transformers(smolvlm, dtype, options, limit):
-    api, data = InProcess(smolvlm, dtype=dtype, max_model_len=512), photo("coffee.png")
+    api = InProcess(smolvlm, dtype=dtype, max_model_len=512)
+    data = photo("coffee.png")
     parts = [Image.open(io.BytesIO(data)), QUESTION]
     found = vision.errors(api, smolvlm, parts, showing(data, QUESTION), options).mean()
     print(f"mean error {found:.6f}")

@@ -26,10 +26,8 @@ from tests.system.matrix import essence
 )
 def test_json_object_is_the_same_at_any_number_of_clients(request, checkpoint, family, ranks):
     """With 151,665 tokens, a mask's row and a logits row both end in the middle of a word."""
-    model, settings = (
-        checkpoint(family, checkpoints.wide_tokenizer),
-        {"max_model_len": 64, "max_num_seqs": 32},
-    )
+    model = checkpoint(family, checkpoints.wide_tokenizer)
+    settings = {"max_model_len": 64, "max_num_seqs": 32}
     padding = {"151665": 100, "151935": 100} if "padded" in family else {}
     common = {"response_format": {"type": "json_object"}, "logit_bias": padding, "return_token_ids": True}
     bodies = [{"prompt": "Go.", "seed": seed, "max_tokens": 8, "logprobs": 1, **common} for seed in range(4)]

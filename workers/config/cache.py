@@ -54,7 +54,9 @@ class CachePlace(NamedTuple):
 
 
 class CacheLayout:
-    """A sequence has a block table for each size of window, and all its tables draw on one pool.
+    """Assigns each layer a block table and a cache tensor.
+
+    A sequence has a block table for each size of window, and all its tables draw on one pool.
 
     So a block is in only one table at a time, and layers of different tables can share a tensor.
     """

@@ -30,17 +30,23 @@ def block_bytes(config: WorkerConfig, num_kv_heads: int) -> int:
 
 def count_blocks(config: WorkerConfig, num_kv_heads: int, room: Room) -> int:
     """The number of usable blocks. One sequence of the longest length must fit, or it could never finish."""
-    each, needed = block_bytes(config, num_kv_heads), config.min_cache_blocks
-    fitting, figures = room.free_bytes // each, f"{room.figures}. " if room.figures else ""
+    each = block_bytes(config, num_kv_heads)
+    needed = config.min_cache_blocks
+    fitting = room.free_bytes // each
+    figures = f"{room.figures}. " if room.figures else ""
     if config.num_blocks is not None:
-        blocks, flag = config.num_blocks, "--num-gpu-blocks-override"
+        blocks = config.num_blocks
+        flag = "--num-gpu-blocks-override"
     elif config.kv_cache_bytes is not None:
-        blocks, flag = config.kv_cache_bytes // each, "--kv-cache-memory-bytes"
+        blocks = config.kv_cache_bytes // each
+        flag = "--kv-cache-memory-bytes"
     elif config.device == "cuda":
-        blocks, flag = min(max(0, fitting - 1), max(needed, _MOST_BLOCKS)), room.flags
+        blocks = min(max(0, fitting - 1), max(needed, _MOST_BLOCKS))
+        flag = room.flags
     else:
         wanted = max(needed, min(DEFAULT_CPU_CACHE_BYTES // each, config.max_num_seqs * needed))
-        blocks, flag = min(wanted, fitting // 2), room.flags
+        blocks = min(wanted, fitting // 2)
+        flag = room.flags
     if blocks < config.fitted_to(blocks).min_cache_blocks:
         also = ", lower --max-num-batched-tokens" if config.spec.widest_window else ""
         hint = "" if config.auto_model_len else ". --max-model-len auto takes the most that fits"

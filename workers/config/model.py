@@ -18,6 +18,8 @@ class Quantization(Protocol):
 
 @dataclass(frozen=True)
 class ExpertSpec:
+    """The sizes and routing of a model's experts."""
+
     layout: str  # How a checkpoint names and arranges them: a key of `loader.experts.LAYOUTS`.
     count: int
     per_token: int
@@ -29,6 +31,8 @@ class ExpertSpec:
 
 @dataclass(frozen=True)
 class VisionSpec:
+    """A model's vision tower, and how its embeddings enter the decoder."""
+
     kind: Literal["idefics", "qwen"]
     image_token: int
     width: int  # Of an embedding.
@@ -41,6 +45,8 @@ class VisionSpec:
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """Everything in a config.json that decides the arithmetic."""
+
     architecture: str
     vocab_size: int
     hidden_size: int

@@ -8,6 +8,8 @@ from seriatim.workers.errors import StartupError
 
 @dataclass(frozen=True)
 class Llama3Scaling:
+    """Llama 3's scaling of the rope's low frequencies."""
+
     factor: float
     low_freq_factor: float
     high_freq_factor: float
@@ -16,6 +18,8 @@ class Llama3Scaling:
 
 @dataclass(frozen=True)
 class YarnScaling:
+    """The parameters of YaRN."""
+
     factor: float
     original_max_position_embeddings: float
     beta_fast: float
@@ -31,7 +35,8 @@ _KINDS = {"default": None, "llama3": Llama3Scaling, "yarn": YarnScaling}
 def read_rope(config: Config) -> tuple[float, RopeScaling]:
     """transformers 4 wrote rope_theta and rope_scaling, and transformers 5 writes rope_parameters."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    rope, newer = section(config, key), section(config, "rope_parameters")
+    rope = section(config, key)
+    newer = section(config, "rope_parameters")
     kind = rope.get("rope_type", rope.get("type", "default"))
     if not isinstance(kind, str) or kind not in _KINDS:
         raise StartupError(

@@ -9,7 +9,8 @@ from safetensors import SafetensorError, safe_open
 
 from seriatim.workers.errors import StartupError
 
-_INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SINGLE_FILE = "model.safetensors"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -34,6 +35,8 @@ def check_safetensors(path: Path) -> None:
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A folder, or a hub repository at a revision."""
+
     name: str
     revision: str | None = None
     download_dir: str | None = None

@@ -23,6 +23,8 @@ class Speculation:
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """The model and the limits that every rank of an engine shares."""
+
     source: ModelSource
     spec: ModelSpec
     dtype: str
@@ -73,7 +75,8 @@ class WorkerConfig:
     @property
     def min_cache_blocks(self) -> int:
         """What the longest sequence must hold at once. A windowed table needs its window and one pass."""
-        whole, spans = self.max_blocks_per_sequence, []
+        whole = self.max_blocks_per_sequence
+        spans = []
         for window in self.spec.table_windows:
             positions = window + self.max_num_batched_tokens if window else self.max_model_len
             spans.append(min(whole, -(-positions // self.block_size) + 1))

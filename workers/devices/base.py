@@ -15,6 +15,8 @@ Work = Callable[[], object]
 
 
 class Device(ABC):
+    """Where kernels run, and how data gets there and back."""
+
     kernels: Kernels
     # Its work is queued and runs later, so the host can prepare one step while the last one runs.
     runs_ahead: bool

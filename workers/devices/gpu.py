@@ -19,8 +19,10 @@ _OR_CPU = "--device cpu serves without the GPU"
 
 
 class Gpu(Device):
-    """Each copy goes through a pinned buffer of its own. Torch's host allocator hands one out again only
-    after the copy that used it has run, so none is rewritten in flight and the host never waits for one.
+    """A CUDA device.
+
+    Each copy goes through a pinned buffer of its own. Torch's host allocator hands one out again only after
+    the copy that used it has run, so none is rewritten in flight and the host never waits for one.
     """
 
     kernels: TritonKernels
@@ -60,7 +62,8 @@ class Gpu(Device):
 
     def capture(self, works: Sequence[Work]) -> list[Work]:
         """The graphs share their scratch memory, so the largest should come first."""
-        pool, replays = torch.cuda.graph_pool_handle(), list[Work]()
+        pool = torch.cuda.graph_pool_handle()
+        replays = list[Work]()
         for work in works:
             work()  # Compiling a kernel or connecting to a rank cannot happen during a capture.
             graph = torch.cuda.CUDAGraph()

@@ -18,7 +18,7 @@ _SHARED_CONTEXT_BYTES = 1 << 30
 
 
 class GpuBudget:
-    """Make it before anything is put on the GPU."""
+    """A worker's share of its GPU's memory. Make it before anything is put on the GPU."""
 
     def __init__(self, config: WorkerConfig) -> None:
         self._free_at_start, total = torch.cuda.mem_get_info()
@@ -58,7 +58,8 @@ class GpuBudget:
     def room_for_cache(self, trial_cache_bytes: int) -> Room:
         """What the profiled passes leave. They ran with a cache of that size, which the real one replaces."""
         torch.cuda.synchronize()
-        free, held = torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved()
+        free = torch.cuda.mem_get_info()[0]
+        held = torch.cuda.memory_reserved()
         needed = torch.cuda.max_memory_reserved() - trial_cache_bytes
         outside = _SHARED_CONTEXT_BYTES if self._shared else max(0, self._free_at_start - free - held)
         room = min(self._bytes - needed - outside, free + held - needed - _MARGIN_BYTES) - self._rounding

@@ -8,6 +8,8 @@ from seriatim.workers.devices.base import Array, Device, Download
 
 
 class Host(Device):
+    """The CPU as a device."""
+
     runs_ahead = False
 
     def __init__(self, kernels: Kernels) -> None:

@@ -17,6 +17,8 @@ from seriatim.workers.devices.base import Array, Device
 
 
 class Communicator(ABC):
+    """One rank's collective operations."""
+
     rank: int
     size: int
     can_be_captured = False  # In a CUDA graph.
@@ -62,7 +64,11 @@ def check_message(own: Tensor, out: Tensor, size: int, to_each: bool = False) ->
 
 
 class SingleRank(Communicator):
-    rank, size, can_be_captured = 0, 1, True
+    """The communicator of an engine with one rank."""
+
+    rank = 0
+    size = 1
+    can_be_captured = True
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         out[0] = own
@@ -72,15 +78,21 @@ class SingleRank(Communicator):
 
 
 class Gloo(Communicator):
-    """`store` is a torch store that every rank can reach, and `host` is where this rank listens."""
+    """The communicator of CPU ranks.
+
+    `store` is a torch store that every rank can reach, and `host` is where this rank listens.
+    """
 
     def __init__(self, rank: int, size: int, store: Any, host: str, timeout_s: float) -> None:
-        self.rank, self.size, self._store = rank, size, store
+        self.rank = rank
+        self.size = size
+        self._store = store
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()  # The only way to choose the address.
         with _new_threads_never_preempt():
             options._devices = [gloo.create_device(hostname=host)]
-        options._threads, options._timeout = 1, timedelta(seconds=timeout_s)
+        options._threads = 1
+        options._timeout = timedelta(seconds=timeout_s)
         self._peers = [(rank + step) % size for step in range(1, size)]
         self._group = gloo(store, rank, size, options)
 
@@ -105,7 +117,10 @@ class ThroughHost(Communicator):
     """A GPU's tensors over gloo. The host waits at every call, so it is only for ranks that share a GPU."""
 
     def __init__(self, gloo: Gloo, device: Device) -> None:
-        self.rank, self.size, self._gloo, self._device = gloo.rank, gloo.size, gloo, device
+        self.rank = gloo.rank
+        self.size = gloo.size
+        self._gloo = gloo
+        self._device = device
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         check_message(own, out, self.size)

@@ -75,12 +75,16 @@ def _within(seconds: float, work: Callable[[], _T], stage: Callable[[], str]) ->
 
 
 class Nccl(Communicator):
-    """Each rank's current GPU must be its own. `store` reaches every rank, and `host` is this node."""
+    """The communicator of GPU ranks.
+
+    Each rank's current GPU must be its own. `store` reaches every rank, and `host` is this node.
+    """
 
     can_be_captured = True
 
     def __init__(self, rank: int, size: int, store: Any, host: str, device: Device) -> None:
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
         if interface := interface_of(host):  # NCCL would listen on the first outward one.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         self._nccl = import_nccl()

@@ -31,7 +31,10 @@ class PeerMemoryUnusable(Exception):
 
 
 class PeerMemory(Communicator):
-    """Making one maps every rank's mailbox and checks the kernel against NCCL. `host` names this node."""
+    """A communicator that gathers through peer memory.
+
+    Making one maps every rank's mailbox and checks the kernel against NCCL. `host` names this node.
+    """
 
     can_be_captured = True
 
@@ -60,7 +63,9 @@ class PeerMemory(Communicator):
         """Every rank's address in this process. They stay mapped for as long as it lives."""
         from cupy.cuda import runtime
 
-        failure, own, handle = None, 0, b""
+        failure = None
+        own = 0
+        handle = b""
         try:
             own = runtime.malloc(MAILBOX_BYTES + -MAILBOX_BYTES % _ALLOCATION_BYTES)
             runtime.memset(own, 0, MAILBOX_BYTES)
@@ -81,7 +86,8 @@ class PeerMemory(Communicator):
 
     def _check(self) -> None:
         """Messages change from round to round and nothing waits between them, so a stale read shows."""
-        gpu, draw = self._gpu, np.random.default_rng(self.rank)
+        gpu = self._gpu
+        draw = np.random.default_rng(self.rank)
         buffers = [
             (
                 gpu.upload(np.zeros(shape, np.int32)),

@@ -16,9 +16,12 @@ _POLL_S = 0.01
 
 
 class RayStore(Store):
+    """A torch store over Ray's key-value store."""
+
     def __init__(self, group: str, timeout_s: float) -> None:
         super().__init__()
-        self._prefix, self._timeout_s = f"{group}/", timeout_s
+        self._prefix = f"{group}/"
+        self._timeout_s = timeout_s
 
     def set(self, key: str, value: str | bytes) -> None:
         internal_kv._internal_kv_put(self._prefix + key, value, namespace=_NAMESPACE)

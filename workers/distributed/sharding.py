@@ -30,6 +30,8 @@ class ExpertShare:
 
 @dataclass(frozen=True)
 class Sharding:
+    """Every rank's share of each of the model's dimensions."""
+
     heads: Split
     kv_heads: Split  # These overlap when there are more ranks than KV heads.
     hidden: Split
@@ -41,7 +43,8 @@ class Sharding:
 def _shard_experts(spec: ModelSpec, ranks: int, expert_parallel: bool) -> tuple[ExpertShare, ...]:
     if (experts := spec.experts) is None:
         return ()
-    count, sizes = experts.count, (experts.intermediate_size, spec.hidden_size)
+    count = experts.count
+    sizes = (experts.intermediate_size, spec.hidden_size)
     if not expert_parallel:
         columns = zip(*(split_evenly(size, ranks) for size in sizes), strict=True)
         return tuple(ExpertShare(range(EXPERT_RANGES), range(count), *own) for own in columns)

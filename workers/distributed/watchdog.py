@@ -12,7 +12,8 @@ class Watchdog:
     """Calls `abort`, once and from a thread of its own, when `check` raises or a watched block overruns."""
 
     def __init__(self, check: Callable[[], None], abort: Callable[[], None]) -> None:
-        self._check, self._abort = check, abort
+        self._check = check
+        self._abort = abort
         self._watched: tuple[float, float] | None = None  # Since when, and for how long at most.
         self._failure: str | None = None
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()

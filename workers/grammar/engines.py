@@ -36,7 +36,8 @@ class Tables:
         pieces, self.control_ids = alphabet.unpack()
         # No text holds the byte 0xFF, and to llguidance it would mark a special token.
         self.pieces = [b"" if 0xFF in piece else piece for piece in pieces]
-        self.end, self.first_slot = len(pieces), len(pieces) + 1
+        self.end = len(pieces)
+        self.first_slot = len(pieces) + 1
         text_ids = {token for token, piece in enumerate(self.pieces) if piece} - {*self.control_ids}
         self._text = mask_of(text_ids, self.end)
 
@@ -57,7 +58,8 @@ class Tables:
 
     def load(self, compiled: CompiledGrammar) -> Grammar:
         source = zlib.decompress(compiled.packed).decode()
-        usable, named = self._text | mask_of(compiled.control_ids, self.end), compiled.control_ids
+        usable = self._text | mask_of(compiled.control_ids, self.end)
+        named = compiled.control_ids
         if compiled.engine == "xgrammar":
             tables = xgrammar.CompiledGrammar.deserialize_json(source, self.for_xgrammar)
             shared = (usable, self.first_slot, named)
@@ -74,7 +76,8 @@ class Tables:
 
     def _with_sets(self, start: Callable[[], Matcher], compiled: CompiledGrammar) -> Callable[[], Matcher]:
         source, rules = pickle.loads(zlib.decompress(compiled.sets))
-        pieces, probe = self.for_sets, byte_matcher(source)
+        pieces = self.for_sets
+        probe = byte_matcher(source)
         items = [(rule, byte_matcher(rule.item)) for rule in rules]
         slots = {token: slot for slot, token in enumerate(compiled.marker_ids, FIRST_BYTE_SLOT)}
         return lambda: UniqueMatcher(start(), pieces, slots, probe, items)
@@ -101,7 +104,8 @@ class _NoTokenizer:
 
     def __init__(self, pieces: list[bytes]) -> None:
         self.tokens = [*pieces, b"\xff<end>", *(b"\xff<slot %d>" % slot for slot in range(_NUM_SLOTS))]
-        self.eos_token_id, self.special_token_ids = len(pieces), list(range(len(pieces), len(self.tokens)))
+        self.eos_token_id = len(pieces)
+        self.special_token_ids = list(range(len(pieces), len(self.tokens)))
 
     def __call__(self, text: bytes) -> list[int]:
         return []
@@ -109,7 +113,9 @@ class _NoTokenizer:
 
 class _EngineMatcher(Matcher):
     def __init__(self, matcher: Any, usable: Mask, num_tokens: int, control_ids: tuple[int, ...]) -> None:
-        self._matcher, self._usable, self.control_ids = matcher, usable, control_ids
+        self._matcher = matcher
+        self._usable = usable
+        self.control_ids = control_ids
         self._own = np.empty((1, mask_words(num_tokens)), np.int32)
 
     def _narrow(self, mask: Mask) -> None:

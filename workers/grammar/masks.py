@@ -53,7 +53,10 @@ def _tables(
 
 
 class TokenFilter:
-    """A pure function of the parameters and the tokens so far, so preemption has nothing to restore."""
+    """The mask of allowed_token_ids, bad_words and min_tokens.
+
+    A pure function of the parameters and the tokens so far, so preemption has nothing to restore.
+    """
 
     def __init__(self, params: SamplingParams, vocab_size: int) -> None:
         self._params = params
@@ -65,7 +68,8 @@ class TokenFilter:
         return listed or params.min_tokens > 0 or params.grammar is not None
 
     def fill(self, tokens: Sequence[int], prompt_len: int, out: Mask) -> None:
-        params, num_output = self._params, len(tokens) - prompt_len
+        params = self._params
+        num_output = len(tokens) - prompt_len
         out[:] = self._allowed
         if num_output < params.min_tokens and params.grammar is None:  # A grammar may have to end sooner.
             clear_bits(out, params.end_token_ids)

@@ -11,7 +11,8 @@ from seriatim.workers.grammar.side_thread import SideThread
 from seriatim.workers.protocol.sampling_params import SamplingParams
 
 # Every stream waits while a mask is made, so a sequence gets this much processor time, and this much a token.
-ALLOWANCE_S, TOKEN_ALLOWANCE_S = 1.0, 0.01
+ALLOWANCE_S = 1.0
+TOKEN_ALLOWANCE_S = 0.01
 
 
 class GrammarFailure(Exception):
@@ -19,6 +20,8 @@ class GrammarFailure(Exception):
 
 
 class Matcher(ABC):
+    """A grammar engine's state for one sequence."""
+
     control_ids: tuple[int, ...]  # The control tokens that the grammar names.
 
     @abstractmethod
@@ -38,15 +41,22 @@ class Matcher(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Grammar:
+    """A loaded grammar, which starts matchers."""
+
     start: Callable[[], Matcher]
     can_stall: bool  # Nothing bounds the time of one mask.
 
 
 class GrammarFilter:
-    """It catches up with the tokens that it is shown, so a sequence that was preempted needs nothing more."""
+    """One sequence's grammar mask.
+
+    It catches up with the tokens that it is shown, so a sequence that was preempted needs nothing more.
+    """
 
     def __init__(self, grammar: Grammar, params: SamplingParams, side_thread: SideThread) -> None:
-        self._grammar, self._params, self._side_thread = grammar, params, side_thread
+        self._grammar = grammar
+        self._params = params
+        self._side_thread = side_thread
         self._matcher: Matcher | None = None
         self._num_taken = 0
         self._seconds = 0.0
@@ -68,7 +78,8 @@ class GrammarFilter:
         except GrammarFailure:
             in_time = False
         if not in_time or self._seconds > allowance:
-            self.has_failed, mask[:] = True, 0
+            self.has_failed = True
+            mask[:] = 0
 
     def _timed(self, fresh: Sequence[int], mask: Mask) -> None:
         started = time.thread_time()

@@ -73,7 +73,8 @@ class Used(NamedTuple):
             return unescape(text)[0]
         if not self.is_vague(text):
             return _number_stem(text)
-        head, rest = text[:EXACT_LENGTH], text[EXACT_LENGTH:]
+        head = text[:EXACT_LENGTH]
+        rest = text[EXACT_LENGTH:]
         # Rounding reaches the digits of the head only by a carry through a 9.
         is_firm = b"." in head and b"e" not in text.lower() and not rest.startswith(b"9")
         return _number_stem(head) if is_firm else b""
@@ -97,6 +98,8 @@ class Used(NamedTuple):
 
 
 class Outlook(NamedTuple):
+    """What the start of an item can still become."""
+
     is_whole: bool
     next_bytes: bytes
 
@@ -105,7 +108,9 @@ class ItemGrammar:
     """The texts that one set takes as an item, by an llguidance matcher whose tokens are single bytes."""
 
     def __init__(self, rule: SetRule, matcher: Any) -> None:
-        self.rule, self._matcher, self._taken = rule, matcher, b""
+        self.rule = rule
+        self._matcher = matcher
+        self._taken = b""
         self._outlooks: dict[bytes, Outlook | None] = {}
 
     def outlook(self, text: bytes) -> Outlook | None:
@@ -117,7 +122,9 @@ class ItemGrammar:
         return self._outlooks[text]
 
     def _look(self, text: bytes) -> Outlook | None:
-        matcher, shared, found = self._matcher, _shared_length(self._taken, text), None
+        matcher = self._matcher
+        shared = _shared_length(self._taken, text)
+        found = None
         matcher.rollback(len(self._taken) - shared)
         self._taken = text[: shared + matcher.try_consume_tokens(list(text[shared:]))]
         if self._taken == text:
@@ -132,7 +139,8 @@ class ItemGrammar:
 
     def new_starts(self, text: bytes, used: Used) -> Iterator[bytes]:
         """Texts that go on from this one, and are sure to lead to a value that is not used."""
-        pending, seen = [text], set()
+        pending = [text]
+        seen = set()
         while pending:
             text = pending.pop()
             if (outlook := self.outlook(text)) is None:
@@ -156,7 +164,9 @@ class ItemGrammar:
 
     def has_values(self, count: int) -> bool:
         """Whether there are that many different ones. Stems of which none starts another have one each."""
-        used, level, stems = Used(self.rule.has_doubles), [b""], set[bytes]()
+        used = Used(self.rule.has_doubles)
+        level = [b""]
+        stems = set[bytes]()
         while level:
             longer: dict[tuple[bytes, bytes], bytes] = {}
             for text in level:

@@ -15,6 +15,8 @@ _Call = tuple[Callable[[], None], Future[None]]
 
 
 class SideThread:
+    """Runs calls under a time limit."""
+
     def __init__(self) -> None:
         self._current: tuple[threading.Thread, SimpleQueue[_Call | None]] | None = None
         self._left_behind: dict[object, Future[None]] = {}
@@ -25,7 +27,8 @@ class SideThread:
         if owner in self._left_behind or len(self._left_behind) >= _MOST_LEFT_BEHIND:
             return False
         self._current = thread, calls = self._current or _start()
-        clock, call = time.pthread_getcpuclockid(thread.ident or 0), Future[None]()
+        clock = time.pthread_getcpuclockid(thread.ident or 0)
+        call = Future[None]()
         deadline = time.clock_gettime(clock) + seconds
         calls.put((work, call))
         while not wait([call], _POLL_S).done:
@@ -33,7 +36,8 @@ class SideThread:
                 with suppress(OSError):
                     os.sched_setscheduler(thread.native_id or 0, os.SCHED_IDLE, os.sched_param(0))
                 calls.put(None)
-                self._current, self._left_behind[owner] = None, call
+                self._current = None
+                self._left_behind[owner] = call
                 return False
         call.result()
         return True

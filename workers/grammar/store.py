@@ -16,7 +16,10 @@ def _load(compiled: CompiledGrammar) -> Grammar:
 
 
 class GrammarStore:
-    """Loading takes up to seconds, in code that releases the interpreter, so it has a thread of its own."""
+    """A worker's loaded grammars, by key.
+
+    Loading takes up to seconds, in code that releases the interpreter, so it has a thread of its own.
+    """
 
     def __init__(self) -> None:
         self._loader = ThreadPoolExecutor(1, "grammar")

@@ -20,8 +20,10 @@ from seriatim.workers.grammar.set_items import END, EXACT_LENGTH, ItemGrammar, U
 from seriatim.workers.protocol.grammar import SET_NAME, SetRule
 
 _QUOTE, _BACKSLASH, _COMMA, _OPEN = b'"\\,['
-_SPACES, _ITEM_STARTS = frozenset(b" \n\t"), frozenset(b'"-0123456789tfn')
-_DELIMITERS, _NUMERIC = _SPACES | {*b",]"}, frozenset(b"+-.0123456789Ee")
+_SPACES = frozenset(b" \n\t")
+_ITEM_STARTS = frozenset(b'"-0123456789tfn')
+_DELIMITERS = _SPACES | {*b",]"}
+_NUMERIC = frozenset(b"+-.0123456789Ee")
 _ESCAPED = frozenset(b'"\\/bfnrtu0123456789ABCDEFacde')
 _NAME_START = [*b'{"', *SET_NAME.encode()]
 
@@ -59,7 +61,9 @@ class Pieces:
         return bisect_left(self._sorted, start)
 
     def _bytes_after(self, start: bytes) -> frozenset[int]:
-        found, index, end = [], self._index(start + b"\0"), self._index(start + END)
+        found = []
+        index = self._index(start + b"\0")
+        end = self._index(start + END)
         while index < end:
             found.append(self._sorted[index][len(start)])
             index = self._index(start + bytes([found[-1]]) + END)
@@ -100,7 +104,10 @@ _OUTSIDE = _Place()
 
 
 class UniqueMatcher(Matcher):
-    """Its state follows from the tokens alone. `probe` and `items` are fresh llguidance matchers of bytes."""
+    """A matcher that forbids repeated items.
+
+    Its state follows from the tokens alone. `probe` and `items` are fresh llguidance matchers of bytes.
+    """
 
     def __init__(
         self,
@@ -110,7 +117,10 @@ class UniqueMatcher(Matcher):
         probe: Any,
         items: Sequence[tuple[SetRule, Any]],
     ) -> None:
-        self._inner, self._pieces, self._slots, self._items = inner, pieces, slots, items
+        self._inner = inner
+        self._pieces = pieces
+        self._slots = slots
+        self._items = items
         self.control_ids = inner.control_ids
         self._probe = probe.deep_copy()
         self._grammars: dict[int, ItemGrammar] = {}
@@ -126,11 +136,13 @@ class UniqueMatcher(Matcher):
         if place is None:
             raise GrammarFailure(f"the token {token} repeats an item")
         self._last = [self._slots[token]] if token in self._slots else self._pieces.by_id[token]
-        self._place_before, self._place = self._place, place
+        self._place_before = self._place
+        self._place = place
 
     def retreat(self) -> None:
         self._inner.retreat()
-        self._place, self._last = self._place_before, ()
+        self._place = self._place_before
+        self._last = ()
 
     def is_complete(self) -> bool:
         return self._inner.is_complete()
@@ -140,7 +152,8 @@ class UniqueMatcher(Matcher):
         clear_bits(mask, self._repeating())
         tokens = self._far_reaching()
         allowed = tokens[mask[tokens >> 5] >> (tokens & 31) & 1 == 1].tolist()
-        by_id, slots = self._pieces.by_id, self._slots
+        by_id = self._pieces.by_id
+        slots = self._slots
         clear_bits(mask, [t for t in allowed if t not in slots and self._after(by_id[t]) is None])
 
     def _repeating(self) -> list[int]:
@@ -160,7 +173,8 @@ class UniqueMatcher(Matcher):
     def _risky_bytes(self, place: _Place, start: bytes) -> frozenset[int]:
         if place.set is None or not place.set.used.keys:
             return frozenset()
-        used, item = place.set.used, place.item or b""
+        used = place.set.used
+        item = place.item or b""
         if not used.may_repeat(item):
             if not (used.has_doubles and is_number(item)):
                 return frozenset()
@@ -193,7 +207,8 @@ class UniqueMatcher(Matcher):
 
     def _step(self, place: _Place, start: bytes) -> _Place | None:
         """The place after the last byte of a token's `start`, or None if that is a dead end."""
-        (within, item), byte = place, start[-1]
+        within, item = place
+        byte = start[-1]
         if within and item:
             if item[0] == _QUOTE and byte == _QUOTE and not unescape(item)[1]:
                 return _finish(within, item + b'"')

@@ -37,12 +37,16 @@ class Columns:
 
 
 class ColumnBuffer:
-    """With one rank, its own columns are the whole and nothing is copied."""
+    """An activation whose columns are split over the ranks.
+
+    With one rank, its own columns are the whole and nothing is copied.
+    """
 
     def __init__(
         self, split: Split, rank: int, max_rows: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._split, self._rank = split, rank
+        self._split = split
+        self._rank = rank
         self._widest = max(map(len, split))  # Uneven shards travel padded to this.
         self._even = min(map(len, split)) == self._widest
         self._whole = torch.empty(max_rows, split[-1].stop, dtype=dtype, device=device)

@@ -23,8 +23,12 @@ class _SpreadMix:
     """The mix, when each rank holds some of the experts. It sends one sum for each subtree that it owns."""
 
     def __init__(self, sharding: Sharding, rank: int, max_rows: int, width: int, kernels: Kernels) -> None:
-        owned, size = [subtrees(share.ranges) for share in sharding.experts], len(sharding.experts)
-        self._kernels, self._own, self._turns, self._width = kernels, owned[rank], max(map(len, owned)), width
+        owned = [subtrees(share.ranges) for share in sharding.experts]
+        size = len(sharding.experts)
+        self._kernels = kernels
+        self._own = owned[rank]
+        self._turns = max(map(len, owned))
+        self._width = width
         firsts = [own[turn].start if turn < len(own) else -1 for turn in range(self._turns) for own in owned]
         self._first_ranges = torch.tensor(firsts, dtype=torch.int32).to(kernels.device)
 
@@ -37,7 +41,8 @@ class _SpreadMix:
         self._share, self._whole = (buffer(each, kernels.activation_dtype) for each in (rows // size, rows))
 
     def mix(self, outputs: Tensor, routing: Routing, ranks: Communicator) -> Tensor:
-        count, size = len(routing.ids), ranks.size
+        count = len(routing.ids)
+        size = ranks.size
         gathered = count <= _GATHERED_ROWS
         rows = count if gathered else -(-count // size)  # Of each part that this rank adds up.
         parts = self._incoming[: self._turns * size * rows].view(-1, rows, self._width)
@@ -86,9 +91,7 @@ class _Buffers:
 
 
 class MixtureOfExperts:
-    """A router and gated experts, under the layer called `name`, in the checkpoint layout that `experts`
-    says.
-    """
+    """A router and gated experts, under the layer called `name`."""
 
     def __init__(self, loader: LayerLoader, name: str, experts: ExpertSpec) -> None:
         share = loader.sharding.experts[loader.rank]

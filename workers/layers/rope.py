@@ -23,8 +23,10 @@ def _yarn_ramp(spec: ModelSpec, yarn: YarnScaling) -> npt.NDArray[np.float32]:
         for turns in (yarn.beta_fast, yarn.beta_slow)
     )
     if yarn.truncate:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, spec.head_dim - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, spec.head_dim - 1)
     return np.clip((np.arange(spec.head_dim // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
 
 
@@ -56,7 +58,9 @@ def _frequencies(spec: ModelSpec) -> npt.NDArray[np.float32]:
 def _cos_sin(angles: _Doubles) -> tuple[_Doubles, _Doubles]:
     """By series, because a library's last bit depends on the CPU's vector width and on its version."""
     x = angles - np.rint(angles / math.tau) * math.tau
-    square, cos, sin = x * x, np.ones_like(x), np.ones_like(x)
+    square = x * x
+    cos = np.ones_like(x)
+    sin = np.ones_like(x)
     for n in range(24, 0, -2):
         cos = 1 - cos * square / (n * (n - 1))
         sin = 1 - sin * square / (n * (n + 1))
@@ -74,7 +78,10 @@ def make_rope(spec: ModelSpec, length: int, device: torch.device) -> Rope:
 
 
 class MultimodalRope:
-    """Each section of a head's pairs turns with its own one of a token's three positions."""
+    """Rotary embeddings over time, rows and columns.
+
+    Each section of a head's pairs turns with its own one of a token's three positions.
+    """
 
     def __init__(self, rope: Rope, sections: tuple[int, ...], max_tokens: int, device: torch.device) -> None:
         self._rope = rope
@@ -84,7 +91,8 @@ class MultimodalRope:
 
     def at(self, positions: torch.Tensor) -> Rope:
         """A row for each of [tokens, 3] positions, copied from the tables. The next call overwrites it."""
-        count, index = len(positions), positions.index_select(1, self._axes).long()
+        count = len(positions)
+        index = positions.index_select(1, self._axes).long()
         torch.gather(self._rope.cos, 0, index, out=self._cos[:count])
         torch.gather(self._rope.sin, 0, index, out=self._sin[:count])
         return Rope(self._cos, self._sin, self._rows[:count])

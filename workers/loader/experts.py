@@ -14,14 +14,21 @@ from seriatim.workers.loader.reader import Weights
 
 
 class StoredExperts(ABC):
-    """Each method reads one expert's `rows` of outputs, and nothing else."""
+    """A checkpoint's layout of one layer's experts.
+
+    Each method reads one expert's `rows` of outputs, and nothing else.
+    """
 
     router: str  # Its name within the layer.
     router_bias = False
 
     def __init__(self, weights: Weights, layer: str, spec: ModelSpec, experts: ExpertSpec) -> None:
-        self._weights, self._layer, self._quantization = weights, layer, method_of(spec)
-        self._count, self._hidden, self._inner = experts.count, spec.hidden_size, experts.intermediate_size
+        self._weights = weights
+        self._layer = layer
+        self._quantization = method_of(spec)
+        self._count = experts.count
+        self._hidden = spec.hidden_size
+        self._inner = experts.intermediate_size
         self._open()
 
     def _open(self) -> None:  # noqa: B027  (Not every layout has tensors that the experts share.)
@@ -80,12 +87,10 @@ class _Granite(StoredExperts):
     router = "block_sparse_moe.router.layer"
 
     def _open(self) -> None:
-        block, count, hidden, inner = (
-            f"{self._layer}.block_sparse_moe",
-            self._count,
-            self._hidden,
-            self._inner,
-        )
+        block = f"{self._layer}.block_sparse_moe"
+        count = self._count
+        hidden = self._hidden
+        inner = self._inner
         self._gate_up = self._weights.take(f"{block}.input_linear.weight", (count, 2 * inner, hidden))
         self._down = self._weights.take(f"{block}.output_linear.weight", (count, hidden, inner))
 

@@ -14,6 +14,8 @@ from seriatim.workers.loader.reader import Stored, Weights
 
 
 class Projection(NamedTuple):
+    """A linear layer's weight and bias, before packing."""
+
     weight: Matrix
     bias: Tensor | None = None
 
@@ -33,11 +35,13 @@ class StoredRows:
         return self.parts[0][0].dtype
 
     def __getitem__(self, wanted: slice) -> Tensor:
-        (start, stop, _), pieces = wanted.indices(self.shape[0]), []
+        start, stop, _ = wanted.indices(self.shape[0])
+        pieces = []
         for stored, rows in self.parts:
             if taken := rows[max(start, 0) : max(stop, 0)]:
                 pieces.append(stored[taken.start : taken.stop])
-            start, stop = start - len(rows), stop - len(rows)
+            start = start - len(rows)
+            stop = stop - len(rows)
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
 
@@ -72,7 +76,8 @@ def _alike(a: Matrix, b: Matrix) -> bool:
 
 def fuse(parts: Sequence[Projection]) -> Sequence[Projection]:
     """One projection with all their outputs, unless they differ in format or in the order of their inputs."""
-    first, weights = parts[0].weight, [part.weight for part in parts]
+    first = parts[0].weight
+    weights = [part.weight for part in parts]
     if len(parts) == 1 or not all(_alike(first, weight) for weight in weights):
         return parts
     biases = [part.bias for part in parts if part.bias is not None]

@@ -77,8 +77,11 @@ def _list_tensors(path: Path, dtype: torch.dtype) -> Iterator[tuple[str, _InFile
 
 
 class WeightReader:
+    """The tensors of a checkpoint's safetensors files."""
+
     def __init__(self, files: Iterable[Path], dtype: torch.dtype) -> None:
-        self._files, self._dtype = list(files), dtype
+        self._files = list(files)
+        self._dtype = dtype
         self._unread = {name: tensor for path in self._files for name, tensor in _list_tensors(path, dtype)}
         self._num_tensors = len(self._unread)
         self.num_bytes = sum(math.prod(each.shape) * each.dtype.itemsize for each in self._unread.values())
@@ -94,7 +97,8 @@ class WeightReader:
     def take(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Stored:
         if name not in self._unread:
             raise StartupError(f"the checkpoint has no tensor {name}, which its config calls for")
-        tensor, dtype = self._unread.pop(name), dtype or self._dtype
+        tensor = self._unread.pop(name)
+        dtype = dtype or self._dtype
         if tensor.shape != shape:
             raise StartupError(
                 f"the tensor {name} has shape {tensor.shape}, but the config calls for {shape}"

@@ -1,4 +1,4 @@
-"""From a config.json to a model's spec. Whatever we would not compute faithfully is refused here."""
+"""Reads a config.json as a model's spec. Whatever we would not compute faithfully is refused here."""
 
 from seriatim.workers.config.cache import AttentionCache
 from seriatim.workers.config.model import ModelSpec
@@ -68,10 +68,12 @@ def _architecture(config: Config) -> str:
 
 
 def _plain_decoder(architecture: str, config: Config) -> ModelSpec:
-    hidden_size, num_heads = size(config, "hidden_size"), size(config, "num_attention_heads")
+    hidden_size = size(config, "hidden_size")
+    num_heads = size(config, "num_attention_heads")
     defaults = {"head_dim": hidden_size // num_heads, "num_key_value_heads": num_heads, "rms_norm_eps": 1e-6}
     config = {**defaults, **config}
-    max_positions, (theta, scaling) = size(config, "max_position_embeddings"), read_rope(config)
+    max_positions = size(config, "max_position_embeddings")
+    theta, scaling = read_rope(config)
     if isinstance(scaling, YarnScaling):  # Qwen's own advice adds YaRN and leaves the limit as it was.
         max_positions = max(max_positions, int(scaling.factor * scaling.original_max_position_embeddings))
     return ModelSpec(

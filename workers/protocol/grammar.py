@@ -38,6 +38,8 @@ class SetRule:
 
 @dataclass(frozen=True)
 class CompiledGrammar:
+    """A grammar that one of the two engines has compiled and serialised."""
+
     key: str
     engine: Literal["xgrammar", "llguidance"]
     packed: bytes  # Compressed: xgrammar's tables, or the Lark text that llguidance has accepted.

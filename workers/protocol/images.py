@@ -28,6 +28,8 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageFile:
+    """An image's bytes, with its cache key and its size in embeddings."""
+
     key: str  # A hash of the data, the options and the cache salt. Only the server computes one.
     data: bytes
     options: Options

@@ -10,6 +10,8 @@ MAX_SCALE = 1e6
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
+    """One sequence's sampling parameters, with every default resolved."""
+
     max_tokens: int
     min_tokens: int = 0
     seed: int = 0

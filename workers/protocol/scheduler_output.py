@@ -56,6 +56,8 @@ class ScheduledSequence(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class SchedulerOutput:
+    """A plan: the work of one step, for every rank."""
+
     number: int
     new_seqs: tuple[NewSequenceData, ...]
     rows: tuple[ScheduledSequence, ...]
@@ -97,6 +99,8 @@ def unpack_records(packed: list[Any]) -> tuple[TokenRecord, ...]:
 
 
 class SequenceOutput(NamedTuple):
+    """What one plan made of one sequence."""
+
     sequence: int
     epoch: int
     num_computed: int
@@ -105,6 +109,8 @@ class SequenceOutput(NamedTuple):
 
 @dataclass(slots=True)
 class DraftCounts:
+    """How many drafts and draft tokens were made, and how many tokens were right."""
+
     num_drafts: int = 0
     num_drafted: int = 0  # Tokens.
     num_accepted: int = 0
@@ -112,6 +118,8 @@ class DraftCounts:
 
 @dataclass(frozen=True, slots=True)
 class ModelRunnerOutput:
+    """The result of one plan."""
+
     number: int
     rows: tuple[SequenceOutput, ...]  # In the plan's order.
     drafts: DraftCounts | None = None  # Since the workers started, if they speculate.

@@ -21,7 +21,9 @@ def _request(seq: SequenceState, most: int) -> DraftRequest:
 
 
 class Drafts:
-    """A draft's rows are sampled one after another, each only once the one before has proved right.
+    """Runs a proposer's drafts through the model, and accepts what the sampler agrees with.
+
+    A draft's rows are sampled one after another, each only once the one before has proved right.
 
     The sampler, with its masks and grammars, therefore never meets a token that is not the sequence's own.
     """
@@ -29,7 +31,9 @@ class Drafts:
     def __init__(
         self, config: WorkerConfig, model: CausalLM, states: SequenceStates, sampler: Sampler, device: Device
     ) -> None:
-        self._states, self._sampler, self._max_rows = states, sampler, config.max_draft_rows
+        self._states = states
+        self._sampler = sampler
+        self._max_rows = config.max_draft_rows
         self._longest = config.speculation.num_tokens if config.speculation else 0
         speculation = config.speculation
         self._proposer = PROPOSERS[speculation.method](speculation, model) if speculation else None
@@ -69,7 +73,8 @@ class Drafts:
 
     def expect(self, logits: Tensor, sequences: Sequence[SequenceState]) -> None:
         """The logits have a row for each sequence, and then those of each one's draft."""
-        drafted, row = [], len(sequences)
+        drafted = []
+        row = len(sequences)
         for seq in sequences:
             if seq.draft:
                 drafted.append((seq, row))
@@ -80,7 +85,8 @@ class Drafts:
         """Call it once the sampler has settled the pass's first picks."""
         if self._open is None:
             return
-        (logits, drafted), self._open = self._open, None
+        logits, drafted = self._open
+        self._open = None
         while drafted := [(seq, row) for seq, row in drafted if seq.accept_draft()]:
             sequences, rows = zip(*drafted, strict=True)
             self._sampler.sample(torch.index_select(logits, 0, self._rows.fill(rows)), sequences)

@@ -27,6 +27,8 @@ class Span(NamedTuple):
 
 
 class GraphRunner:
+    """Stages a pass's inputs, and runs it eagerly or from a CUDA graph."""
+
     def __init__(
         self,
         config: WorkerConfig,
@@ -35,7 +37,9 @@ class GraphRunner:
         device: Device,
         ranks: Communicator,
     ) -> None:
-        self._model, self._states, self._device = model, states, device
+        self._model = model
+        self._states = states
+        self._device = device
         self._token_seq_indices = IntBuffer(config.max_num_batched_tokens, device)
         self._positions = IntBuffer(config.max_num_batched_tokens, device)
         # The two counts of a `AttentionMetadata`, then its query starts.
@@ -48,7 +52,8 @@ class GraphRunner:
         self._replays: dict[PassShape, Work] = {}
 
     def release(self) -> None:
-        self.caches, self._replays = [], {}
+        self.caches = []
+        self._replays = {}
         self._model.forget_buffers()
 
     def bind(self, caches: list[KVCache], graphs: bool, max_length: int | None) -> None:

@@ -12,11 +12,17 @@ from seriatim.workers.runner.sequence_states import SequenceStates
 
 
 class ImageStaging:
-    """The buffers are fixed, so a graph can read the rope's positions, and a profile counts them all."""
+    """The device buffers of a pass's image embeddings and rope positions.
+
+    The buffers are fixed, so a graph can read the rope's positions, and a profile counts them all.
+    """
 
     def __init__(self, config: WorkerConfig, states: SequenceStates, device: Device) -> None:
-        self._states, self._device, self._has_mrope = states, device, bool(config.spec.rope_sections)
-        tokens, place = config.max_num_batched_tokens, device.kernels.device
+        self._states = states
+        self._device = device
+        self._has_mrope = bool(config.spec.rope_sections)
+        tokens = config.max_num_batched_tokens
+        place = device.kernels.device
         self._positions = torch.empty(tokens, 3, dtype=torch.int32, device=place)
         self._rows = torch.empty(tokens, dtype=torch.int64, device=place)
         self._embeddings = torch.empty(tokens, config.spec.hidden_size, dtype=torch.float32, device=place)
@@ -25,9 +31,14 @@ class ImageStaging:
     def stage(self, spans: Sequence[tuple[int, int, int]], positions: Sequence[int]) -> None:
         """Spans are a sequence's index, a start and a stop, and `positions` lists all of their tokens'."""
         rope_positions = np.array(positions, np.int32)[:, None].repeat(3, axis=1)
-        rows, embeddings, lags, end = [], [], list[int](), 0
+        rows = []
+        embeddings = []
+        lags = list[int]()
+        end = 0
         for seq_index, start, stop in spans:
-            first, end, images = end, end + stop - start, self._states.images_in(seq_index)
+            first = end
+            end = end + stop - start
+            images = self._states.images_in(seq_index)
             # Every decode step is past its images, and must not go through them.
             is_past = images is not None and start >= images.end
             lags += [images.rope_lag if images and is_past else 0] * (stop - start)
@@ -44,7 +55,8 @@ class ImageStaging:
             self._device.upload(np.concatenate(embeddings), self._embeddings[:count])
 
     def inputs(self, num_tokens: int) -> ImageInputs:
-        positions, count = self._positions[:num_tokens] if self._has_mrope else None, self.num_embeddings
+        positions = self._positions[:num_tokens] if self._has_mrope else None
+        count = self.num_embeddings
         return (
             ImageInputs(positions, self._rows[:count], self._embeddings[:count])
             if count

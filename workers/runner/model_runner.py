@@ -1,8 +1,8 @@
-"""Carrying out plans on one rank.
+"""The model runner, which carries out plans on one rank.
 
 A pass is launched before the last one's tokens are read. On a GPU the host therefore settles one step, and
-fills the next masks, while the following forward pass runs. A row that has just stopped is computed once
-more for nothing, in a slot that its plan reserved.
+fills the next masks, while the following forward pass runs. A row that has just stopped is computed once more
+for nothing, in a slot that its plan reserved.
 """
 
 from collections.abc import Sequence
@@ -27,17 +27,23 @@ from seriatim.workers.runner.staging import IntBuffer
 
 
 class ModelRunner:
-    """Loads this rank's shard, by default from the model's files. Call `allocate_cache` before any plan."""
+    """Runs the forward passes and the sampler that each plan calls for.
+
+    Loads this rank's shard, by default from the model's files. Call `allocate_cache` before any plan.
+    """
 
     def __init__(
         self, config: WorkerConfig, device: Device, communicator: Communicator, weights: Weights | None = None
     ) -> None:
-        self.config, self.device, self.communicator = config, device, communicator
+        self.config = config
+        self.device = device
+        self.communicator = communicator
         weights = weights or WeightReader(config.source.weight_files(), getattr(torch, config.dtype))
         self.model = CausalLM(config, weights, device.kernels, communicator)
         self._weights_digest = weights.digest()
         self._states = SequenceStates(config, device)
-        self.grammars, self.embeddings = self._states.grammars, self._states.embeddings
+        self.grammars = self._states.grammars
+        self.embeddings = self._states.embeddings
         self._graph_runner = GraphRunner(config, self.model, self._states, device, communicator)
         self._sampler = Sampler(config, self._states.sampling, device, communicator)
         self._drafts = Drafts(config, self.model, self._states, self._sampler, device)
@@ -118,7 +124,8 @@ class ModelRunner:
         self._drafts.add(shares)
         work = []
         for seq, count in sorted(shares, key=lambda share: share[1] > 1 or bool(share[0].draft)):
-            start, seq.num_launched = seq.num_launched, seq.num_launched + count
+            start = seq.num_launched
+            seq.num_launched = seq.num_launched + count
             work.append((seq, Span(seq.new_seq.seq_index, start, seq.num_launched + len(seq.draft))))
         if work:  # Decodes lead the batch.
             self._graph_runner.launch([span for _, span in work], any(seq.draft for seq, _ in work))

@@ -1,4 +1,4 @@
-"""From rows of logits to token records. Every rank does the same, so no token has to be broadcast."""
+"""The sampler. Every rank does the same, so no token has to be broadcast."""
 
 import math
 from collections.abc import Sequence
@@ -28,14 +28,21 @@ class _Report:
 
 
 class Sampler:
-    """`score` and `sample` only launch work. Their records reach the sequences at the next `settle`."""
+    """Turns rows of logits into token records.
+
+    `score` and `sample` only launch work. Their records reach the sequences at the next `settle`.
+    """
 
     def __init__(
         self, config: WorkerConfig, state: SamplingState, device: Device, ranks: Communicator
     ) -> None:
-        self._ranks, self._processed = ranks, config.processed_logprobs
-        self._state, self._device, self._kernels = state, device, device.kernels
-        rows, vocab_size = config.max_num_seqs, config.spec.vocab_size
+        self._ranks = ranks
+        self._processed = config.processed_logprobs
+        self._state = state
+        self._device = device
+        self._kernels = device.kernels
+        rows = config.max_num_seqs
+        vocab_size = config.spec.vocab_size
 
         def buffer(dtype: torch.dtype, *shape: int) -> Tensor:
             return torch.empty(rows, *shape, dtype=dtype, device=device.kernels.device)
@@ -43,7 +50,8 @@ class Sampler:
         self._seq_indices, self._positions, self._known, self._masked_rows, self._num_top = (
             IntBuffer(rows, device) for _ in range(5)
         )
-        self._scores, self._picks = buffer(torch.float32, vocab_size), buffer(torch.int32)
+        self._scores = buffer(torch.float32, vocab_size)
+        self._picks = buffer(torch.int32)
         self._all_picks = buffer(torch.int32, ranks.size).view(-1)
         self._masks = buffer(torch.int32, mask_words(vocab_size))
         self._host_masks = np.empty(self._masks.shape, np.int32)
@@ -57,7 +65,8 @@ class Sampler:
         """Pick each sequence's next token, and feed it back. The logits must stand until `settle`."""
         seq_indices = self._seq_indices.fill([seq.new_seq.seq_index for seq in sequences])
         positions = self._positions.fill([len(seq.tokens) for seq in sequences])
-        scores, picks = self._scores[: len(sequences)], self._picks[: len(sequences)]
+        scores = self._scores[: len(sequences)]
+        picks = self._picks[: len(sequences)]
         self._kernels.adjust_logits(logits, seq_indices, positions, self._state, scores)
         self._mask(scores, sequences)
         wanted = [seq.params.logprobs for seq in sequences]
@@ -77,7 +86,8 @@ class Sampler:
         self._fetch(logits, logits, self._known.fill(tokens), sequences, wanted)
 
     def settle(self) -> None:
-        reports, self._reports = self._reports, []
+        reports = self._reports
+        self._reports = []
         for report in reports:
             self._record(report)
 
@@ -87,7 +97,8 @@ class Sampler:
         for row, seq in enumerate(sequences):
             if seq.filter is None:
                 continue
-            mask, prompt_len = self._host_masks[len(rows)], seq.new_seq.prompt_len
+            mask = self._host_masks[len(rows)]
+            prompt_len = seq.new_seq.prompt_len
             seq.filter.fill(seq.tokens, prompt_len, mask)
             if seq.grammar is not None:
                 seq.grammar.narrow(seq.tokens, prompt_len, mask)
@@ -106,7 +117,8 @@ class Sampler:
         wanted: Sequence[int | None],
     ) -> None:
         """Logprobs come from the scores. The logits are kept to tell why a row has no token."""
-        out, results = self._logprobs, [tokens]
+        out = self._logprobs
+        results = [tokens]
         if any(top is not None for top in wanted):
             num_top = self._num_top.fill([_NO_LOGPROBS if top is None else top for top in wanted])
             self._kernels.logprobs(scores, tokens, num_top, out)

@@ -83,7 +83,8 @@ class SequenceState:
         if self.finished or not self.draft or self.draft[0] != self.tokens[-1]:
             self.draft = ()
             return False
-        self.draft, self.num_spare = self.draft[1:], self.num_spare - 1
+        self.draft = self.draft[1:]
+        self.num_spare = self.num_spare - 1
         self.num_computed = self.num_launched = self.num_launched + 1
         return True
 
@@ -106,12 +107,16 @@ class SequenceState:
         self.records.append(TokenRecord(NO_TOKEN, failure=failure))
 
     def take_result(self) -> SequenceOutput:
-        records, self.records = tuple(self.records), []
+        records = tuple(self.records)
+        self.records = []
         return SequenceOutput(self.new_seq.sequence, self.new_seq.epoch, self.num_computed, records)
 
 
 class SequenceStates:
-    """One index more than the scheduler knows of is for padding: token 0, at position 0 of the null block."""
+    """The state of every running sequence, by its index.
+
+    One index more than the scheduler knows of is for padding: token 0, at position 0 of the null block.
+    """
 
     def __init__(self, config: WorkerConfig, device: Device) -> None:
         self.padding_index = config.max_num_seqs
@@ -120,8 +125,10 @@ class SequenceStates:
         def table(dtype: torch.dtype, width: int) -> Tensor:
             return torch.zeros((count, width), dtype=dtype, device=device.kernels.device)
 
-        self._device, self._vocab_size = device, config.spec.vocab_size
-        self.grammars, self._vision = GrammarStore(), config.spec.vision
+        self._device = device
+        self._vocab_size = config.spec.vocab_size
+        self.grammars = GrammarStore()
+        self._vision = config.spec.vision
         self.embeddings: dict[str, Embeddings] = {}  # By image key. The engine says which to hold.
         self._states: dict[int, SequenceState] = {}
         # The host's copy of each sequence's single values, so that one upload serves all that a plan adds.
@@ -168,7 +175,8 @@ class SequenceStates:
 
     def set_draft(self, seq: SequenceState, draft: Sequence[int]) -> None:
         """A pass reads it from the history, where the picks then take its place."""
-        seq.draft, known = draft, len(seq.tokens)
+        seq.draft = draft
+        known = len(seq.tokens)
         own = self.sampling.history[seq.new_seq.seq_index, known : known + len(draft)]
         self._device.upload(np.array(draft, np.int32), own)
 
@@ -176,12 +184,10 @@ class SequenceStates:
         return None if seq_index == self.padding_index else self._states[seq_index].images
 
     def _admit(self, new_seq: NewSequenceData) -> None:
-        seq_index, params, state, upload = (
-            new_seq.seq_index,
-            new_seq.params,
-            self.sampling,
-            self._device.upload,
-        )
+        seq_index = new_seq.seq_index
+        params = new_seq.params
+        state = self.sampling
+        upload = self._device.upload
         self._states[seq_index] = SequenceState(
             new_seq,
             params,
@@ -201,7 +207,8 @@ class SequenceStates:
         values = self._values
         for name in _SETTINGS:
             values[name][seq_index] = getattr(params, name)
-        values["prompt_len"][seq_index], values["choice"][seq_index] = new_seq.prompt_len, new_seq.choice
+        values["prompt_len"][seq_index] = new_seq.prompt_len
+        values["choice"][seq_index] = new_seq.choice
         values["vocab_limit"][seq_index] = params.vocab_limit or self._vocab_size
         values["num_biases"][seq_index] = count = len(params.logit_bias)
         if count:

@@ -49,7 +49,8 @@ class NgramSearch:
 
     def _match_end(self) -> int:
         """Where the latest of the longest earlier matches ends, or 0."""
-        text, end = self._text, len(self._text) - 1
+        text = self._text
+        end = len(self._text) - 1
         found = 0
         for length in range(self._shortest, min(self._longest, end) + 1):
             if (start := text.rfind(text[-length:], 0, end)) < 0:

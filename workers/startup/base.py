@@ -36,7 +36,10 @@ class Group:
 
 
 class Startup(ABC):
-    """Making one loads the model. Then come `count_blocks`, and `allocate_cache` with the ranks' least."""
+    """One rank's start on one kind of device.
+
+    Making one loads the model. Then come `count_blocks`, and `allocate_cache` with the ranks' least.
+    """
 
     runner: ModelRunner
     description: str
@@ -60,7 +63,7 @@ class Startup(ABC):
 
 
 class CpuStartup(Startup):
-    """`neighbours` counts the ranks on this node, this one included."""
+    """A rank's start on CPUs. `neighbours` counts the ranks on this node, this one included."""
 
     def __init__(
         self,
@@ -88,7 +91,8 @@ class CpuStartup(Startup):
     def count_blocks(self) -> int:
         from seriatim.kernels.cpu.jit import compile_lock
 
-        config, room = self.runner.config, Room(free_memory() // self._neighbours)
+        config = self.runner.config
+        room = Room(free_memory() // self._neighbours)
         num_blocks = count_blocks(config, self.runner.model.num_kv_heads, room)
         with compile_lock():
             warm_up(self.runner.device.kernels, getattr(torch, config.dtype))

@@ -27,7 +27,7 @@ LARGE_GPU_BATCHED_TOKENS = 8192
 
 
 class GpuStartup(Startup):
-    """`crowded` says that some ranks share a GPU, which NCCL refuses."""
+    """A rank's start on a GPU. `crowded` says that some ranks share a GPU, which NCCL refuses."""
 
     def __init__(
         self,
@@ -72,7 +72,8 @@ class GpuStartup(Startup):
         return len(list(Path(os.environ["TRITON_CACHE_DIR"]).glob("*/*.cubin")))
 
     def count_blocks(self) -> int:
-        config, kv_heads = self.runner.config, self.runner.model.num_kv_heads
+        config = self.runner.config
+        kv_heads = self.runner.model.num_kv_heads
         warmup = Warmup(self.runner)
         with self._budget.enforced("the model with its largest step"):
             self.settle_kernels(warmup)

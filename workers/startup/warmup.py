@@ -25,14 +25,19 @@ def _sizes(most: int) -> list[int]:
 
 
 class Warmup:
-    """All sequences are one prompt and share its blocks, so the cache need hold only `num_blocks`."""
+    """Runs made-up steps of every size.
+
+    All sequences are one prompt and share its blocks, so the cache need hold only `num_blocks`.
+    """
 
     def __init__(self, runner: ModelRunner) -> None:
-        self._runner, self._config = runner, (config := runner.config)
+        self._runner = runner
+        self._config = (config := runner.config)
         filling = -(-config.max_num_batched_tokens // config.max_num_seqs)
         length = min(config.max_model_len - 1, max(_PROMPT_TOKENS, filling))
         self._prompt = tuple((7919 * index + 13) % config.spec.vocab_size for index in range(length))
-        each, tables = -(-length // config.block_size), len(config.spec.table_windows)
+        each = -(-length // config.block_size)
+        tables = len(config.spec.table_windows)
         self.num_blocks = tables * each
         self._blocks = tuple(tuple(range(1 + i * each, 1 + (i + 1) * each)) for i in range(tables))
         top = min(config.max_logprobs, config.spec.vocab_size, 5)
@@ -59,13 +64,15 @@ class Warmup:
         return self._compare(expected)
 
     def _compute_prompt(self) -> tuple[TokenRecord, ...]:
-        length, most = len(self._prompt), self._config.max_num_batched_tokens
+        length = len(self._prompt)
+        most = self._config.max_num_batched_tokens
         chunks = [range(start, min(start + most, length)) for start in range(0, length, most)]
         return [self._step([chunk])[0] for chunk in chunks][-1]
 
     def _compare(self, expected: tuple[TokenRecord, ...] | None) -> str | None:
         """Every step is run whatever the earlier ones gave, since the other ranks may have seen nothing."""
-        length, finding = len(self._prompt), None
+        length = len(self._prompt)
+        finding = None
         for batch in self._batches():
             results = self._step([range(length - count, length) for count in batch])
             if repr(results) != repr([expected] * len(batch)):  # A float's text keeps its every bit.
@@ -76,8 +83,10 @@ class Warmup:
 
     def _batches(self) -> Iterator[list[int]]:
         """How many of the prompt's last tokens each sequence of a step computes again."""
-        config, length = self._config, len(self._prompt)
-        rows, most = config.max_decode_rows, config.max_num_batched_tokens
+        config = self._config
+        length = len(self._prompt)
+        rows = config.max_decode_rows
+        most = config.max_num_batched_tokens
         for size in _sizes(rows):
             yield [1] * size
         for size in _sizes(min(most, rows * length))[1:]:
@@ -86,7 +95,8 @@ class Warmup:
             yield [1] * decodes + [min(length, most - decodes)]
 
     def _step(self, parts: Sequence[range]) -> list[tuple[TokenRecord, ...]]:
-        prompt, blocks = self._prompt, self._blocks
+        prompt = self._prompt
+        blocks = self._blocks
         new_seqs = tuple(
             NewSequenceData(
                 seq_index, seq_index, 0, prompt, len(prompt), part.start, len(prompt), 0, self._params

@@ -22,13 +22,17 @@ def _yield_to_steps() -> None:
 
 
 class ImageEncoder:
-    """`gpu` is that of the worker which it stands beside. It reserves none of its own from Ray."""
+    """The actor that runs an engine's vision tower.
+
+    `gpu` is that of the worker which it stands beside. It reserves none of its own from Ray.
+    """
 
     def __init__(self, config: WorkerConfig, gpu: str | None, options: Options) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu or ""
         from seriatim.workers.vision.tower import Tower, reserve_gpu_memory
 
-        self._tower, self._latest = Tower(config), 0
+        self._tower = Tower(config)
+        self._latest = 0
         self._thread = ThreadPoolExecutor(1, "tower", None if gpu else _yield_to_steps)
         if gpu:
             self._thread.submit(reserve_gpu_memory, self._tower, options).result()

@@ -1,4 +1,4 @@
-"""From an image file to upright RGB pixels."""
+"""Decodes an image file into upright RGB pixels."""
 
 import contextlib
 import io
@@ -38,7 +38,8 @@ def decode(data: bytes) -> Image.Image:
     with _opened(data) as image:
         turn = _TURNS.get(_orientation(image))
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip.
-            grey, clear = np.asarray(image), image.info.get("transparency", -1)
+            grey = np.asarray(image)
+            clear = image.info.get("transparency", -1)
             image = Image.fromarray(np.where(grey == clear, 255, grey >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

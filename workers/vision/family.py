@@ -40,7 +40,8 @@ class VisionFamily(ABC):
 
     def __init__(self, source: ModelSource, spec: VisionSpec) -> None:
         """transformers 5 keeps the image processor's settings inside the processor's."""
-        self.spec, self._vision_config = spec, json.loads(spec.tower_config) | {"attn_implementation": "sdpa"}
+        self.spec = spec
+        self._vision_config = json.loads(spec.tower_config) | {"attn_implementation": "sdpa"}
         outer = read_json(path) if (path := source.find("processor_config.json")) else {}
         settings = outer.get("image_processor") or read_json(source.require("preprocessor_config.json"))
         try:

@@ -22,6 +22,8 @@ _BORDER = "<fake_token_around_image>"
 
 
 class Idefics(VisionFamily):
+    """The image side of Idefics3 and SmolVLM."""
+
     marker = "<image>"
     option_names = ("do_image_splitting", "size")
 
@@ -65,7 +67,8 @@ class Idefics(VisionFamily):
             np.empty((0, height, width)), options["size"]["longest_edge"]
         )
         long = math.ceil(max(height, width) / self._side)
-        ratio, length = width / height, long * self._side
+        ratio = width / height
+        length = long * self._side
         short = math.ceil(int(length / ratio if width >= height else length * ratio) / self._side)
         if not short:
             raise BadImage("is too narrow for the model's image processor")

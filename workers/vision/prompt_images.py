@@ -12,8 +12,11 @@ Indices = npt.NDArray[np.int64]
 
 
 class PromptImages:
+    """One sequence's images, by their positions in its prompt."""
+
     def __init__(self, spans: Sequence[ImageSpan], tokens: Sequence[int], image_token: int) -> None:
-        self._spans, self.end = spans, spans[-1].stop
+        self._spans = spans
+        self.end = spans[-1].stop
         self.rope_lag = sum(grid.size - max(grid) for *_, grid in spans)  # Of every position from `end`.
         self._positions = [
             span.start + np.flatnonzero(np.array(tokens[span.start : span.stop]) == image_token)
@@ -35,7 +38,8 @@ class PromptImages:
 
         An image's tokens share one time and count rows and columns from it. Text goes on past the largest.
         """
-        stop, saved = start + len(out), 0
+        stop = start + len(out)
+        saved = 0
         for _, first, last, grid in self._spans:
             if (low := max(first, start)) < (high := min(last, stop)):
                 rows, columns = np.divmod(np.arange(low - first, high - first), grid.columns)

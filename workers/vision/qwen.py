@@ -23,6 +23,8 @@ _SHARED_SIZES = {
 
 
 class Qwen(VisionFamily):
+    """The image side of Qwen2.5-VL."""
+
     marker = "<|vision_start|><|image_pad|><|vision_end|>"
     option_names = (*_EDGES, "size")
 

@@ -34,12 +34,16 @@ class GivenUp(Exception):
 
 
 class Tower:
-    """One image at a time, with a fixed number of threads. A CPU computes in float32."""
+    """Encodes images into embeddings.
+
+    One image at a time, with a fixed number of threads. A CPU computes in float32.
+    """
 
     def __init__(self, config: WorkerConfig) -> None:
         if (spec := config.spec.vision) is None:
             raise StartupError(f"{config.spec.architecture} has no vision tower")
-        self._family, self._threads = open_family(config.source, spec), config.image_encoder_threads
+        self._family = open_family(config.source, spec)
+        self._threads = config.image_encoder_threads
         self._max_tokens = config.max_model_len
         self._is_wanted: Callable[[], bool] = lambda: True
         stored: torch.dtype = getattr(torch, config.dtype)
@@ -47,9 +51,11 @@ class Tower:
         if config.device == "cuda":
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # Or cuBLAS may pick its algorithm by stream.
             torch.backends.cudnn.deterministic = True
-            self._dtype, hardware = stored, (torch.cuda.get_device_name(), torch.backends.cudnn.version())
+            self._dtype = stored
+            hardware = (torch.cuda.get_device_name(), torch.backends.cudnn.version())
         else:
-            self._dtype, hardware = torch.float32, (_cpu_model(), self._threads)
+            self._dtype = torch.float32
+            hardware = (_cpu_model(), self._threads)
         libraries = [version(name) for name in ("numpy", "pillow", "torch", "transformers")]
         self.identity = fingerprint_of(
             processor=self._family.identity, hardware=hardware, libraries=libraries
@@ -82,7 +88,8 @@ class Tower:
 
     def warm_up(self, given: Options) -> Grid:
         """Encode about the largest image that the server's options and its context allow."""
-        options, side = self._family.options(given, self._family.default_options), _WARM_UP_SIDE
+        options = self._family.options(given, self._family.default_options)
+        side = _WARM_UP_SIDE
         while (grid := self._family.measure(side, side, options)[0]).size > self._max_tokens and side > 1:
             side = side * 63 // 64
         Image.new("L", (side, side)).save(file := io.BytesIO(), "PNG")
@@ -135,5 +142,6 @@ def reserve_gpu_memory(tower: Tower, options: Options) -> None:
             "the GPU's memory cannot hold the vision tower with a large image; make images smaller with "
             "--mm-processor-kwargs"
         ) from None
-    held, total = torch.cuda.max_memory_reserved(), torch.cuda.mem_get_info()[1]
+    held = torch.cuda.max_memory_reserved()
+    total = torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(min(1.0, (held + _GPU_SLACK_BYTES) / total))

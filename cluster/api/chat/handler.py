@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""The handler of /v1/chat/completions."""
 
 from seriatim.cluster.api.chat.protocol import ChatRequest
 from seriatim.cluster.api.common.choices import Arrays, ChoicesHandler, Written
@@ -14,6 +14,8 @@ from seriatim.cluster.text.pipeline import Delta, Token
 
 
 class ChatHandler(DialogueHandler, ChoicesHandler):
+    """One chat request, and its reply as OpenAI lays it out."""
+
     id_prefix = "chatcmpl-"
 
     def __init__(self, model: ServedModel, request: ChatRequest, context: RequestContext) -> None:

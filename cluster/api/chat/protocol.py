@@ -23,6 +23,8 @@ def _switch(value: Any) -> Any:
 
 
 class ChatRequest(GenerationRequest, Conversation):
+    """The body of a chat request."""
+
     unsupported = {
         **UNSUPPORTED,
         **UNSUPPORTED_IN_PROMPTS,
@@ -41,25 +43,35 @@ class ChatRequest(GenerationRequest, Conversation):
 
 
 class TopLogprob(BaseModel):
+    """One likely token at a position."""
+
     token: str
     logprob: float
     bytes: list[int]
 
 
 class TokenLogprob(TopLogprob):
+    """A sampled token, with the likeliest ones at its position."""
+
     top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(BaseModel):
+    """A choice's logprobs, one entry a token."""
+
     content: list[TokenLogprob]
 
 
 class ReplyFunction(BaseModel):
+    """The name and arguments of a call, or a chunk's part of them."""
+
     name: str | None = None  # In a stream, only a call's first chunk has its name and its id.
     arguments: str
 
 
 class ReplyToolCall(BaseModel):
+    """One tool call in a reply."""
+
     index: int | None = None
     id: str | None = None
     type: Literal["function"] | None = None
@@ -67,6 +79,8 @@ class ReplyToolCall(BaseModel):
 
 
 class ReplyMessage(BaseModel):
+    """The assistant's message, or a chunk's part of it."""
+
     role: Literal["assistant"] | None = None
     content: str | None
     reasoning: str | None = None
@@ -75,26 +89,36 @@ class ReplyMessage(BaseModel):
 
 
 class ChatChoice(ReplyChoice):
+    """One choice of a whole reply."""
+
     message: ReplyMessage
     logprobs: ChatLogprobs | None = None
 
 
 class ChatChunkChoice(ReplyChoice):
+    """One choice's part of a chunk."""
+
     delta: ReplyMessage
     logprobs: ChatLogprobs | None = None
 
 
 class ChatEnvelope(ReplyEnvelope):
+    """The fields that a whole chat reply and its chunks share."""
+
     template_date: str
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: PromptLogprobs | None = None
 
 
 class ChatCompletion(ChatEnvelope):
+    """A whole chat reply."""
+
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
 
 
 class ChatCompletionChunk(ChatEnvelope):
+    """One chunk of a streamed chat reply."""
+
     object: Literal["chat.completion.chunk"]
     choices: list[ChatChunkChoice]

@@ -1,4 +1,4 @@
-"""API keys."""
+"""Authentication by API key."""
 
 import hashlib
 import hmac
@@ -17,7 +17,10 @@ def key_variable() -> str | None:
 
 
 class ApiKeys:
-    """Digests are compared, and all of them, so the time tells nothing of a key or its length."""
+    """The keys that the server accepts.
+
+    Digests are compared, and all of them, so the time tells nothing of a key or its length.
+    """
 
     def __init__(self, settings: Settings) -> None:
         keys = [os.fsencode(key.get_secret_value()) for key in settings.api_key]

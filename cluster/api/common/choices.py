@@ -1,4 +1,4 @@
-"""What chat, completions and generate share: a reply's events, shown as a stream of choices or collected."""
+"""The base handler of chat, completions and generate, whose replies are lists of choices."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -36,7 +36,10 @@ def joined(parts: Iterable[Arrays]) -> Arrays:
 
 
 class ChoicesHandler(Handler, ABC):
-    """An endpoint says only how to list tokens, and how to lay out its choices."""
+    """Streams or collects a reply's choices.
+
+    An endpoint says only how to list tokens, and how to lay out its choices.
+    """
 
     repeats_prompt: ClassVar[bool] = False  # Each choice tells of its prompt, and not only the first.
 

@@ -1,4 +1,4 @@
-"""What the generating endpoints share: a validated request, and the reply that it will get."""
+"""The base classes of the generating endpoints' handlers."""
 
 import hashlib
 import secrets
@@ -38,6 +38,8 @@ def logprob_bytes(num_alternatives: int | None) -> int:
 
 
 class Handler:
+    """One validated request: the engine request that it becomes, and the state of its reply."""
+
     id_prefix: ClassVar[str]
     is_dialogue: ClassVar[bool] = False
     keeps_stream: ClassVar[bool] = False  # Whether what has been streamed stays in memory too.
@@ -66,14 +68,17 @@ class Handler:
                     constraint.param, "needs an end token, and this model has none; give stop_token_ids"
                 )
             choices = tuple(replace(c, params=replace(c.params, grammar=constraint.key)) for c in choices)
-        self._model, self._fields, self._choices = model, request, choices
+        self._model = model
+        self._fields = request
+        self._choices = choices
         as_ids = request.return_tokens_as_token_ids
         as_ids = model.settings.return_tokens_as_token_ids if as_ids is None else as_ids
         self._formats = LogprobFormats(model.vocabulary, as_ids)
         self.streamed = request.stream
         self._id = self.id_prefix + context.origin.hex_id[:32]
         self.choices_per_prompt = request.n
-        self._num_tokens, self._num_reasoning_tokens = [0] * len(choices), 0
+        self._num_tokens = [0] * len(choices)
+        self._num_reasoning_tokens = 0
         engine_request = EngineRequest(
             # The engine may not know yet that the first connection is gone.
             f"{self._id}-{secrets.token_hex(4)}" if context.resumed else self._id,

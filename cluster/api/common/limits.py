@@ -9,6 +9,8 @@ from seriatim.cluster.protocol.errors import overloaded, shutting_down
 
 
 class ConcurrencyLimiter:
+    """Counts open requests, and refuses new ones when there are too many or the server is stopping."""
+
     def __init__(self, max_open: int, num_tenants: int) -> None:
         self._open = Quota(max_open, num_tenants)
         self._num_busy = 0

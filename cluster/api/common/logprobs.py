@@ -25,8 +25,11 @@ def by_id(records: Iterable[TokenRecord]) -> JsonArray:
 
 
 class LogprobFormats:
+    """Writes token records as chat, completion or prompt logprobs."""
+
     def __init__(self, vocabulary: Vocabulary, as_ids: bool) -> None:
-        self._vocabulary, self._as_ids = vocabulary, as_ids
+        self._vocabulary = vocabulary
+        self._as_ids = as_ids
 
     def chat(self, tokens: Iterable[Token]) -> JsonArray:
         """A sampled token's bytes are what it adds to the content, so they join to it."""

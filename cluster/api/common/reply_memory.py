@@ -15,7 +15,8 @@ LOGPROB_BYTES = 80
 ASSUMED_TOKENS = 1024  # In a choice that may end wherever it likes, and has no limit of its own.
 SMALL_BYTES = 1 << 20  # Such a reply never waits.
 # In replies of the largest size: what those that are let in may expect to take, and may grow to.
-_ADMITTED, _GROWN = 2, 3
+_ADMITTED = 2
+_GROWN = 3
 
 
 class ReplySize(NamedTuple):
@@ -40,7 +41,9 @@ class _Waiter(NamedTuple):
 
 
 class ReplyMemory:
-    """A large reply waits for room before it starts.
+    """Accounts for the memory of the replies that are being made.
+
+    A large reply waits for room before it starts.
 
     Of those that wait, the tenant with the least goes next.
     """

@@ -19,10 +19,15 @@ class _Timing:
 
 
 class RequestStats:
-    """It sees what the client is sent, so a token that a failover computes again counts once."""
+    """Times and counts one request.
+
+    It sees what the client is sent, so a token that a failover computes again counts once.
+    """
 
     def __init__(self, handler: Handler, metrics: ServerMetrics) -> None:
-        self._handler, self._reply, self._metrics = handler, handler.reply, metrics
+        self._handler = handler
+        self._reply = handler.reply
+        self._metrics = metrics
         self._clock = asyncio.get_running_loop().time
         self._timings: dict[int, _Timing] = {}
         self._finishes: Counter[str] = Counter()
@@ -33,7 +38,8 @@ class RequestStats:
         return self._reply.engine or NO_ENGINE
 
     def note(self, deltas: list[Delta]) -> None:
-        now, series = self._clock(), self._metrics.series(self._engine)
+        now = self._clock()
+        series = self._metrics.series(self._engine)
         counts: dict[int, int] = {}
         for delta in deltas:
             counts[delta.choice] = counts.get(delta.choice, 0) + len(delta.tokens)
@@ -43,7 +49,8 @@ class RequestStats:
                 later = count - (not timing.num_tokens)
                 for _ in range(later):
                     series["inter_token_latency_seconds"].observe((now - timing.last) / later)
-                timing.last, timing.num_tokens = now, timing.num_tokens + count
+                timing.last = now
+                timing.num_tokens = timing.num_tokens + count
         series["generation_tokens"].inc(sum(counts.values()))
         self._metrics.totals["output"] += sum(counts.values())
         for delta in deltas:
@@ -66,7 +73,8 @@ class RequestStats:
         return timing
 
     def _finish(self, choice: int, reason: str, now: float) -> None:
-        timing, decode_s = self._timings[choice], now - self._timings[choice].first
+        timing = self._timings[choice]
+        decode_s = now - self._timings[choice].first
         observed = {
             "e2e_request_latency_seconds": now - self._handler.context.arrived,
             "request_decode_time_seconds": decode_s,
@@ -102,7 +110,8 @@ class RequestStats:
             logger.info("%s", self._summary())
 
     def _summary(self) -> str:
-        arrived, timings = self._handler.context.arrived, self._timings.values()
+        arrived = self._handler.context.arrived
+        timings = self._timings.values()
         fields = {
             "finish": ",".join(sorted(self._finishes)),
             "engine": self._engine,

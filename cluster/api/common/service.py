@@ -38,6 +38,8 @@ GOODBYE_S = 2  # For the errors of requests that a drain has ended to be sent.
 
 
 class TokenSource(Protocol):
+    """Whatever runs requests for the endpoints: the engine client, or an engine in this process."""
+
     def events(self, reply: OutputProcessor) -> Events:
         """Run the reply's request. It raises RequestError or ends with every choice finished."""
 
@@ -52,8 +54,11 @@ class TokenSource(Protocol):
 
 
 class Service:
+    """Validates requests, applies the limits, and runs them on a token source."""
+
     def __init__(self, model: ServedModel, source: TokenSource) -> None:
-        self.model, self.source = model, source
+        self.model = model
+        self.source = source
         self.keys = ApiKeys(model.settings)
         self.limiter = ConcurrencyLimiter(model.settings.max_open_requests, len(self.keys))
         self.reply_memory = ReplyMemory(model.settings.max_reply_bytes)
@@ -114,7 +119,8 @@ class Service:
 
     async def compile(self, handler: Handler) -> None:
         """Give the request its grammar, if it needs one, or raise for one that cannot be enforced."""
-        reply, constraint = handler.reply, handler.form.constraint
+        reply = handler.reply
+        constraint = handler.form.constraint
         if constraint is not None and reply.request.grammar is None:
             reply.request = replace(reply.request, grammar=await self.model.grammars.compile(constraint))
 
@@ -153,7 +159,8 @@ class Service:
 
     async def _with_stats(self, handler: Handler, events: Events) -> Events:
         set_request_id(handler.log_id)  # A background response runs in a task of its own.
-        stats, failure = RequestStats(handler, self.metrics), None
+        stats = RequestStats(handler, self.metrics)
+        failure = None
         try:
             async with aclosing(events):
                 async for deltas in events:
@@ -187,7 +194,8 @@ class Service:
 
     async def _check(self, handler: Handler, whole: Delta) -> None:
         """JSON in a framed reply is judged as the client will get it, after parsing."""
-        (_, constraint, rules), check = handler.form, self.model.grammars.check
+        _, constraint, rules = handler.form
+        check = self.model.grammars.check
         if constraint is None or (grammar := handler.reply.request.grammar) is None:
             return
         text = b"".join(token.piece for token in whole.tokens[:-1]).decode(errors="replace")

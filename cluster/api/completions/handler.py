@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""The handler of /v1/completions."""
 
 from typing import NamedTuple, cast
 
@@ -31,6 +31,8 @@ class _Echo(NamedTuple):
 
 
 class CompletionHandler(ChoicesHandler):
+    """One completion request, and its reply as OpenAI lays it out."""
+
     id_prefix = "cmpl-"
     repeats_prompt = True
 
@@ -46,7 +48,8 @@ class CompletionHandler(ChoicesHandler):
         prompts: list[Tokens] = []
         self._echoes: list[_Echo] = []
         for index, source in enumerate(sources):
-            param, special = f"prompt[{index}]" if is_list else "prompt", request.add_special_tokens
+            param = f"prompt[{index}]" if is_list else "prompt"
+            special = request.add_special_tokens
             ids = (
                 model.tokenizer.encode(model.bounded(param, source), special)
                 if isinstance(source, str)

@@ -27,6 +27,8 @@ def _not_here(value: Any) -> None:
 
 
 class CompletionRequest(GenerationRequest):
+    """The body of a completion request."""
+
     unsupported = {**UNSUPPORTED, "suffix": ("",)}
     misplaced = {"features": "a request to /inference/v1/generate"}
     keeps_null = frozenset({"max_tokens"})  # As in vLLM, a null lifts the default of 16.
@@ -40,6 +42,8 @@ class CompletionRequest(GenerationRequest):
 
 
 class CompletionLogprobs(BaseModel):
+    """A choice's logprobs, as parallel lists."""
+
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
@@ -47,6 +51,8 @@ class CompletionLogprobs(BaseModel):
 
 
 class CompletionChoice(ReplyChoice):
+    """One choice of a reply or a chunk."""
+
     seed: int
     text: str
     logprobs: CompletionLogprobs | None = None

@@ -30,7 +30,8 @@ def read_features(
 def _images(
     model: ServedModel, ids: list[int], features: Features, cache_salt: str | None
 ) -> list[tuple[ImageSpan, ImageFile]]:
-    places, items = features.mm_placeholders.get("image", []), features.kwargs_data.get("image", [])
+    places = features.mm_placeholders.get("image", [])
+    items = features.kwargs_data.get("image", [])
     for name in _LISTS:
         lists = getattr(features, name)
         if other := next((modality for modality in lists if modality != "image" and lists[modality]), None):
@@ -43,14 +44,16 @@ def _images(
             )
     if not (params := [f"features.kwargs_data.image[{index}]" for index in range(len(items))]):
         return []
-    reader, files = model.reader_of(params), []
+    reader = model.reader_of(params)
+    files = []
     for param, item in zip(params, items, strict=True):
         if item is None:
             raise bad_field(param, "is required: an image is never found by a hash that a client gives")
         data, options = unpack(item, param)
         files.append((param, data, reader.options(options, param)))
 
-    placed, end = [], 0
+    placed = []
+    end = 0
     for index, (place, image) in enumerate(zip(places, reader.read(files, cache_salt), strict=True)):
         param = f"features.mm_placeholders.image[{index}]"
         if place.offset < end:

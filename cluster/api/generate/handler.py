@@ -62,10 +62,13 @@ def _form(model: ServedModel, request: GenerateRequest, flat: GenerationRequest)
 
 
 class GenerateHandler(ChoicesHandler):
+    """One generate request, and its reply as vLLM lays it out."""
+
     id_prefix = "generate-"
 
     def __init__(self, model: ServedModel, request: GenerateRequest, context: RequestContext) -> None:
-        params, flat = request.sampling_params, _flat(request)
+        params = request.sampling_params
+        flat = _flat(request)
         with _nested_errors():
             check_choice_count(flat, 1)
             check_top_count(model, "logprobs", params.logprobs)

@@ -22,6 +22,8 @@ from seriatim.cluster.text.parsers.config import Opening
 
 
 class SamplingParams(SamplingFields):
+    """The `sampling_params` of a generate request."""
+
     is_strict = True
     unsupported = {
         **UNSUPPORTED,
@@ -45,12 +47,14 @@ class SamplingParams(SamplingFields):
 
 
 class Placeholder(Fields):
+    """Where an image's tokens are in the prompt."""
+
     offset: StrictInt = Field(ge=0)
     length: StrictInt = Field(ge=1)
 
 
 class Features(Fields):
-    """Each field has a list for each modality, and the only one is `image`."""
+    """A prompt's images. Each field has a list for each modality, and the only one is `image`."""
 
     mm_hashes: dict[str, Items[str]] = {}
     mm_placeholders: dict[str, Items[Placeholder]] = {}
@@ -64,6 +68,8 @@ class ReplyFormat(ChatTools):
 
 
 class GenerateRequest(DeliveryFields):
+    """The body of a generate request."""
+
     unsupported = {
         **UNSUPPORTED,
         "content_parts": ([],),
@@ -82,20 +88,28 @@ class GenerateRequest(DeliveryFields):
 
 
 class RankedLogprob(BaseModel):
+    """A token's logprob and its rank."""
+
     token_id: int
     logprob: float
     rank: int
 
 
 class SampledLogprob(RankedLogprob):
+    """A sampled token, with the likeliest ones at its position."""
+
     top_logprobs: list[RankedLogprob]
 
 
 class GenerateLogprobs(BaseModel):
+    """A choice's logprobs, one entry a token."""
+
     content: list[SampledLogprob]
 
 
 class GenerateChoice(BaseModel):
+    """One choice of a reply or a chunk."""
+
     index: int
     token_ids: list[int]
     logprobs: GenerateLogprobs | None = None

@@ -29,7 +29,8 @@ _DELIVERY = {"stream", "stream_options", "return_token_ids", "cache_salt", "prio
 
 def render_chat(model: ServedModel, request: ChatRequest, context: RequestContext) -> Json:
     handler = ChatHandler(model, request, context)
-    choice, images = handler.reply.request.choices[0], handler.reply.request.images
+    choice = handler.reply.request.choices[0]
+    images = handler.reply.request.images
     body = _with_prompt(_shared_fields(model, request), choice)
     if images:
         body["features"] = write_features(choice.images, images)

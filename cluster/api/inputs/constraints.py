@@ -20,7 +20,8 @@ def has_fixed_whitespace(model: ServedModel, request: GenerationRequest) -> bool
 
 
 def read_constraint(model: ServedModel, request: GenerationRequest) -> Constraint | None:
-    options, fixed = request.structured_outputs, has_fixed_whitespace(model, request)
+    options = request.structured_outputs
+    fixed = has_fixed_whitespace(model, request)
     constraints = [
         Constraint(kind, source_of(kind, value, param), fixed, param)
         for param, kind, value in _given(request)

@@ -13,7 +13,10 @@ NONCE_BYTES = 16
 
 @dataclass(frozen=True)
 class Origin:
-    """Everything in a reply that its request does not decide follows from this, so a replay can repeat it."""
+    """A reply's random nonce and its time.
+
+    Everything in a reply that its request does not decide follows from this, so a replay can repeat it.
+    """
 
     nonce: bytes = field(default_factory=lambda: secrets.token_bytes(NONCE_BYTES))
     created: int = field(default_factory=lambda: int(time.time()))
@@ -46,7 +49,10 @@ class ResumePoint:
 
 @dataclass(frozen=True)
 class RequestContext:
-    """`tenant` stands for the API key. It is empty for a handle's call, and on a server that has no key."""
+    """Who sent a request, and whether it resumes a stream.
+
+    `tenant` stands for the API key. It is empty for a handle's call, and on a server that has no key.
+    """
 
     tenant: str = ""
     origin: Origin = field(default_factory=Origin)

@@ -1,4 +1,4 @@
-"""From a conversation to its prompt's tokens, and to what a reply to it can hold."""
+"""Renders a conversation as a prompt's tokens."""
 
 import contextlib
 import datetime
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Dialogue:
-    """What both endpoints come down to. `param` and `effort_param` are their names for those fields."""
+    """A conversation, whichever endpoint spelt it. The two `param` fields are that endpoint's field names."""
 
     turns: Sequence[Turn]
     tools: ToolPlan
@@ -94,7 +94,8 @@ def render(
 ) -> tuple[Tokens, Opening]:
     """The prompt, and the section in which a reply to it begins."""
     dialogue = _with_default_variables(model, dialogue)
-    options, tokenizer = dialogue.options, model.tokenizer
+    options = dialogue.options
+    tokenizer = model.tokenizer
     if options.continue_final_message and options.add_generation_prompt:
         raise bad_field("continue_final_message", "cannot be true together with add_generation_prompt")
     if reserved := sorted(RESERVED_NAMES & options.chat_template_kwargs.keys()):
@@ -178,7 +179,8 @@ def _by_template(
         }
     if tools and template.knows_tools:
         variables = {**variables, "tools": [tool.described() for tool in tools]}
-    messages, options = template_messages(turns, tools, template, model.parsers), dialogue.options
+    messages = template_messages(turns, tools, template, model.parsers)
+    options = dialogue.options
     try:
         return template.render(messages, date, options.opens_turn, options.continue_final_message, variables)
     except Exception as error:  # A template may raise anything over input that it did not expect.
@@ -188,7 +190,9 @@ def _by_template(
 
 def _opening(model: ServedModel, dialogue: Dialogue, rendered: str) -> Opening:
     """Read from how the prompt ends, so that it holds whichever switch a template has for thinking."""
-    parsers, options, end = model.parsers, dialogue.options, rendered.rstrip()
+    parsers = model.parsers
+    options = dialogue.options
+    end = rendered.rstrip()
     if parsers.reasoning is None:
         return "answer"
     if options.continue_final_message:

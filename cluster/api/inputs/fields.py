@@ -125,6 +125,8 @@ class ImageLink(Fields):
 
 
 class ModelRequest(Fields):
+    """Any request that may name a model."""
+
     bookkeeping = BOOKKEEPING
 
     model: str | None = None
@@ -135,6 +137,8 @@ class ModelRequest(Fields):
 
 
 class StreamOptions(Fields):
+    """Whether a stream reports usage."""
+
     bookkeeping = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
@@ -142,12 +146,16 @@ class StreamOptions(Fields):
 
 
 class JsonSchemaFormat(Fields):
+    """The `json_schema` of a response format."""
+
     bookkeeping = frozenset({"name", "description", "strict"})  # Every schema is enforced strictly.
 
     schema_: JsonSchema | None = Field(None, alias="schema")
 
 
 class ResponseFormat(Fields):
+    """OpenAI's `response_format`."""
+
     type: Literal["text", "json_object", "json_schema", "structural_tag"] = "text"
     json_schema: JsonSchemaFormat | None = None
     format: dict[str, Any] | None = None
@@ -156,6 +164,8 @@ class ResponseFormat(Fields):
 
 
 class StructuredOutputs(Fields):
+    """vLLM's `structured_outputs`."""
+
     unsupported = {"whitespace_pattern": ()}
     bookkeeping = frozenset(
         {"disable_fallback", "disable_additional_properties", "_backend", "_backend_was_auto"}
@@ -171,6 +181,8 @@ class StructuredOutputs(Fields):
 
 
 class SamplingFields(Fields):
+    """The fields that decide which tokens are sampled."""
+
     n: Int = Field(1, ge=1, le=MAX_CHOICES)
     best_of: Int | None = None
     seed: Annotated[Annotated[Int, AfterValidator(_int64)] | None, AfterValidator(_given_seed)] = None
@@ -205,6 +217,8 @@ class SamplingFields(Fields):
 
 
 class DeliveryFields(ModelRequest):
+    """The fields that decide when and in what form the tokens arrive."""
+
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
@@ -214,6 +228,8 @@ class DeliveryFields(ModelRequest):
 
 
 class GenerationRequest(DeliveryFields, SamplingFields):
+    """Any request that generates tokens."""
+
     unsupported = UNSUPPORTED
 
     return_tokens_as_token_ids: bool | None = None
@@ -224,14 +240,20 @@ class GenerationRequest(DeliveryFields, SamplingFields):
 
 
 class PromptTokensDetails(BaseModel):
+    """How much of the prompt was cached."""
+
     cached_tokens: int
 
 
 class CompletionTokensDetails(BaseModel):
+    """How much of the output was reasoning."""
+
     reasoning_tokens: int
 
 
 class Usage(BaseModel):
+    """A reply's token counts."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -240,6 +262,8 @@ class Usage(BaseModel):
 
 
 class PromptLogprob(BaseModel):
+    """One token's logprob at a position of the prompt."""
+
     logprob: float
     rank: int
     decoded_token: str
@@ -250,6 +274,8 @@ PromptLogprobs = list[dict[str, PromptLogprob] | None]
 
 
 class ReplyChoice(BaseModel):
+    """The fields that every endpoint's choice has."""
+
     index: int
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     stop_reason: str | int | None = None
@@ -257,6 +283,8 @@ class ReplyChoice(BaseModel):
 
 
 class ReplyEnvelope(BaseModel):
+    """The fields that every endpoint's reply has."""
+
     id: str
     created: int
     model: str

@@ -34,6 +34,8 @@ def _known_part(given: Any) -> Any:
 
 
 class TextPart(Fields):
+    """A piece of text in a message."""
+
     bookkeeping = frozenset({"cache_control", "annotations", "logprobs", "citations", "id", "index"})
 
     type: Literal["text", "reasoning"] = "text"
@@ -41,6 +43,8 @@ class TextPart(Fields):
 
 
 class ImagePart(Fields):
+    """An image in a message."""
+
     bookkeeping = frozenset({"cache_control", "uuid", "detail"})  # An image is known by its content alone.
 
     type: Literal["image_url"] = "image_url"
@@ -55,6 +59,8 @@ Part = Annotated[
 
 
 class CalledFunction(Fields):
+    """The name and arguments of an earlier call."""
+
     bookkeeping = frozenset({"parsed_arguments"})
 
     name: str
@@ -62,6 +68,8 @@ class CalledFunction(Fields):
 
 
 class PastToolCall(Fields):
+    """A tool call in an earlier assistant's message."""
+
     bookkeeping = frozenset({"index", "extra_content", "provider_specific_fields"})
 
     id: str | None = None
@@ -70,6 +78,8 @@ class PastToolCall(Fields):
 
 
 class Message(Fields):
+    """One message of a conversation."""
+
     unsupported = {"audio": ()}
     misplaced = {"images": "content, as image_url parts"}
     bookkeeping = frozenset({"refusal", "annotations", "parsed", "provider_specific_fields", "cache_control"})
@@ -91,6 +101,8 @@ class Message(Fields):
 
 
 class PromptOptions(Fields):
+    """The fields that steer the chat template."""
+
     add_generation_prompt: bool | None = None  # By default on, unless the final message is continued.
     continue_final_message: bool = False
     add_special_tokens: bool = False

@@ -1,4 +1,4 @@
-"""From a request's body to its typed model, or to an error that names the field."""
+"""Parses a request's body into its typed model, or raises an error that names the field."""
 
 import difflib
 import json
@@ -42,7 +42,8 @@ def _has_too_many_values(text: str) -> bool:
 
 def is_heavy(body: Any) -> bool:
     """Whether it weighs as much as 64k characters. It looks no further than it must."""
-    weight, values = 0, [body]
+    weight = 0
+    values = [body]
     while values and weight < _HEAVY:
         value = values.pop()
         value = vars(value) if isinstance(value, BaseModel) else value
@@ -97,7 +98,8 @@ def _explain(invalid: ValidationError, body: Any) -> RequestError:
     problems = []
     errors = invalid.errors(include_url=False, include_input=False)
     for error in (error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]):
-        value, steps = body, []
+        value = body
+        steps = []
         for step in error["loc"]:  # It also holds the names of union members, which are not in the body.
             in_list = isinstance(value, list | tuple) and isinstance(step, int)
             if in_list or (isinstance(value, Mapping) and step in value):

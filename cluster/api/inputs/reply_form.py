@@ -1,4 +1,4 @@
-"""How a reply to a conversation is parsed, and what it is held to."""
+"""Decides how a reply to a conversation is parsed and constrained."""
 
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 
 class ReplyForm(NamedTuple):
+    """A reply's syntax for the parsers, and its constraint for the grammar."""
+
     syntax: Syntax | None = None  # With none, the text is all content.
     constraint: Constraint | None = None
     rules: ReplyRules | None = None  # What the constraint was made from, if it frames the whole reply.
@@ -24,7 +26,8 @@ class ReplyForm(NamedTuple):
 def reply_form(
     model: ServedModel, plan: ToolPlan, opening: Opening, answer: Constraint | None, fixed_whitespace: bool
 ) -> ReplyForm:
-    parsers, names = model.parsers, frozenset(tool.name for tool, _ in plan.callable)
+    parsers = model.parsers
+    names = frozenset(tool.name for tool, _ in plan.callable)
     if names and not plan.must_call:
         _check_automatic_choice(model)
     may_reason = parsers.reasoning and answer is None  # Even a model that was told not to.

@@ -1,4 +1,4 @@
-"""From a request's sampling fields to the choices that an engine runs."""
+"""Turns a request's sampling fields into the choices that an engine runs."""
 
 from collections import Counter
 from collections.abc import Sequence

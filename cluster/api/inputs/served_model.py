@@ -22,9 +22,13 @@ if TYPE_CHECKING:
 
 
 class ServedModel:
+    """The model as an ingress knows it: its names, limits, tokenizer, parsers and sampling defaults."""
+
     def __init__(self, settings: Settings) -> None:
         checkpoint = open_checkpoint(settings)
-        self.settings, self.names, self.defaults = settings, settings.model_names, checkpoint.defaults
+        self.settings = settings
+        self.names = settings.model_names
+        self.defaults = checkpoint.defaults
         self.config_hash = config_hash_of(checkpoint.config, settings)
         has_vision = checkpoint.config.spec.vision is not None
         self.tokenizer = Tokenizer(checkpoint.tokenizer, settings.chat_template, has_vision)
@@ -32,10 +36,8 @@ class ServedModel:
         if has_vision:
             self._expect_images(checkpoint.config)
         self.vocabulary = self.tokenizer.vocabulary
-        self.vocab_size, self.max_model_len = (
-            checkpoint.config.spec.vocab_size,
-            checkpoint.config.max_model_len,
-        )
+        self.vocab_size = checkpoint.config.spec.vocab_size
+        self.max_model_len = checkpoint.config.max_model_len
         self.max_logprobs = min(settings.max_logprobs, self.vocab_size)
         self.vocab_limit = min(self.vocab_size, len(self.vocabulary.pieces))
         template = self.tokenizer.tool_template

@@ -21,6 +21,8 @@ def only_functions(tool: Any) -> Any:
 
 
 class FunctionDefinition(Fields):
+    """A function that the model may call."""
+
     name: FunctionName
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -28,6 +30,8 @@ class FunctionDefinition(Fields):
 
 
 class ChatTool(Fields):
+    """A tool as chat spells it."""
+
     bookkeeping = frozenset({"cache_control"})
 
     type: Literal["function"] = "function"
@@ -35,6 +39,8 @@ class ChatTool(Fields):
 
 
 class ResponsesTool(FunctionDefinition):
+    """A tool as Responses spells it."""
+
     bookkeeping = frozenset({"output_schema", "allowed_callers", "defer_loading"})
 
     type: Literal["function"] = "function"
@@ -58,6 +64,8 @@ class _Allowed(Fields):
 
 
 class ChosenTools(_Mention, _Allowed):
+    """A `tool_choice` that names functions."""
+
     type: Literal["function", "allowed_tools"] = "function"  # type: ignore[assignment]
     allowed_tools: _Allowed | None = None
 
@@ -82,6 +90,8 @@ ToolChoice = Annotated[Literal["none", "auto", "required"] | ChosenTools, Before
 
 
 class ChatTools(Fields):
+    """The fields of a chat request that concern tools."""
+
     tools: Items[Annotated[ChatTool, BeforeValidator(only_functions)]] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -89,6 +99,8 @@ class ChatTools(Fields):
 
 @dataclass(frozen=True)
 class ToolPlan:
+    """Which tools the prompt shows, and which of them the reply may or must call."""
+
     shown: tuple[Function, ...] = ()  # In the prompt.
     callable: tuple[tuple[Function, str], ...] = ()  # Each with the path of its field.
     must_call: bool = False

@@ -1,4 +1,4 @@
-"""One response, as a view of its reply's events. A response that is not streamed is the last of them."""
+"""The handler of /v1/responses. A response that is not streamed is its stream's last event."""
 
 import hashlib
 import json
@@ -43,14 +43,19 @@ def _tokens_of(part: Part, tokens: Sequence[Token]) -> list[Token]:
     """Those of the content, with any that a parser held as framing and that have proved to be its text."""
     if part.kind != "content":
         return []
-    rest, first = part.text.encode(), len(tokens)
+    rest = part.text.encode()
+    first = len(tokens)
     while first and rest.endswith(tokens[first - 1].piece):
-        rest, first = rest.removesuffix(tokens[first - 1].piece), first - 1
+        rest = rest.removesuffix(tokens[first - 1].piece)
+        first = first - 1
     return [token for index, token in enumerate(tokens) if index >= first or token.section == "content"]
 
 
 class ResponseHandler(DialogueHandler):
-    """`earlier` is the conversation of the previous response, and `given` the request's own items."""
+    """One Responses request, and the events of its reply.
+
+    `earlier` is the conversation of the previous response, and `given` the request's own items.
+    """
 
     id_prefix = "resp_"
     keeps_stream = True
@@ -77,7 +82,8 @@ class ResponseHandler(DialogueHandler):
             model, request, context, dialogue, budget, request.top_logprobs if self._wants_logprobs else None
         )
 
-        self.request, self.history = request, [*earlier, *map(kept, given)]
+        self.request = request
+        self.history = [*earlier, *map(kept, given)]
         self.log = ResponseLog(json.loads(json.dumps(self._settings(request)), parse_int=_writable))
         self._unlisted: list[Token] = []  # Since the last part.
         self._kind: str | None = None
@@ -118,7 +124,8 @@ class ResponseHandler(DialogueHandler):
                     yield batch
 
     def last_event(self) -> Json:
-        prompt_tokens, (num_tokens,) = len(self._choices[0].prompt), self._num_tokens
+        prompt_tokens = len(self._choices[0].prompt)
+        (num_tokens,) = self._num_tokens
         resumed = self.context.resumed
         usage = {
             "input_tokens": prompt_tokens,

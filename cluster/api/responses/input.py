@@ -1,4 +1,4 @@
-"""From a Responses request's input items to a conversation's turns."""
+"""Turns a Responses request's input items into a conversation's turns."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -70,7 +70,9 @@ def turns_of(earlier: Sequence[InputItem], given: Sequence[InputItem]) -> list[T
 
 class _Reply:
     def __init__(self) -> None:
-        self._texts, self._thoughts, self.calls = list[str](), list[str](), list[PastCall]()
+        self._texts = list[str]()
+        self._thoughts = list[str]()
+        self.calls = list[PastCall]()
 
     def goes_on_with(self, item: InputItem) -> bool:
         """An answer ends a turn, unless calls follow it."""

@@ -25,7 +25,10 @@ def home_of(item_id: str) -> tuple[str, int] | None:
 
 
 class ResponseLog:
-    """An event shares no object that is changed later, so it can be written out at any time."""
+    """Builds a response, and numbers the events that do so.
+
+    An event shares no object that is changed later, so it can be written out at any time.
+    """
 
     def __init__(self, settings: Json) -> None:
         blanks = dict.fromkeys(("error", "incomplete_details", "usage", "completed_at", "system_fingerprint"))
@@ -55,9 +58,12 @@ class ResponseLog:
             )
         self.num_events += 1
         if "response" in event:
-            self._response, self._open = event["response"], None
+            self._response = event["response"]
+            self._open = None
         elif event["type"] == "response.output_item.added":
-            self._open, self._texts, self._logprobs = event["item"], [], JsonArray()
+            self._open = event["item"]
+            self._texts = []
+            self._logprobs = JsonArray()
         elif event["type"] == "response.output_item.done":
             self._response = {**self._response, "output": [*self._response["output"], event["item"]]}
             self._open = None
@@ -115,7 +121,9 @@ class ResponseLog:
     def close_item(self, status: str) -> list[Json]:
         if (item := self._open) is None:
             return []
-        place, whole, kind = self._place(item), self._filled(item, status), f"{_STREAMS[item['type']]}.done"
+        place = self._place(item)
+        whole = self._filled(item, status)
+        kind = f"{_STREAMS[item['type']]}.done"
         if item["type"] == "function_call":
             events = [self._event(kind, **place, name=item["name"], arguments=whole["arguments"])]
         else:

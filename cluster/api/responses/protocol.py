@@ -47,6 +47,8 @@ def _known_item(item: Any) -> Any:
 
 
 class ContentPart(Fields):
+    """A piece of text in an input item."""
+
     bookkeeping = frozenset({"annotations", "logprobs", "parsed"})
 
     type: Literal["text", "reasoning"] = "text"
@@ -54,6 +56,8 @@ class ContentPart(Fields):
 
 
 class InputImage(ImageLink):
+    """An image in an input item."""
+
     type: Literal["input_image"] = "input_image"
     url: str = Field(alias="image_url")
 
@@ -69,7 +73,7 @@ Parts = Items[
 
 
 class InputItem(Fields):
-    """Which fields it needs depends on its type."""
+    """A message, some reasoning, a call or a call's output. Which fields it needs depends on its type."""
 
     bookkeeping = frozenset({"status", "phase", "encrypted_content", "parsed_arguments"})
 
@@ -88,13 +92,16 @@ class InputItem(Fields):
     def parts(self, index: int) -> dict[str, str | Part]:
         """What a message or a function's output says. Each part is keyed by the path of its image, if any."""
         field = "output" if self.type == "function_call_output" else "content"
-        said, path = getattr(self, field) or "", f"input[{index}].{field}"
+        said = getattr(self, field) or ""
+        path = f"input[{index}].{field}"
         if isinstance(said, str):
             return {path: said}
         return {f"{path}[{place}].image_url": part for place, part in enumerate(said)}
 
 
 class TextFormat(Fields):
+    """The format that the answer must have."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "answer"
     description: str | None = None
@@ -107,18 +114,24 @@ class TextFormat(Fields):
 
 
 class TextConfig(Fields):
+    """The request's `text` object."""
+
     unsupported = {"verbosity": ("medium",)}
 
     format: TextFormat = TextFormat(schema=None)
 
 
 class ReasoningConfig(Fields):
+    """The request's `reasoning` object."""
+
     bookkeeping = frozenset({"summary", "generate_summary"})  # Reasoning is given whole.
 
     effort: Effort | None = None
 
 
 class ResponsesRequest(GenerationRequest, PromptOptions):
+    """The body of a Responses request."""
+
     unsupported = {
         **UNSUPPORTED,
         **UNSUPPORTED_IN_PROMPTS,
@@ -171,11 +184,15 @@ class _Open(BaseModel):
 
 
 class OutputText(_Open):
+    """A piece of text in an output item."""
+
     type: Literal["output_text", "reasoning_text"]
     text: str
 
 
 class OutputItem(_Open):
+    """A message, some reasoning or a call in a response."""
+
     type: Literal["message", "reasoning", "function_call"]
     id: str
     status: Literal["in_progress", "completed", "incomplete"]
@@ -186,12 +203,16 @@ class OutputItem(_Open):
 
 
 class ResponseUsage(_Open):
+    """A response's token counts."""
+
     input_tokens: int
     output_tokens: int
     total_tokens: int
 
 
 class Response(_Open):
+    """A response, at any stage."""
+
     id: str
     object: Literal["response"]
     status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
@@ -208,6 +229,8 @@ class Response(_Open):
 
 
 class ResponseEvent(_Open):
+    """One event of a response's stream."""
+
     type: str
     sequence_number: int
     delta: str | None = None

@@ -29,10 +29,11 @@ StoreCall = Callable[..., Awaitable[Any]]  # The name of a method of the store, 
 
 
 class ResponsesService:
-    """Make it outside any request."""
+    """Runs responses, in the foreground or the background, and stores them. Make it outside any request."""
 
     def __init__(self, service: Service, call_store: StoreCall) -> None:
-        self._service, self._call_store = service, call_store
+        self._service = service
+        self._call_store = call_store
         self._background = Background()
         self._running = Quota(MAX_BACKGROUND_RESPONSES, len(service.keys))
 
@@ -130,7 +131,9 @@ class ResponsesService:
         """With each reference replaced by the output item that it names."""
         if isinstance(request.input, str):
             return [InputItem(role="user", content=request.input)]
-        items, outputs, size = list(request.input), dict[str, list[Json]](), 0
+        items = list(request.input)
+        outputs = dict[str, list[Json]]()
+        size = 0
         for index, item in enumerate(items):
             if item.type == "item_reference":
                 home, place = home_of(item.id or "") or ("", 0)
@@ -213,7 +216,8 @@ class ResponsesService:
                 unsent.append(_failure(handler, error))
             news.set()
 
-        generating, wanted = asyncio.create_task(generate()), True
+        generating = asyncio.create_task(generate())
+        wanted = True
         try:
             with self._service.limiter.busy():
                 while wanted:
@@ -221,7 +225,8 @@ class ResponsesService:
                     await news.wait()
                     timer.cancel()
                     news.clear()
-                    batch, unsent[:] = unsent[:], []
+                    batch = unsent[:]
+                    unsent[:] = []
                     wanted = await self._store("append", handler.context.tenant, handler.log.id, batch)
         except RequestError as error:
             logger.warning("A background response was given up: %s", error)

@@ -19,7 +19,8 @@ from seriatim.cluster.protocol.json_text import dumps
 LEASE_S = 15.0
 _POLL_S = 1.0  # Short enough for a reader whose replica is stopping to be told so.
 _MOST_EVENTS_AT_ONCE = 1024
-_ENTRY_BYTES, _EVENT_BYTES = 1024, 48  # What Python adds to the JSON.
+_ENTRY_BYTES = 1024
+_EVENT_BYTES = 48  # What Python adds to the JSON.
 
 
 def _written(events: list[Json]) -> list[bytes]:
@@ -44,8 +45,12 @@ class _Entry:
 
 
 class Store:
+    """The stored responses of every API key."""
+
     def __init__(self, max_bytes: int, max_age_s: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self._max_bytes, self._max_age_s, self._clock = max_bytes, max_age_s, clock
+        self._max_bytes = max_bytes
+        self._max_age_s = max_age_s
+        self._clock = clock
         # Both oldest first. Only responses that have ended are evicted.
         self._running: OrderedDict[str, _Entry] = OrderedDict()
         self._ended: OrderedDict[str, _Entry] = OrderedDict()
@@ -158,10 +163,13 @@ class Store:
         """Keep events that the log has taken, and wake the readers."""
         entry.events += events
         size = _size_of(events)
-        entry.size, self._running_bytes = entry.size + size, self._running_bytes + size
+        entry.size = entry.size + size
+        self._running_bytes = self._running_bytes + size
         if log.has_ended:
             self._running_bytes -= self._running.pop(log.id).size
-            entry.response, entry.log, entry.since = dumps(log.snapshot()), None, self._clock()
+            entry.response = dumps(log.snapshot())
+            entry.log = None
+            entry.since = self._clock()
             entry.size += len(entry.response)
             self._ended[log.id] = entry
             self._ended_bytes[entry.tenant] += entry.size

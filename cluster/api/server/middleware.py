@@ -1,6 +1,4 @@
-"""What every HTTP request passes: the key, the stated size and the concurrency limit, and a count on its way
-out.
-"""
+"""The middleware that every HTTP request passes."""
 
 import re
 from contextlib import ExitStack
@@ -29,6 +27,8 @@ def _plain(scope: Scope) -> Scope:
 
 
 class RequestMiddleware:
+    """Checks the API key, the stated size and the concurrency limit, and counts the response."""
+
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service

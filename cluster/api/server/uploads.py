@@ -16,6 +16,8 @@ _SLOWEST_BYTES_PER_S = 64 << 10
 
 
 class Uploads:
+    """Limits the bytes and the time of request bodies that are arriving."""
+
     def __init__(self, num_tenants: int) -> None:
         self._held = Quota(MAX_HELD_BYTES, num_tenants)
 

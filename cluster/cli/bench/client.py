@@ -70,7 +70,8 @@ async def _time_request(session: aiohttp.ClientSession, url: str, body: dict[str
 
 
 async def _read_stream(response: aiohttp.ClientResponse, timing: Timing) -> None:
-    finished, usage = False, None
+    finished = False
+    usage = None
     async for line in response.content:
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
             continue
@@ -85,5 +86,6 @@ async def _read_stream(response: aiohttp.ClientResponse, timing: Timing) -> None
         raise TargetError("the stream ended with no finish_reason")
     if usage is None:
         raise TargetError("the stream held no usage, so its tokens cannot be counted")
-    timing.input_tokens, timing.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+    timing.input_tokens = usage["prompt_tokens"]
+    timing.output_tokens = usage["completion_tokens"]
     timing.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0

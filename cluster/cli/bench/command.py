@@ -1,4 +1,4 @@
-"""`seriatim bench`."""
+"""The `seriatim bench` command."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""Timings, summed up."""
+"""Sums up a benchmark's timings."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -20,7 +20,8 @@ def summarise(timings: Sequence[Timing]) -> dict[str, Any]:
     """Failed requests count towards the duration, and towards nothing else."""
     good = [timing for timing in timings if timing.error is None]
     seconds = max(timing.ended for timing in timings) - min(timing.sent for timing in timings)
-    inputs, outputs = sum(t.input_tokens for t in good), sum(t.output_tokens for t in good)
+    inputs = sum(t.input_tokens for t in good)
+    outputs = sum(t.output_tokens for t in good)
     long = [timing for timing in good if timing.output_tokens > 1]
     return {
         "version": 1,

@@ -9,6 +9,8 @@ TOKEN_RANGE = range(1000, 30000)
 
 @dataclass(frozen=True)
 class Workload:
+    """The number of clients and requests, and their lengths."""
+
     clients: int
     input_tokens: int
     output_tokens: int

@@ -26,7 +26,10 @@ from seriatim.workers.startup.warmup import Warmup
 
 
 class LenientStartup(GpuStartup):
-    """It starts on a GPU that a server would refuse for its bits, so that the figures are not lost."""
+    """A GPU start-up for measuring.
+
+    It starts on a GPU that a server would refuse for its bits, so that the figures are not lost.
+    """
 
     refusal: str | None = None
 

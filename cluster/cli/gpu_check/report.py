@@ -34,7 +34,10 @@ class Table:
 
 @dataclass
 class Report:
-    """The file has one JSON object a line, and keeps earlier runs. `run` names this one."""
+    """Writes a section's findings.
+
+    The file has one JSON object a line, and keeps earlier runs. `run` names this one.
+    """
 
     path: Path
     run: str

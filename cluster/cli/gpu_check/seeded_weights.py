@@ -17,7 +17,9 @@ _PACKED_SUFFIXES: dict[type, str] = {Gptq: "_proj.qweight", Mxfp4: "_blocks"}
 
 
 class SeededWeights:
-    """Each tensor repeats one run of numbers, from a place that its name gives.
+    """A stand-in for a checkpoint.
+
+    Each tensor repeats one run of numbers, from a place that its name gives.
 
     The run comes from the host, because what a GPU's generator draws depends on the GPU's size. Its length is
     prime, so that no two rows are alike.

@@ -1,4 +1,4 @@
-"""`seriatim serve`."""
+"""The `seriatim serve` command."""
 
 import argparse
 import json
@@ -150,7 +150,8 @@ def _url(arguments: argparse.Namespace) -> str:
     from ray.serve.context import _get_global_client
 
     client: Any = _get_global_client()
-    host, port = client.http_config.host, client.http_config.port
+    host = client.http_config.host
+    port = client.http_config.port
     if (host, port) != (arguments.host, arguments.port):
         logger.warning("Serve was running already, so it keeps its own host and port")
     is_secure = bool(client.http_config.ssl_certfile)
@@ -187,7 +188,8 @@ def _tell_ingresses(name: str, seconds: float) -> None:
         done.set()
 
     # If Ray has died, even finding the application would block for a minute.
-    found, done = threading.Event(), threading.Event()
+    found = threading.Event()
+    done = threading.Event()
     threading.Thread(target=tell, daemon=True).start()
     if found.wait(_GOODBYE_S):
         done.wait(seconds + _GOODBYE_S)

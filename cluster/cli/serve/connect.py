@@ -88,7 +88,8 @@ def _fetch(settings: Settings) -> None:
     from seriatim.cluster.text.tokenizer import check_tokenizer, fetch_tokenizer
 
     logger.info("Fetching %s", settings.model)
-    checkpoint, ranks = open_checkpoint(settings), settings.tensor_parallel_size
+    checkpoint = open_checkpoint(settings)
+    ranks = settings.tensor_parallel_size
     if settings.device == "cpu" or (settings.device == "auto" and not machine_has_gpu()):
         most_kv_heads = max(map(len, shard(checkpoint.config.spec, ranks).kv_heads))
         count_blocks(checkpoint.config, most_kv_heads, Room(free_memory() // (ranks * settings.max_engines)))

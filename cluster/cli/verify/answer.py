@@ -12,6 +12,8 @@ _SHOWN = 24  # Characters of a text around a difference.
 
 @dataclass
 class Choice:
+    """One choice as the server gave it."""
+
     text: str = ""
     reasoning: str = ""
     tokens: list[tuple[str, float | None]] = field(default_factory=list)  # With their logprobs.
@@ -20,6 +22,8 @@ class Choice:
 
 @dataclass
 class Answer:
+    """One reply as the server gave it."""
+
     choices: dict[int, Choice] = field(default_factory=dict)
     fingerprint: str | None = None
     cached_tokens: int | None = None

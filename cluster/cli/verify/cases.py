@@ -13,7 +13,8 @@ _VERBS = ["outlasted", "faced", "supplied", "hid", "followed", "woke", "rivalled
 
 def passage(seed: int | str, num_characters: int) -> str:
     """Sentences that the seed decides, and a question that has no one answer."""
-    draw, text = random.Random(seed), ""
+    draw = random.Random(seed)
+    text = ""
     while len(text) < num_characters:
         text += f"The {draw.choice(_THINGS)} {draw.choice(_VERBS)} the {draw.choice(_THINGS)}. "
     return f"{text}What happened next?"

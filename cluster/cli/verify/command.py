@@ -1,4 +1,4 @@
-"""`seriatim verify`."""
+"""The `seriatim verify` command."""
 
 import argparse
 import asyncio

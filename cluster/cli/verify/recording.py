@@ -17,10 +17,12 @@ FORMAT_VERSION = 1
 
 
 class RecordingError(Exception):
-    pass
+    """A recording cannot be read or written."""
 
 
 class Entry(BaseModel):
+    """One recorded request and its choices."""
+
     model_config = ConfigDict(extra="forbid")
 
     request: Json
@@ -28,6 +30,8 @@ class Entry(BaseModel):
 
 
 class Recording(BaseModel):
+    """The file of `seriatim verify --record`."""
+
     model_config = ConfigDict(extra="forbid")
 
     format: Literal["seriatim-recording"]
@@ -60,7 +64,8 @@ def read_recording(path: Path) -> Recording:
 
 async def record(server: Server, verdict: Verdict) -> Recording | None:
     """Each case is asked twice, since an answer that does not repeat here says nothing of another server."""
-    cases, entries = plain_cases(server), {}
+    cases = plain_cases(server)
+    entries = {}
     cases["a long answer"] = server.body("prompt", STORY, **SAMPLED, max_tokens=min(128, server.context // 2))
     cases["several choices"] = server.body("messages", STORY, **SAMPLED, n=3)
     cases["a JSON schema"], _ = constrained(server, {"open": {"type": "boolean"}}, seed=1)

@@ -10,6 +10,8 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Report:
+    """The verdicts of one run."""
+
     model: str
     with_logprobs: bool
     fingerprints: list[str] = field(default_factory=list)
@@ -31,7 +33,8 @@ class Report:
         }
 
     def as_text(self) -> str:
-        rows, notes = [("Check", "Result", "Right", "First difference")], list[str]()
+        rows = [("Check", "Result", "Right", "First difference")]
+        notes = list[str]()
         for _, title, verdict in self.checks:
             first = next((f"{each.case}: {each.difference}" for each in verdict.failures), "")
             right = f"{verdict.num_compared - len(verdict.failures)} of {verdict.num_compared}"

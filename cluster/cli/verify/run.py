@@ -23,6 +23,8 @@ CHECKS = {
 
 @dataclass(frozen=True)
 class Options:
+    """What the command was asked to check."""
+
     checks: Sequence[str]
     clients: int
     with_logprobs: bool
@@ -32,14 +34,21 @@ class Options:
 
 
 class Run:
-    """`progress` is told the step that is under way, and how many replies it has had."""
+    """One run of the checks.
+
+    `progress` is told the step that is under way, and how many replies it has had.
+    """
 
     def __init__(self, target: Target, options: Options, progress: Callable[[str, int], None]) -> None:
-        self._target, self._options, self._progress = target, options, progress
-        self._step, self._num_replies = "", 0
+        self._target = target
+        self._options = options
+        self._progress = progress
+        self._step = ""
+        self._num_replies = 0
 
     async def finish(self) -> tuple[Report, Recording | None]:
-        options, recording = self._options, None
+        options = self._options
+        recording = None
         num_steps = len(options.checks) + options.is_recording + bool(options.against)
 
         def begin(name: str, title: str) -> Verdict:
@@ -64,7 +73,8 @@ class Run:
         return report, recording
 
     def _show(self, step: str) -> None:
-        self._step, self._num_replies = step, 0
+        self._step = step
+        self._num_replies = 0
         self._progress(step, 0)
 
     def _count_reply(self) -> None:

@@ -15,7 +15,8 @@ async def check_cache(server: Server, verdict: Verdict, clients: int) -> None:
         # No cache can hold a prompt that starts so.
         body = server.body(route, f"{uuid.uuid4().hex[:12]}. {passage(1, long_size(server))}", **fields)
         with verdict.trying(case, body):
-            cold, hits = await server.ask(body), 0
+            cold = await server.ask(body)
+            hits = 0
             for _ in range(2):  # Behind a router, the second may reach another replica.
                 verdict.judge(case, body, difference(cold, again := await server.ask(body)))
                 hits += (again.cached_tokens or 0) > (cold.cached_tokens or 0)
@@ -25,7 +26,8 @@ async def check_cache(server: Server, verdict: Verdict, clients: int) -> None:
 
 async def check_load(server: Server, verdict: Verdict, clients: int) -> None:
     """Each case runs whole or streamed as it did alone, among neighbours of other lengths."""
-    cases, alone = plain_cases(server), dict[str, Answer]()
+    cases = plain_cases(server)
+    alone = dict[str, Answer]()
     streamed = {case: index % 2 == 0 for index, case in enumerate(cases)}
     for case, body in cases.items():
         with verdict.trying(case, body):

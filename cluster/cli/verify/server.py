@@ -22,9 +22,14 @@ class Refused(TargetError):
 
 
 class Server:
+    """The client of the server under test."""
+
     def __init__(self, target: Target, session: aiohttp.ClientSession, on_answer: Callable[[], None]) -> None:
-        self._target, self._session, self._on_answer = target, session, on_answer
-        self.model, self.context = "", 2048
+        self._target = target
+        self._session = session
+        self._on_answer = on_answer
+        self.model = ""
+        self.context = 2048
         self.fingerprints: set[str] = set()
         # By the key that holds a prompt, for each route that works: the fields that every request gets.
         self.routes: dict[str, Json] = {}
@@ -42,7 +47,8 @@ class Server:
 
     async def _probe(self, with_logprobs: bool) -> None:
         card = await self._target.model_card(self._session)
-        self.model, refusals = card["id"], []
+        self.model = card["id"]
+        refusals = []
         if isinstance(limit := card.get("max_model_len"), int) and limit > 0:
             self.context = limit
         for key, logprobs in (("messages", True), ("prompt", 1)):

@@ -32,7 +32,8 @@ def constrained(server: Server, properties: Json, seed: int) -> tuple[Json, Json
 
 def _judge_json(verdict: Verdict, case: str, body: Json, schema: Json, answer: Answer) -> bool:
     """Returns whether it had finished."""
-    choice, fault = answer.choices[0], None
+    choice = answer.choices[0]
+    fault = None
     if choice.finish_reason == "length":
         verdict.note(_UNFINISHED)
         return False
@@ -69,7 +70,8 @@ async def check_json(server: Server, verdict: Verdict, clients: int) -> None:
 
 
 def _stops(choice: Choice) -> Iterator[tuple[str, str]]:
-    text, ends = choice.text, list(accumulate(len(token) for token, _ in choice.tokens))
+    text = choice.text
+    ends = list(accumulate(len(token) for token, _ in choice.tokens))
     if "".join(token for token, _ in choice.tokens) != text:
         ends = list(range(len(text)))
     # Servers differ on a stop string that holds part of a character, or that the text starts with.
@@ -91,7 +93,8 @@ async def check_stops(server: Server, verdict: Verdict, clients: int) -> None:
             return
         for case, stop in stops:
             text, found, _ = plain.text.partition(stop)
-            finish, stopped = "stop" if found else plain.finish_reason, {**body, "stop": [stop]}
+            finish = "stop" if found else plain.finish_reason
+            stopped = {**body, "stop": [stop]}
             for stream in (False, True):
                 with verdict.trying(name := f"{case}{', streamed' * stream}", stopped):
                     got = (await server.ask(stopped, stream)).choices[0]

@@ -13,6 +13,8 @@ from seriatim.cluster.cli.verify.server import Refused
 
 @dataclass(frozen=True)
 class Failure:
+    """One request that broke the promise, and how."""
+
     case: str
     difference: str
     request: Json
@@ -20,6 +22,8 @@ class Failure:
 
 @dataclass
 class Verdict:
+    """One check's comparisons, failures and notes."""
+
     num_compared: int = 0
     failures: list[Failure] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -6,7 +6,10 @@ from seriatim.cluster.client.routing.serve_replicas import note_listed
 
 
 class PinnedRouter(RequestRouter):
-    """It sends a call to the replica that its `replica` argument names, or to any if that one is gone."""
+    """A Serve router that obeys the ingress's choice.
+
+    It sends a call to the replica that its `replica` argument names, or to any if that one is gone.
+    """
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)

@@ -13,6 +13,8 @@ _SLACK = 4
 
 @dataclass(eq=False)
 class Candidate:
+    """An engine's load, as the routing policy sees it."""
+
     index: PrefixIndex = field(default_factory=PrefixIndex)
     own_load: int = 0  # Sequences that this ingress has there.
     other_load: int = 0  # The rest, as last reported. One that waits counts twice.
@@ -33,7 +35,8 @@ def by_prefix(candidates: Sequence[_Candidate], prefix_hashes: PrefixHashes, tur
     Only new text uses up an engine's turn, so that new prefixes are dealt out evenly to idle engines.
     """
     matches = {each: each.index.match(prefix_hashes) for each in candidates}
-    best, most = max(matches.values()), _SLACK + min(each.load for each in candidates) / 4
+    best = max(matches.values())
+    most = _SLACK + min(each.load for each in candidates) / 4
 
     def cost(each: _Candidate) -> tuple[float, int]:
         lost = best - matches[each]

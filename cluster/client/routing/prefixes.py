@@ -16,7 +16,8 @@ _MAX_HASHES = 1 << 16
 
 def prefix_hashes_of(request: EngineRequest) -> PrefixHashes:
     """Of its first prompt. Like block keys, they cover the tenant, salt, tokens and images."""
-    choice, prefix_hashes = request.choices[0], []
+    choice = request.choices[0]
+    prefix_hashes = []
     digest = hashlib.blake2b(ascii((request.tenant, request.cache_salt)).encode(), digest_size=8)
     for start, stop in pairwise(_ENDS):
         if stop > len(choice.prompt):
@@ -32,7 +33,10 @@ def tokens_in(prefix_hashes: PrefixHashes) -> int:
 
 
 class PrefixIndex:
-    """It forgets as the block pool does: the least recently used first, and a tail before its prefix."""
+    """The prefix hashes of the prompts that one engine has had.
+
+    It forgets as the block pool does: the least recently used first, and a tail before its prefix.
+    """
 
     def __init__(self) -> None:
         self.max_tokens = 0

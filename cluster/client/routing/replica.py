@@ -8,9 +8,12 @@ from seriatim.cluster.protocol.outcome import EngineStatus, RetryableFailure
 
 
 class EngineReplica(Candidate):
+    """One engine's last status, and the attempts that this ingress has on it."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.name, self.fingerprint = name, ""
+        self.name = name
+        self.fingerprint = ""
         self.max_model_len = 0
         self.failure: str | None = "an engine has not answered yet"
         self.status: EngineStatus | None = None
@@ -25,8 +28,12 @@ class EngineReplica(Candidate):
         return not (self.failure or self.has_left)
 
     def hear(self, status: EngineStatus, asked_in: int) -> None:
-        self.failure, self.fingerprint, self.round = status.failure, status.fingerprint, asked_in
-        self.status, self.silent_beats, self.num_prompts = status, 0, status.num_prompts
+        self.failure = status.failure
+        self.fingerprint = status.fingerprint
+        self.round = asked_in
+        self.status = status
+        self.silent_beats = 0
+        self.num_prompts = status.num_prompts
         self.max_model_len = status.max_model_len
         self.other_load = max(0, status.num_running + status.num_waiting - self.own_load) + status.num_waiting
         self.index.max_tokens = status.cache_tokens

@@ -21,6 +21,8 @@ _OTHER_MODEL = "an engine serves another model or has other limits, as in a rede
 
 
 class Deployment(Protocol):
+    """The Engine deployment: its replicas' names, and a way to call one."""
+
     def names(self) -> Collection[str]:
         """Those that Serve lists as running."""
 
@@ -29,7 +31,9 @@ class Deployment(Protocol):
 
 
 class EngineRouter:
-    """Make it outside any request. It asks each engine for its status once a beat.
+    """Picks the engine for each attempt.
+
+    Make it outside any request. It asks each engine for its status once a beat.
 
     `limit_length` is told each engine's `max_model_len`, which with `auto` only the engine knows.
     """
@@ -42,10 +46,13 @@ class EngineRouter:
         limit_length: Callable[[int], None] = lambda length: None,
     ) -> None:
         self._limit_length = limit_length
-        self.deployment, self._config_hash, self._settings = deployment, config_hash, settings
+        self.deployment = deployment
+        self._config_hash = config_hash
+        self._settings = settings
         self.replicas: dict[str, EngineReplica] = {}
         self.fingerprint = ""  # Of the engine that was last heard from.
-        self._round, self._turns = 0, count(1)
+        self._round = 0
+        self._turns = count(1)
         self._askers: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._news = asyncio.Event()
         self._background = Background()
@@ -127,7 +134,8 @@ class EngineRouter:
             listed = self.deployment.names()
             for name in listed:
                 if name not in self._askers:
-                    replica, due = self.replicas.setdefault(name, EngineReplica(name)), asyncio.Event()
+                    replica = self.replicas.setdefault(name, EngineReplica(name))
+                    due = asyncio.Event()
                     replica.has_left = False
                     self._askers[name] = self._background.start(self._ask(replica, due)), due
             for replica in list(self.replicas.values()):
@@ -165,7 +173,8 @@ class EngineRouter:
                 elif status.config_hash != self._config_hash:
                     if replica.failure != _OTHER_MODEL:
                         logger.warning("Not using the engine %s: its model or limits differ", replica.name)
-                    replica.failure, replica.silent_beats = _OTHER_MODEL, 0
+                    replica.failure = _OTHER_MODEL
+                    replica.silent_beats = 0
                 else:
                     replica.hear(status, asked_in)
             if replica.is_ready:

@@ -13,10 +13,14 @@ def note_listed(app_name: str, names: tuple[str, ...]) -> None:
 
 
 class ServeReplicas:
-    """The handle's router is a PinnedRouter. It exists from the handle's first call."""
+    """The Engine deployment, through its Serve handle.
+
+    The handle's router is a PinnedRouter. It exists from the handle's first call.
+    """
 
     def __init__(self, handle: Any) -> None:
-        self._handle, self._app_name = handle, serve.get_replica_context().app_name
+        self._handle = handle
+        self._app_name = serve.get_replica_context().app_name
 
     def names(self) -> tuple[str, ...]:
         return _LISTED.get(self._app_name, ())

@@ -10,8 +10,10 @@ from seriatim.cluster.runtime.timeouts import beat_s, is_done_within, num_beats
 
 async def watch(workers: Executor, settings: Settings) -> NoReturn:
     """Raise once a rank is dead, frozen or stuck. A step may take any time, so long as it advances."""
-    frozen_s, stuck_s = settings.health_timeout_s, settings.step_timeout_s
-    ping, pulse = asyncio.ensure_future(workers.ping()), None
+    frozen_s = settings.health_timeout_s
+    stuck_s = settings.step_timeout_s
+    ping = asyncio.ensure_future(workers.ping())
+    pulse = None
     last_count = still_beats = 0
     try:
         while True:

@@ -19,14 +19,18 @@ _RESTART_POLL_S = 0.2
 
 
 class EncoderClient:
-    """Ray restarts an encoder that dies, so an image that kills it fails no other request."""
+    """Starts an ImageEncoder actor and sends it images.
+
+    Ray restarts an encoder that dies, so an image that kills it fails no other request.
+    """
 
     def __init__(self, config: WorkerConfig, settings: Settings, gpu: str | None, strategy: Any) -> None:
         actor: Any = ray.remote(ImageEncoder)
         self._actor = actor.options(num_cpus=0, max_restarts=-1, scheduling_strategy=strategy).remote(
             config, gpu, settings.mm_processor_kwargs
         )
-        self._timeout_s, self._numbers = settings.image_timeout_s, itertools.count()
+        self._timeout_s = settings.image_timeout_s
+        self._numbers = itertools.count()
         self._deadline: float | None = None
         self.loss: ActorDiedError | None = None  # Set if it could not be started again.
 

@@ -67,8 +67,11 @@ def machine_has_gpu(devices: Path = Path("/dev")) -> bool:
 
 def check_fit(settings: Settings, resources: Mapping[str, float], has_gpu: bool) -> None:
     """Refuse what a Ray of one machine, which will never grow, could not place."""
-    degree, engines = settings.tensor_parallel_size, settings.min_engines
-    ranks, cpus, gpus = degree * engines, resources["CPU"], int(resources.get("GPU", 0))
+    degree = settings.tensor_parallel_size
+    engines = settings.min_engines
+    ranks = degree * engines
+    cpus = resources["CPU"]
+    gpus = int(resources.get("GPU", 0))
     if engines > (settings.max_replicas_per_node or engines):
         raise StartupError(f"--max-replicas-per-node leaves no room for {engines} engines on one machine")
     if (wanted := ranks * settings.cpus_per_worker) > cpus:

@@ -72,7 +72,8 @@ class RayExecutor(Executor):
         return placement
 
     async def start(self) -> None:
-        self._placement, size = await self._reserve(), self._settings.tensor_parallel_size
+        self._placement = await self._reserve()
+        size = self._settings.tensor_parallel_size
         remote: Any = ray.remote
         actor = remote(concurrency_groups={PULSE_GROUP: 1})(Worker)
         self._workers = [

@@ -20,6 +20,8 @@ def block_key(parent: bytes, tokens: Sequence[int], images: Sequence[ImageSpan] 
 
 
 class BlockPool:
+    """Allocates KV blocks, counts their holders, and is the prefix cache."""
+
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         # A stack, so that memory already touched is used again before new memory is.
@@ -62,7 +64,8 @@ class BlockPool:
                 return
             del self._evictable[twin], self._key_of[twin]
             self._blank.append(twin)
-        self._by_key[key], self._key_of[block] = block, key
+        self._by_key[key] = block
+        self._key_of[block] = key
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last block first, so that a sequence's tail is evicted before the prefix that others may share.

@@ -7,10 +7,15 @@ from seriatim.workers.protocol.scheduler_output import NULL_BLOCK
 
 
 class BlockTable:
-    """Entry i holds positions from i * block_size. With a window, the leading entries are given back."""
+    """One sequence's blocks, by position.
+
+    Entry i holds positions from i * block_size. With a window, the leading entries are given back.
+    """
 
     def __init__(self, pool: BlockPool, block_size: int, window: int | None) -> None:
-        self._pool, self._block_size, self.window = pool, block_size, window
+        self._pool = pool
+        self._block_size = block_size
+        self.window = window
         self._tag = (
             b"w%d" % window if window else b""
         )  # The same tokens make another block for another kind of layer.
@@ -23,7 +28,8 @@ class BlockTable:
 
     def longest_hit(self, keys: Sequence[bytes]) -> int:
         """How many leading blocks can be skipped, because all that the next token reads is cached."""
-        hit, last_miss = 0, -1
+        hit = 0
+        last_miss = -1
         for index, key in enumerate(keys):
             if self._pool.find(key + self._tag) is None:
                 if not self.window:
@@ -46,7 +52,8 @@ class BlockTable:
     def start_from(self, count: int, blocks: list[int]) -> None:
         """Skip `count` blocks, of which these are the last."""
         self._pool.hold(blocks)
-        self._first_held, self._num_published = count - len(blocks), count
+        self._first_held = count - len(blocks)
+        self._num_published = count
         self._blocks = [NULL_BLOCK] * self._first_held + blocks
 
     def missing(self, num_positions: int) -> int:
@@ -57,7 +64,8 @@ class BlockTable:
             self._blocks += self._pool.allocate(missing)
 
     def take_unsent(self) -> tuple[int, ...]:
-        unsent, self._num_sent = tuple(self._blocks[self._num_sent :]), len(self._blocks)
+        unsent = tuple(self._blocks[self._num_sent :])
+        self._num_sent = len(self._blocks)
         return unsent
 
     def settle(self, num_computed: int, key_of: Callable[[int], bytes] | None) -> None:

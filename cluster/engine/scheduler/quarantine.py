@@ -1,4 +1,4 @@
-"""Giving suspect requests the workers to themselves, in turn, so that one more failure names its cause."""
+"""Quarantine: a suspect request runs alone, so that one more failure names its cause."""
 
 from seriatim.cluster.engine.scheduler.sequence import Sequence
 
@@ -28,7 +28,8 @@ class Quarantine:
         return all(each.ended for each in self.current) or (bool(running) and all(map(_has_passed, running)))
 
     def begin(self) -> None:
-        self.current, self._plans_owed = self.suspects.pop(next(iter(self.suspects))), 0
+        self.current = self.suspects.pop(next(iter(self.suspects)))
+        self._plans_owed = 0
 
     def count_plan(self) -> None:
         self._plans_owed = self._plans_owed + 1 if self.current else max(0, self._plans_owed - 1)

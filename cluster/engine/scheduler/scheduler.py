@@ -36,6 +36,8 @@ _Reuse = tuple[int, list[list[int]]]
 
 @dataclass
 class Progress:
+    """What one step made: chunks to send, and requests that have finished."""
+
     chunks: list[Chunk] = field(default_factory=list)
     finished: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Each choice's number of records.
 
@@ -56,20 +58,27 @@ class _Outline:
 
 
 class Scheduler:
+    """Decides which tokens of which sequences each step computes, and in which blocks."""
+
     def __init__(
         self, config: WorkerConfig, num_blocks: int, fingerprint: str, prefix_caching: bool = True
     ) -> None:
-        self._config, self._fingerprint, self._prefix_caching = config, fingerprint, prefix_caching
-        self.pool, self._windows = BlockPool(num_blocks), config.spec.table_windows
+        self._config = config
+        self._fingerprint = fingerprint
+        self._prefix_caching = prefix_caching
+        self.pool = BlockPool(num_blocks)
+        self._windows = config.spec.table_windows
         self._fair_share = FairShare(config.max_num_seqs, num_blocks * config.block_size)
         self._quarantine = Quarantine()
         self.running: dict[int, Sequence] = {}
         self.num_waiting = 0
         self.in_flight: deque[SchedulerOutput] = deque()
-        self.num_preemptions, self.draft_counts = 0, DraftCounts()
+        self.num_preemptions = 0
+        self.draft_counts = DraftCounts()
         self._requests: dict[str, RequestState] = {}
         self._free_indices = list(reversed(range(config.max_num_seqs)))
-        self._sequence_numbers, self._plan_numbers = count(), count()
+        self._sequence_numbers = count()
+        self._plan_numbers = count()
 
     def add(self, request: EngineRequest) -> None:
         request.check(self._config)
@@ -138,7 +147,8 @@ class Scheduler:
         if not outline.shares:
             return None
         # Further passes would hold back a first token, or a prompt's next chunk.
-        speculation, longest = self._config.speculation, 0
+        speculation = self._config.speculation
+        longest = 0
         if any(sequence.num_planned < sequence.num_admitted_tokens for sequence in outline.shares):
             max_passes = 1
         elif speculation and len(outline.shares) < self._config.max_draft_rows:
@@ -155,7 +165,8 @@ class Scheduler:
         plan = self.in_flight.popleft()
         if result.number != plan.number:
             raise RuntimeError(f"the result of plan {result.number} came when plan {plan.number} was due")
-        progress, self.draft_counts = Progress(), result.drafts or self.draft_counts
+        progress = Progress()
+        self.draft_counts = result.drafts or self.draft_counts
         for row, outcome in zip(plan.rows, result.rows, strict=True):
             sequence = self.running.get(outcome.sequence)
             if sequence is None or sequence.epoch != outcome.epoch:
@@ -363,7 +374,9 @@ class Scheduler:
         return row
 
     def _advance(self, sequence: Sequence, outcome: SequenceOutput, progress: Progress) -> None:
-        request, records, start = sequence.request, outcome.records, sequence.num_records
+        request = sequence.request
+        records = outcome.records
+        start = sequence.num_records
         num_scored = len(sequence.tokens) - sequence.next_record
         sequence.tokens += (record.token_id for record in records[num_scored:])
         sequence.num_records += len(records)
@@ -402,4 +415,5 @@ class Scheduler:
             self._free_indices.append(sequence.seq_index)
             for table in sequence.tables:
                 table.release()
-            sequence.seq_index, sequence.tables = None, []
+            sequence.seq_index = None
+            sequence.tables = []

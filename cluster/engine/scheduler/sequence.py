@@ -46,7 +46,8 @@ class Sequence:
         self.num_uncached: int | None = None  # While it waits: an estimate of the tokens to compute.
         self.ended = not choice.needs_model
         self.num_cached_tokens = 0
-        self._keys, self._block_size = [root_key], block_size
+        self._keys = [root_key]
+        self._block_size = block_size
 
         # The rest describes the current admission.
         self.epoch = 0
@@ -82,7 +83,8 @@ class Sequence:
 
     def block_key(self, index: int) -> bytes:
         while (known := len(self._keys) - 1) <= index:
-            start, stop = known * self._block_size, (known + 1) * self._block_size
+            start = known * self._block_size
+            stop = (known + 1) * self._block_size
             images = [span for span in self.choice.images if start <= span.start < stop]
             self._keys.append(block_key(self._keys[-1], self.tokens[start:stop], images))
         return self._keys[index + 1]
@@ -90,9 +92,12 @@ class Sequence:
     def admit(self, seq_index: int, tables: list[BlockTable], num_cached: int) -> NewSequenceData:
         self.epoch += 1
         self.num_uncached = None
-        self.seq_index, self.tables = seq_index, tables
+        self.seq_index = seq_index
+        self.tables = tables
         self.num_admitted_tokens = len(self.tokens)
-        self.num_computed, self.num_in_flight, self.num_spare = num_cached, 0, 0
+        self.num_computed = num_cached
+        self.num_in_flight = 0
+        self.num_spare = 0
         if self.epoch == 1:
             self.num_cached_tokens = self.num_computed
         return NewSequenceData(

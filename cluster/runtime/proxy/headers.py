@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 
 class TextHeaders:
-    """It percent-encodes each byte that is not ASCII."""
+    """ASGI middleware that makes header values ASCII. It percent-encodes each byte that is not ASCII."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

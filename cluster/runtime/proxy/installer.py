@@ -18,7 +18,10 @@ _ANSWER_S = 30
 
 
 class GuardInstaller:
-    """The guard's code is sent by value, since a proxy does not have its application's packages."""
+    """Puts the guard into Serve's proxies.
+
+    The guard's code is sent by value, since a proxy does not have its application's packages.
+    """
 
     def __init__(self, app_name: str) -> None:
         self._app_name = app_name
@@ -43,7 +46,8 @@ class GuardInstaller:
 
     async def _install(self) -> str | None:
         """Says what went wrong in a proxy. One that cannot be reached is left for the next time."""
-        code, app_name = self._code, self._app_name
+        code = self._code
+        app_name = self._app_name
         try:
             proxies = set((await self._controller.get_proxies.remote()).values())
         except RayError:

@@ -16,7 +16,9 @@ _PROBE_TIMEOUT_S = 5
 
 
 class Pacer:
-    """At most WINDOW requests of one application are on their way in. API keys take turns among the rest.
+    """A queue in front of one application.
+
+    At most WINDOW requests of one application are on their way in. API keys take turns among the rest.
 
     A request has arrived once its reply begins, or once a health check that was sent after it is answered.
     """

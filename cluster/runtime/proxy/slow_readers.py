@@ -80,7 +80,8 @@ class SlowReaders:
 
         async def receive_or_hang_up() -> Message:
             """To Serve, it is a client that has gone."""
-            message, hung_up = asyncio.ensure_future(receive()), asyncio.ensure_future(hang_up.wait())
+            message = asyncio.ensure_future(receive())
+            hung_up = asyncio.ensure_future(hang_up.wait())
             try:
                 await asyncio.wait([message, hung_up], return_when=asyncio.FIRST_COMPLETED)
                 return message.result() if message.done() else {"type": "http.disconnect"}

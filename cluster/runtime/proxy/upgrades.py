@@ -12,7 +12,10 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 
 class DecliningProtocol(HttpToolsProtocol):
-    """It parses such a request again without its Upgrade header. A WebSocket is left to uvicorn."""
+    """uvicorn's HTTP protocol, with upgrades declined.
+
+    It parses such a request again without its Upgrade header. A WebSocket is left to uvicorn.
+    """
 
     def _should_upgrade(self) -> bool:
         """While it is true, uvicorn starts no request."""

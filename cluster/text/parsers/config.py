@@ -7,9 +7,15 @@ from typing import Any, Literal
 
 from seriatim.workers.errors import StartupError
 
-THINK, END_THINK = "<think>", "</think>"
-START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
-END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
+THINK = "<think>"
+END_THINK = "</think>"
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+CONSTRAIN = "<|constrain|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
+CALL = "<|call|>"
+RETURN = "<|return|>"
 HARMONY_MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
 
 
@@ -44,7 +50,10 @@ CALL_FORMATS = {
 
 @dataclass(frozen=True)
 class ParserConfig:
-    """The names are vLLM's. Harmony, which is gpt-oss's, has both parsers or neither."""
+    """A model's reasoning and tool-call parsers, and their marker tokens.
+
+    The names are vLLM's. Harmony, which is gpt-oss's, has both parsers or neither.
+    """
 
     reasoning: str | None = None
     tools: str | None = None

@@ -23,6 +23,8 @@ _PLAIN_HEADERS = [
 
 
 class HarmonyParser(Parser):
+    """The streaming parser of harmony messages."""
+
     def _read(self) -> Reading[None]:
         self._seen: set[Section] = set()
         self._is_in_reasoning = False  # The last message was reasoning, and had no end.
@@ -37,9 +39,11 @@ class HarmonyParser(Parser):
             yield from self._message()
 
     def _message(self) -> Reading[None]:
-        header, length = "", 0
+        header = ""
+        length = 0
         while (symbol := (yield from self._peek(length))) not in (MESSAGE, START, FINISH, *_ENDS):
-            header, length = header + _STAND_INS.get(symbol, symbol), length + 1
+            header = header + _STAND_INS.get(symbol, symbol)
+            length = length + 1
             could_be_one = "\ud800" in header or "to=" in header or _begins_plainly(header)
             if symbol == "\n" or length > _MOST_HEADER_SYMBOLS or not could_be_one:
                 break
@@ -87,7 +91,8 @@ class HarmonyParser(Parser):
 
     def _body(self, kind: Section, text: str = "") -> Reading[str]:
         """Up to the symbol that ends it, which is returned. A newline parts two of one kind."""
-        gap, self.section = "\n" if kind in self._seen else "", kind
+        gap = "\n" if kind in self._seen else ""
+        self.section = kind
         while True:
             if text:
                 self._emit(kind, gap + text)

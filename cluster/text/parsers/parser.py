@@ -1,4 +1,4 @@
-"""What the parsers share.
+"""The base class of the streaming parsers, and the parts that they emit.
 
 A parser is a generator that reads one symbol at a time: a character, a marker's token, or the end. It cannot
 tell how they were grouped, it only moves forward, and whatever it cannot read becomes text.
@@ -38,10 +38,14 @@ def merged(parts: Iterable[Part]) -> tuple[Part, ...]:
 
 
 class Parser(ABC):
-    """`unprinted` has the markers that leave no text where they mark nothing."""
+    """Splits a choice's text into reasoning, content and calls as it arrives.
+
+    `unprinted` has the markers that leave no text where they mark nothing.
+    """
 
     def __init__(self, syntax: Syntax, unprinted: frozenset[str]) -> None:
-        self._syntax, self._unprinted = syntax, unprinted
+        self._syntax = syntax
+        self._unprinted = unprinted
         self._symbols: deque[str] = deque()
         self._parts: list[Part] = []
         self.section: Section = "framing"
@@ -61,7 +65,8 @@ class Parser(ABC):
     def feed(self, symbols: Iterable[str]) -> list[Part]:
         self._symbols.extend(symbols)
         next(self._reading, None)
-        parts, self._parts = self._parts, []
+        parts = self._parts
+        self._parts = []
         return parts
 
     @abstractmethod
@@ -100,4 +105,5 @@ class Parser(ABC):
 
     def _open_call(self, name: str) -> None:
         self._parts.append(Part("call", "", self.num_calls, name))
-        self.section, self.num_calls = "call", self.num_calls + 1
+        self.section = "call"
+        self.num_calls = self.num_calls + 1

@@ -17,7 +17,9 @@ class _Brackets:
     """Finds where a JSON object or string ends, and no more: what lies between is the model's own affair."""
 
     def __init__(self) -> None:
-        self._depth, self._quoted, self._escaped = 0, False, False
+        self._depth = 0
+        self._quoted = False
+        self._escaped = False
 
     def admits(self, symbol: str) -> bool:
         return symbol != FINISH and (self._quoted or symbol[0] != "<")
@@ -26,7 +28,8 @@ class _Brackets:
         if self._escaped:
             self._escaped = False
         elif self._quoted:
-            self._escaped, self._quoted = symbol == "\\", symbol != '"'
+            self._escaped = symbol == "\\"
+            self._quoted = symbol != '"'
         else:
             self._quoted = symbol == '"'
             self._depth += (symbol in ("{", "[")) - (symbol in ("}", "]"))
@@ -34,6 +37,8 @@ class _Brackets:
 
 
 class TaggedParser(Parser):
+    """The streaming parser of replies that mark their parts with tags."""
+
     def _read(self) -> Reading[None]:
         if self._syntax.opening == "reasoning":
             self.section = "reasoning"
@@ -85,7 +90,9 @@ class TaggedParser(Parser):
 
     def _answer(self) -> Reading[None]:
         """Whitespace round a block is its framing, unless it is all that parts two pieces of text."""
-        syntax, has_text, after_call = self._syntax, False, False
+        syntax = self._syntax
+        has_text = False
+        after_call = False
         may_be_bare = syntax.parsers.calls.bare and not syntax.has_set_answer
         may_reason = syntax.parsers.reasoning and not syntax.has_set_answer
         while not self.is_done:
@@ -99,7 +106,8 @@ class TaggedParser(Parser):
             self.section = "framing" if after_call else "content"
             start = yield from self._spaces()
             if (yield from self._block(start, may_be_bare)):
-                after_call, may_be_bare = True, False
+                after_call = True
+                may_be_bare = False
                 continue
             finished = (yield from self._peek(start)) == FINISH
             gap = self._take(start)
@@ -107,7 +115,9 @@ class TaggedParser(Parser):
             if finished:
                 return
             self._emit("content", self._take())
-            has_text, after_call, may_be_bare = True, False, False
+            has_text = True
+            after_call = False
+            may_be_bare = False
 
     def _opener(self, start: int) -> Reading[int]:
         """The length of the marker that opens a block at `start`, or 0."""
@@ -153,7 +163,8 @@ class TaggedParser(Parser):
 
     def _value(self, start: int) -> Reading[tuple[str, int] | None]:
         """The text of the string or object at `start`, and where it ends."""
-        brackets, end = _Brackets(), start
+        brackets = _Brackets()
+        end = start
         if (yield from self._peek(start)) not in ('"', "{"):
             return None
         while brackets.admits(symbol := (yield from self._peek(end))):
@@ -172,7 +183,8 @@ class TaggedParser(Parser):
             found = yield from self._value(at)
             if not found or (key := found[0][1:-1]) not in CALL_KEYS:
                 return False
-            key, at = key.replace("parameters", "arguments"), (yield from self._past(":", found[1]))
+            key = key.replace("parameters", "arguments")
+            at = yield from self._past(":", found[1])
             if key in members:
                 return False
             if key == "arguments" and "name" in members and (yield from self._peek(at)) == "{":
@@ -190,18 +202,21 @@ class TaggedParser(Parser):
         self._take(at + 1)
         self._open_call(members["name"])
         self._emit("call", members.get("arguments") or "{}")
-        self.section, self.num_whole_calls = "framing", self.num_whole_calls + 1
+        self.section = "framing"
+        self.num_whole_calls = self.num_whole_calls + 1
         return True
 
     def _stream_arguments(self, name: str) -> Reading[None]:
         self._open_call(name)
-        brackets, closer = _Brackets(), self._syntax.parsers.calls.closer
+        brackets = _Brackets()
+        closer = self._syntax.parsers.calls.closer
         while brackets.admits(symbol := (yield from self._peek())):
             if symbol == "\n" and closer and (yield from self._length_of(closer, 1)):
                 return  # No JSON string holds a newline, so a stray quote cannot swallow the next call.
             self._emit("call", self._take())
             if brackets.is_closed_by(symbol):
-                self.section, self.num_whole_calls = "framing", self.num_whole_calls + 1
+                self.section = "framing"
+                self.num_whole_calls = self.num_whole_calls + 1
                 yield from self._skip_idle_members()
                 yield from self._skip_ending("}")
                 return

@@ -32,7 +32,8 @@ def test_replies_validate_against_the_openai_packages_types(api):
 @both_modes
 @pytest.mark.parametrize("group", [1, 3, 100])
 def test_no_part_of_a_stop_string_is_sent(scripted, stream, group):
-    scripted.source.tokens, scripted.source.group = scripted.encode("maple cedar birch"), group
+    scripted.source.tokens = scripted.encode("maple cedar birch")
+    scripted.source.group = group
     reply = scripted.ask({"messages": user("Go."), "stop": "le cedar bi"}, stream)
     assert (text_of(reply), reply["choices"][0]["finish_reason"]) == ("map", "stop")
 
@@ -41,7 +42,8 @@ def test_no_part_of_a_stop_string_is_sent(scripted, stream, group):
 @pytest.mark.parametrize("style", ["byte-level", "sentencepiece"])
 def test_split_characters_arrive_whole_and_their_bytes_join(checkpoint, stream, style):
     folder = checkpoint("llama") if style == "byte-level" else checkpoint("llama", sentencepiece_tokenizer)
-    api, text = InProcess(folder, ScriptedSource()), " the B 山x𠮷y«🦉»z"
+    api = InProcess(folder, ScriptedSource())
+    text = " the B 山x𠮷y«🦉»z"
     api.source.tokens = [*api.encode(text), EOS]
     reply = api.ask({"messages": user("Go."), "logprobs": True, "top_logprobs": 5}, stream)
     entries = reply["choices"][0]["logprobs"]["content"]
@@ -83,7 +85,8 @@ def test_with_no_seed_repeated_prompts_differ_and_each_choice_names_its_replay(a
 
 @both_modes
 def test_echo_puts_the_prompt_and_its_logprobs_first(api, stream):
-    prompt, letters = "The tide goes out", list(range(70, 90))
+    prompt = "The tide goes out"
+    letters = list(range(70, 90))
     body = {"prompt": prompt, "echo": True, "logprobs": 2, "max_tokens": 3, "allowed_token_ids": letters}
     (choice,) = api.ask(body, stream)["choices"]
     logprobs = choice["logprobs"]

@@ -49,7 +49,8 @@ def sent(monkeypatch, script, choices=1, stop=(), deadline=math.inf, **settings)
             messages.append("error")
 
     monkeypatch.setattr(engine_client, "ResumableRequest", Scripted)
-    loop, messages = Loop(), []
+    loop = Loop()
+    messages = []
     loop.run_until_complete(read())
     return messages
 

@@ -61,7 +61,8 @@ def test_an_engine_that_does_not_repeat_the_last_record_exactly_is_not_believed(
     ],
 )
 def test_attempts_are_bounded_and_the_third_runs_alone(limit, blames, alone, code):
-    failover, seen = Failover(EngineRequest("r", (PLAIN,)), limit), []
+    failover = Failover(EngineRequest("r", (PLAIN,)), limit)
+    seen = []
     with pytest.raises(RequestError, match="the cause") as caught:
         for blame in blames:
             failover.retry(RetryableFailure("the cause", blame))

@@ -11,7 +11,10 @@ class Bench:
     """Requests of one-letter images, each of one byte, against an encoder that finishes when it is told."""
 
     def __init__(self, max_bytes):
-        self.held, self.started, self.running, self.requests = set(), "", set(), {}
+        self.held = set()
+        self.started = ""
+        self.running = set()
+        self.requests = {}
         self.may_finish = asyncio.Semaphore(0)
         self.cache = ImageCache(self, Background(), max_bytes, 1)
 

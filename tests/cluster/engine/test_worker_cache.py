@@ -9,7 +9,8 @@ from seriatim.cluster.runtime.background import Background
 
 class Workers:
     def __init__(self):
-        self.held, self.loads = set(), []
+        self.held = set()
+        self.loads = []
 
     async def load_grammar(self, compiled):
         self.held.add(compiled.key)

@@ -17,7 +17,9 @@ from seriatim.cluster.grammar import jobs
 from seriatim.cluster.grammar.constraint import Constraint, Refusal
 from tests.support.grammars import Compiled, byte_tables, closed, shared_data, validate
 
-TEXT, INTEGER, FLAG = {"type": "string"}, {"type": "integer"}, {"type": "boolean"}
+TEXT = {"type": "string"}
+INTEGER = {"type": "integer"}
+FLAG = {"type": "boolean"}
 DRAFT4, DRAFT7 = (f"http://json-schema.org/draft-0{number}/schema#" for number in (4, 7))
 AWKWARD = [
     "éa",
@@ -205,7 +207,8 @@ def test_a_reference_is_never_fetched(tmp_path):
 @pytest.mark.parametrize("value", [FLAG, {"allOf": [FLAG, {}]}], ids=["xgrammar", "llguidance"])
 def test_whitespace_is_bounded_and_can_be_fixed(value):
     schema = closed(a=value, b={"items": FLAG})
-    free, fixed = Compiled(schema), Compiled(schema, fixed_whitespace=True)
+    free = Compiled(schema)
+    fixed = Compiled(schema, fixed_whitespace=True)
     answer = {"a": True, "b": [True, False]}
     for layout in ({}, {"separators": (",", ":")}, {"indent": 12}, {"indent": "\t"}):
         assert free.accepts(json.dumps(answer, **layout))
@@ -229,7 +232,8 @@ def test_half_a_surrogate_pair_is_never_written():
 
 
 class Colour(enum.Enum):
-    RED, BLUE = "red", "blue"
+    RED = "red"
+    BLUE = "blue"
 
 
 class Cat(pydantic.BaseModel):
@@ -309,11 +313,9 @@ def test_any_mix_of_keywords_is_enforced_or_refused(schema, leaf):
 
 
 def test_real_schemas_are_enforced_and_few_are_refused():
-    schemas, refused, finished = (
-        [json.loads(line)["schema"] for line in shared_data("schemas.jsonl").splitlines()],
-        0,
-        0,
-    )
+    schemas = [json.loads(line)["schema"] for line in shared_data("schemas.jsonl").splitlines()]
+    refused = 0
+    finished = 0
     for schema in schemas:
         try:
             texts = Compiled(schema).samples(2)

@@ -8,8 +8,10 @@ from seriatim.cluster.grammar import jobs
 from seriatim.cluster.grammar.constraint import Refusal
 from tests.support.grammars import Compiled, byte_tables, closed
 
-PLAIN, COUNTED = closed(a={"enum": ["é1"]}), closed(a={"type": "string", "maxLength": 2})
-GOOD, BAD = '{"a": "é1"}', '{"a": "é12"}'
+PLAIN = closed(a={"enum": ["é1"]})
+COUNTED = closed(a={"type": "string", "maxLength": 2})
+GOOD = '{"a": "é1"}'
+BAD = '{"a": "é12"}'
 
 
 @pytest.mark.parametrize(

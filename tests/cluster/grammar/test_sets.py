@@ -71,7 +71,8 @@ def after(start, tokens):
 
 def write(start, draw, longest=80):
     """Each text so far, with its mask, by a writer that likes to repeat itself. Last, a complete one."""
-    matcher, text = start(), b""
+    matcher = start()
+    text = b""
     for _ in range(longest):
         if matcher.is_complete():
             yield text, None
@@ -116,7 +117,8 @@ SETS = {
 
 @pytest.mark.parametrize("name", SETS)
 def test_what_is_written_has_no_repeat_and_meets_no_dead_end(name):
-    start, draw = start_of(SETS[name]), random.Random(name)
+    start = start_of(SETS[name])
+    draw = random.Random(name)
     texts = [text for _ in range(12) for text, allowed in write(start, draw) if allowed is None]
     assert any(b"," in text for text in texts)
     for text in texts:
@@ -125,7 +127,8 @@ def test_what_is_written_has_no_repeat_and_meets_no_dead_end(name):
 
 @pytest.mark.parametrize("name", ["strings", "a pattern", "escapes", "numbers", "a list of sets", "two sets"])
 def test_a_mask_allows_just_the_tokens_whose_bytes_are_allowed_one_by_one(name):
-    start, draw = start_of(SETS[name]), random.Random(name)
+    start = start_of(SETS[name])
+    draw = random.Random(name)
     for text, allowed in itertools.chain(*(write(start, draw, 5) for _ in range(2))):
         if allowed:
             long = range(256, len(PIECES))
@@ -185,7 +188,8 @@ def test_an_array_that_is_no_set_may_still_repeat():
 
 
 class Colour(enum.Enum):
-    RED, BLUE = "red", "blue"
+    RED = "red"
+    BLUE = "blue"
 
 
 class Sets(pydantic.BaseModel):

@@ -31,7 +31,8 @@ def logged(tiny):
 
 @pytest.mark.parametrize("group", [1, 3])
 def test_counts_agree_with_usage_however_tokens_are_grouped(scripted, group):
-    scripted.source.tokens, scripted.source.group = [70] * 7, group
+    scripted.source.tokens = [70] * 7
+    scripted.source.group = group
     usage = scripted.ask({"prompt": [[5, 6], [7, 8, 9]], "n": 2, "max_tokens": 7})["usage"]
     scripted.refusal({"prompt": [5], "top_p": 7})
     count = Scrape(scripted)
@@ -59,7 +60,8 @@ def test_integrity_failures_are_counted_by_their_check_and_logged_without_the_an
     logged.source.tokens.append(min(logged.model.eos_token_ids))
     body = {"messages": user("Go."), "response_format": {"type": "json_object"}}
     assert logged.post(body).json()["error"]["code"] == "invalid_output"
-    logged.source.tokens, logged.source.error = [70], inconsistent("record 1 came twice")
+    logged.source.tokens = [70]
+    logged.source.error = inconsistent("record 1 came twice")
     assert logged.post({"prompt": [5]}).status_code == 500
     count = Scrape(logged)
     assert [count("seriatim_integrity_failures_total", check=each) for each in ("chunks", "constraint")] == [
@@ -129,7 +131,8 @@ def test_the_log_can_go_to_a_pipe_and_a_bad_path_loses_no_line(path, stream):
 
 
 def test_reordered_and_repeated_chunks_are_counted():
-    buffer, counts = ReorderBuffer(), []
+    buffer = ReorderBuffer()
+    counts = []
     buffer.open(("r", 0), {0: 0})
     for start, length in [(0, 1), (2, 1), (2, 1), (1, 1), (2, 2), (4, 1)]:
         buffer.put(Chunk("r", 0, 0, start, (TokenRecord(7),) * length))
@@ -157,7 +160,8 @@ def test_the_series_of_an_engine_outlast_it_for_a_while_and_no_longer():
 
 def test_a_sum_keeps_a_lost_replicas_counts_and_drops_its_gauges():
     old, new = (Series("tokens", "tokens_total", (("engine", name),)) for name in ("old", "new"))
-    gauge, clock = Series("open", "open", (("ingress", "lost"),), is_gauge=True), [0]
+    gauge = Series("open", "open", (("ingress", "lost"),), is_gauge=True)
+    clock = [0]
     ledger = Ledger(lambda: clock[-1])
     ledger.report("lost", {old: 1, new: 10, gauge: 3})
     for now, total in [

@@ -170,7 +170,8 @@ def reply_to(api, body, messages, stream):
     endpoint, kind = (
         (ChatHandler, ChatRequest) if "messages" in body else (CompletionHandler, CompletionRequest)
     )
-    handler, buffer = endpoint(api.model, kind(**body, **options), RequestContext()), ReorderBuffer()
+    handler = endpoint(api.model, kind(**body, **options), RequestContext())
+    buffer = ReorderBuffer()
     buffer.open(("r", 0), dict.fromkeys(range(body["n"]), 0))
 
     async def events():

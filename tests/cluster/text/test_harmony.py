@@ -47,7 +47,9 @@ def ours(api, **body):
 def message(role, content, channel=None, recipient=None, content_type=None):
     author = harmony.Author.new(harmony.Role.TOOL, role) if "." in role else harmony.Author(role=role)
     made = harmony.Message.from_author_and_content(author, content)
-    made.channel, made.recipient, made.content_type = channel, recipient, content_type
+    made.channel = channel
+    made.recipient = recipient
+    made.content_type = content_type
     return made
 
 

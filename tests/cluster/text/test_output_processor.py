@@ -12,7 +12,8 @@ from seriatim.workers.protocol.scheduler_output import TokenRecord
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_a_choice_shows_anothers_prompt_scores_whichever_chunks_come_first(api, max_tokens):
-    prompt, last = (40, 41, 42), None if max_tokens else "length"
+    prompt = (40, 41, 42)
+    last = None if max_tokens else "length"
     scores = (TokenRecord(41, -1.0), TokenRecord(42, -2.0, finish=last))
     first = Choice(prompt, SamplingParams(max_tokens, prompt_logprobs=0))
     request = EngineRequest("r", (first, Choice(prompt, SamplingParams(max_tokens), 1, scored_by=0)))
@@ -22,7 +23,8 @@ def test_a_choice_shows_anothers_prompt_scores_whichever_chunks_come_first(api, 
     ]
 
     for order in set(itertools.permutations(choice for choice, log in enumerate(logs) for _ in log)):
-        reply, sent = OutputProcessor(request, api.model.vocabulary, TextOptions()), [0, 0]
+        reply = OutputProcessor(request, api.model.vocabulary, TextOptions())
+        sent = [0, 0]
         events = reply.start()
         for choice in order:
             events += reply.feed(Chunk("r", 0, choice, sent[choice], (logs[choice][sent[choice]],)))

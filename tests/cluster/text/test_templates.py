@@ -67,7 +67,8 @@ def test_a_parser_that_cannot_fit_the_model_is_refused(checkpoint, tiny):
 
 
 def test_parsers_and_the_automatic_choice_can_be_turned_off(serving):
-    template, body = published_template("qwen3"), {"messages": user("Go.")}
+    template = published_template("qwen3")
+    body = {"messages": user("Go.")}
     script(
         api := serving(template, reasoning_parser="none", enable_auto_tool_choice=False),
         "<think>Hm.</think>Yes.",

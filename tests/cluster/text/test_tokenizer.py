@@ -38,8 +38,10 @@ def test_encoding_and_decoding_agree_with_transformers(pair, text, special):
 
 
 def test_offsets_point_at_each_tokens_text(pair):
-    ours, text = pair[0], "The tide  goes out"
-    ids, offsets = ours.encode(text, False), ours.offsets(text, False)
+    ours = pair[0]
+    text = "The tide  goes out"
+    ids = ours.encode(text, False)
+    offsets = ours.offsets(text, False)
     assert offsets == ours.vocabulary.decode(ids)[1]
 
 
@@ -59,7 +61,8 @@ def test_a_plain_conversation_is_tokenised_as_transformers_does(pair):
     parts=st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<|im_", "end|>", "system\n", "7", " the"]))
 )
 def test_a_control_tokens_spelling_in_a_message_stays_text(pair, parts):
-    ours, content = pair[0], "".join(parts)
+    ours = pair[0]
+    content = "".join(parts)
 
     def prompt(text):
         return ours.encode_rendered(ours.template.render(ours.control_tokens.hide(user(text)), DAY), False)

@@ -12,14 +12,13 @@ from tests.support.rope import check_rope_rows
 class Problem:
     def __init__(self, lengths, heads, kv_heads, head_dim, dtype, normed=False, window=None):
         torch.manual_seed(0)
-        self.window, self.sinks = window, 3 * torch.randn(heads) if window else None
-        self.lengths, self.heads, self.kv_heads, self.head_dim, self.dtype = (
-            lengths,
-            heads,
-            kv_heads,
-            head_dim,
-            dtype,
-        )
+        self.window = window
+        self.sinks = 3 * torch.randn(heads) if window else None
+        self.lengths = lengths
+        self.heads = heads
+        self.kv_heads = kv_heads
+        self.head_dim = head_dim
+        self.dtype = dtype
         self.qkv = [torch.randn(length, (heads + 2 * kv_heads) * head_dim).to(dtype) for length in lengths]
         angles = 7 * torch.rand(max(lengths), head_dim // 2)
         self.rope = Rope(angles.cos(), angles.sin())
@@ -27,12 +26,14 @@ class Problem:
 
     def start(self, kernels, block_size=16, first_block=0):
         """Scattered blocks, full of NaN."""
-        self.kernels, count = kernels, len(self.lengths) * -(-max(self.lengths) // block_size)
+        self.kernels = kernels
+        count = len(self.lengths) * -(-max(self.lengths) // block_size)
         self.tables = strided(first_block + torch.randperm(count).int().view(len(self.lengths), -1))
         self.cache = kernels.new_cache(
             first_block + count, block_size, self.kv_heads, self.head_dim, self.dtype
         )
-        self.cache.keys[first_block:], self.cache.values[first_block:] = torch.nan, torch.nan
+        self.cache.keys[first_block:] = torch.nan
+        self.cache.values[first_block:] = torch.nan
         return self
 
     def step(self, *spans, spare=0):
@@ -40,7 +41,8 @@ class Problem:
 
         Returns their outputs. `spare` pads as a graph does.
         """
-        counts, dtype = [stop - start for _, start, stop in spans], self.kernels.activation_dtype
+        counts = [stop - start for _, start, stop in spans]
+        dtype = self.kernels.activation_dtype
         padded = [*spans, *[(0, 0, 1)] * spare]
         seq_indices = [seq_index for seq_index, start, stop in padded for _ in range(start, stop)]
         positions = [at for _, start, stop in padded for at in range(start, stop)]
@@ -58,7 +60,8 @@ class Problem:
         return out[: sum(counts)].split(counts)
 
     def slots(self):
-        at, size = torch.arange(self.lengths[0]), self.cache.block_size
+        at = torch.arange(self.lengths[0])
+        size = self.cache.block_size
         return self.tables[0, at // size] * size + at % size
 
     def whole(self):
@@ -78,7 +81,8 @@ class Problem:
 )
 def test_agrees_with_the_reference_in_prefill_and_decode(reference, lengths, shape, dtype, normed):
     problem = Problem(lengths, *shape, dtype, normed)
-    expected, ours = problem.start(reference).whole(), problem.start(interpreter.kernels(dtype), 5).whole()
+    expected = problem.start(reference).whole()
+    ours = problem.start(interpreter.kernels(dtype), 5).whole()
     tolerance = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[dtype]
     torch.testing.assert_close(torch.cat(ours).float(), torch.cat(expected), atol=tolerance, rtol=0)
     decoded = problem.step(*((seq_index, length - 1, length) for seq_index, length in enumerate(lengths)))
@@ -88,15 +92,15 @@ def test_agrees_with_the_reference_in_prefill_and_decode(reference, lengths, sha
 @pytest.mark.parametrize("window", [None, 5, 128, 600])
 def test_prefill_equals_decode_across_tiles_and_splits(reference, monkeypatch, window):
     """In float32, where no rounding of the output could hide a difference. Five splits share four lanes."""
-    problem, kernels = (
-        Problem((2100,), 1, 1, 16, torch.float32, window=window),
-        interpreter.kernels(torch.float32),
-    )
+    problem = Problem((2100,), 1, 1, 16, torch.float32, window=window)
+    kernels = interpreter.kernels(torch.float32)
     (expected,) = problem.start(reference).whole()
     keys, values = (part[problem.slots()] for part in (problem.cache.keys, problem.cache.values))
     problem.start(kernels, block_size=48)
-    blocks, offsets = problem.slots() // 48, problem.slots() % 48  # Interpreting 2,100 tokens would be slow.
-    problem.cache.keys[blocks, :, offsets], problem.cache.values[blocks, :, offsets] = keys, values
+    blocks = problem.slots() // 48
+    offsets = problem.slots() % 48  # Interpreting 2,100 tokens would be slow.
+    problem.cache.keys[blocks, :, offsets] = keys
+    problem.cache.values[blocks, :, offsets] = values
 
     starts = [0, 50, 495, 1010, 2040, 2080]
     chunks = problem.step(*((0, start, start + 20) for start in starts))
@@ -114,15 +118,18 @@ def test_prefill_equals_decode_across_tiles_and_splits(reference, monkeypatch, w
 
 
 def test_blocks_that_the_window_has_left_are_never_read(reference):
-    problem, kernels = Problem((90,), 6, 2, 16, torch.float32, window=20), interpreter.kernels(torch.float32)
-    (expected,), (whole,) = problem.start(reference).whole(), problem.start(kernels, block_size=1).whole()
+    problem = Problem((90,), 6, 2, 16, torch.float32, window=20)
+    kernels = interpreter.kernels(torch.float32)
+    (expected,) = problem.start(reference).whole()
+    (whole,) = problem.start(kernels, block_size=1).whole()
     torch.testing.assert_close(whole, expected, atol=2e-5, rtol=0)
     problem.tables[0, :51] = 1 << 20
     assert_same_bits(torch.cat(problem.step((0, 70, 71), (0, 70, 90))), whole[[70, *range(70, 90)]])
 
 
 def test_chunks_and_block_size_move_no_bit():
-    problem, kernels = Problem((70, 3), 6, 2, 16, torch.bfloat16, True), interpreter.kernels(torch.bfloat16)
+    problem = Problem((70, 3), 6, 2, 16, torch.bfloat16, True)
+    kernels = interpreter.kernels(torch.bfloat16)
     whole = problem.start(kernels).whole()
     problem.start(kernels, block_size=1)
     parts = [
@@ -135,11 +142,10 @@ def test_chunks_and_block_size_move_no_bit():
 
 @pytest.mark.parametrize("window", [None, 100])
 def test_masks_on_edge_tiles_alone_and_each_way_to_look_up_blocks_move_no_bit(reference, window):
-    problem, kernels = (
-        Problem((260,), 1, 1, 16, torch.float32, window=window),
-        interpreter.kernels(torch.float32),
-    )
-    (expected,), (whole,) = problem.start(reference).whole(), problem.start(kernels, block_size=5).whole()
+    problem = Problem((260,), 1, 1, 16, torch.float32, window=window)
+    kernels = interpreter.kernels(torch.float32)
+    (expected,) = problem.start(reference).whole()
+    (whole,) = problem.start(kernels, block_size=5).whole()
     torch.testing.assert_close(whole, expected, atol=2e-5, rtol=0)
     positions = [62, 63, 64, 127, 128, 162, 163, 164, 191, 227, 259]
     for block_size in (16, 128):
@@ -151,14 +157,16 @@ def test_masks_on_edge_tiles_alone_and_each_way_to_look_up_blocks_move_no_bit(re
     "spans", [[(0, 3, 4), (1, 8, 9), (0, 20, 70)], [(0, 69, 70)], [(1, 2, 9), (0, 5, 7)]]
 )
 def test_a_batch_within_a_graphs_bounds_has_the_bits_of_one_that_fills_its_own(spans):
-    problem, kernels = Problem((70, 9), 4, 2, 16, torch.bfloat16), interpreter.kernels(torch.bfloat16)
+    problem = Problem((70, 9), 4, 2, 16, torch.bfloat16)
+    kernels = interpreter.kernels(torch.bfloat16)
     whole = problem.start(kernels).whole()
     expected = torch.cat([whole[seq_index][start:stop] for seq_index, start, stop in spans])
     assert_same_bits(torch.cat(problem.step(*spans, spare=3)), expected)
 
 
 def test_a_later_token_that_overflows_does_not_reach_an_earlier_one():
-    problem, kernels = Problem((20,), 2, 1, 16, torch.float16), interpreter.kernels(torch.float16)
+    problem = Problem((20,), 2, 1, 16, torch.float16)
+    kernels = interpreter.kernels(torch.float16)
     (before,) = problem.start(kernels).whole()
     problem.qkv[0][11, -1] = torch.inf  # In the value alone.
     (after,) = problem.start(kernels).whole()
@@ -168,7 +176,8 @@ def test_a_later_token_that_overflows_does_not_reach_an_earlier_one():
 
 def test_a_cache_past_32_bits():
     """Only the pages that are touched take memory."""
-    problem, kernels = Problem((1, 20), 2, 1, 16, torch.float16), interpreter.kernels(torch.float16)
+    problem = Problem((1, 20), 2, 1, 16, torch.float16)
+    kernels = interpreter.kernels(torch.float16)
     near = torch.cat(problem.start(kernels).whole())
     assert_same_bits(torch.cat(problem.start(kernels, first_block=1 << 23).whole()), near)
     assert problem.cache.keys.numel() > 2**31

@@ -24,8 +24,10 @@ def run(kernels, x, weight, bias=None, tile=None, dtype=torch.float32):
 )
 @pytest.mark.parametrize("biased", [False, True])
 def test_agrees_with_the_reference(kernels, reference, dtype, rows, columns, depth, biased):
-    x, weight = torch.randn(rows, depth).to(dtype), torch.randn(columns, depth).to(dtype)
-    bias, expected = torch.randn(columns).to(dtype) if biased else None, poisoned(rows, columns)
+    x = torch.randn(rows, depth).to(dtype)
+    weight = torch.randn(columns, depth).to(dtype)
+    bias = torch.randn(columns).to(dtype) if biased else None
+    expected = poisoned(rows, columns)
     reference.linear(x.float(), reference.pack_linear(weight, bias), expected)
     exact = run(kernels, x, weight, bias)
     torch.testing.assert_close(exact, expected, atol=2e-4, rtol=1e-5)
@@ -35,16 +37,21 @@ def test_agrees_with_the_reference(kernels, reference, dtype, rows, columns, dep
 @pytest.mark.parametrize("tile", tiles.TILES["linear"], ids=str)
 def test_every_tile_gives_each_output_the_same_bits(tile):
     """Ten tiles down makes a second, short band."""
-    kernels, rows = interpreter.kernels(torch.bfloat16), 9 * tile.rows + 3
-    x, weight = torch.randn(rows, 328).bfloat16(), torch.randn(tile.columns + 5, 328).bfloat16()
-    whole, bias = run(kernels, x, weight, tile=tile), torch.zeros(len(weight))
+    kernels = interpreter.kernels(torch.bfloat16)
+    rows = 9 * tile.rows + 3
+    x = torch.randn(rows, 328).bfloat16()
+    weight = torch.randn(tile.columns + 5, 328).bfloat16()
+    whole = run(kernels, x, weight, tile=tile)
+    bias = torch.zeros(len(weight))
     assert_close(whole, x.float() @ weight.float().T, torch.bfloat16)
     assert_same_bits(run(kernels, x[-2:], weight[3:9], bias[3:9]), whole[-2:, 3:9])
 
 
 @pytest.mark.parametrize("kind", [8, 48, 128, 224, "mxfp4"])
 def test_four_bits_give_the_bits_of_their_widened_weights(kernels, reference, dtype, kind):
-    x, weight, bias = torch.randn(19, 224).to(dtype), random_matrix(kind, 37, 224), torch.randn(37)
+    x = torch.randn(19, 224).to(dtype)
+    weight = random_matrix(kind, 37, 224)
+    bias = torch.randn(37)
     expected = run(kernels, x, widen(reference.pack_linear(weight)).to(dtype), bias)
     assert_same_bits(run(kernels, x, weight, bias), expected)
     assert_same_bits(run(kernels, x[-1:], weight[3:9], bias[3:9]), expected[-1:, 3:9])
@@ -73,8 +80,10 @@ def test_every_code_and_scale_widens_in_pairs_to_the_bits_of_float32(reference, 
 
 @pytest.mark.parametrize("kind", ["float", "mxfp4", -16])
 def test_a_fused_swiglu_has_the_bits_of_the_two_kernels(kernels, dtype, kind):
-    weight, bias = random_matrix(dtype if kind == "float" else kind, 2 * 41, 96), torch.randn(2 * 41)
-    x, expected = 3 * torch.randn(35, 96).to(dtype), poisoned(35, 41, dtype=dtype)
+    weight = random_matrix(dtype if kind == "float" else kind, 2 * 41, 96)
+    bias = torch.randn(2 * 41)
+    x = 3 * torch.randn(35, 96).to(dtype)
+    expected = poisoned(35, 41, dtype=dtype)
     Kernels.gated_linear(kernels, x, kernels.pack_linear(weight, bias), expected)
     allowed = kernels.tiles.allowed("linear" if kind == "float" else "four-bit")
     for tile in {allowed[0], allowed[-1]}:
@@ -95,14 +104,16 @@ def test_the_persistent_kernel_is_taken_only_where_tma_can_read_the_operands():
     hopper, ampere = (TileSet(tiles.Chip(capability, 132, 227 << 10), 2) for capability in (90, 80))
     assert hopper.choose(tall).persistent
     assert not any(tile.persistent for tile in ampere.candidates(tall))
-    kernels, weight = interpreter.kernels(torch.bfloat16), torch.randn(300, 64).bfloat16()
+    kernels = interpreter.kernels(torch.bfloat16)
+    weight = torch.randn(300, 64).bfloat16()
     x = torch.randn(257, 64).bfloat16()
     kernels.linear(x, kernels.pack_linear(weight), expected := poisoned(257, 300))
     assert_same_bits(run(kernels, x, weight), expected)  # Its rows are 134 bytes apart.
 
 
 def test_embedding_gives_a_shards_rows_and_zeros_for_the_rest(kernels, dtype):
-    table, tokens = torch.randn(45, 2100).to(dtype), torch.tensor([-1, 9, 10, 30, 54, 55]).int()
+    table = torch.randn(45, 2100).to(dtype)
+    tokens = torch.tensor([-1, 9, 10, 30, 54, 55]).int()
     with Guarded(6, 2100) as out:
         kernels.embed(tokens, kernels.pack_linear(table), 10, out)
     zeros = torch.zeros(1, 2100)
@@ -111,14 +122,17 @@ def test_embedding_gives_a_shards_rows_and_zeros_for_the_rest(kernels, dtype):
 
 def test_offsets_past_32_bits():
     """Only the pages that are touched take memory."""
-    kernels, rows, width = interpreter.kernels(torch.float16), (1 << 27) + 9, 16
+    kernels = interpreter.kernels(torch.float16)
+    rows = (1 << 27) + 9
+    width = 16
     table = torch.empty(rows, width, dtype=torch.float16)
     table[-1] = torch.arange(width)
     out = poisoned(1, width)
     kernels.embed(torch.tensor([rows - 1]).int(), Linear(table, None, rows, width), 0, out)
     assert out.tolist() == [list(range(width))]
 
-    x, out = table.as_strided((17, width), (1 << 27, 1)).fill_(2), poisoned(17, 1)
+    x = table.as_strided((17, width), (1 << 27, 1)).fill_(2)
+    out = poisoned(17, 1)
     kernels.linear(x, kernels.pack_linear(torch.ones(1, width).half()), out, tiles.LinearTile(16, 16, 2, 3))
     assert out.tolist() == [[32]] * 17
 

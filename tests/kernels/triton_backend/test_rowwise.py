@@ -14,7 +14,9 @@ def norm(kernels, residual, delta, weight):
 
 @pytest.mark.parametrize(("rows", "width"), [(3, 1), (40, 72), (9, 577), (2, 2880)])
 def test_norm_agrees_with_the_reference_and_ignores_the_batch(kernels, reference, dtype, rows, width):
-    residual, delta, weight = torch.randn(rows, width), torch.randn(rows, width).to(dtype), torch.randn(width)
+    residual = torch.randn(rows, width)
+    delta = torch.randn(rows, width).to(dtype)
+    weight = torch.randn(width)
     for added in (None, delta):
         ours, expected = (norm(each, residual, added, weight) for each in (kernels, reference))
         assert_same_bits(ours[0], expected[0])
@@ -27,7 +29,8 @@ def test_activation_agrees_with_the_reference_out_to_the_extremes(kernels, refer
     gate = torch.cat([torch.linspace(-100, 100, rows * width - 2), torch.tensor([-6e4, 6e4])]).view(
         rows, width
     )
-    gate_up, expected = torch.cat([gate, torch.rand(rows, width)], dim=1).to(dtype), poisoned(rows, width)
+    gate_up = torch.cat([gate, torch.rand(rows, width)], dim=1).to(dtype)
+    expected = poisoned(rows, width)
     reference.silu_and_mul(gate_up.float(), expected)
     with Guarded(rows, width, dtype=dtype) as out:
         kernels.silu_and_mul(strided(gate_up), out)

@@ -26,7 +26,9 @@ def kernels(monkeypatch):
 def test_picks_what_the_reference_picks(kernels, reference, settings):
     scores = 1.5 * torch.randn(6, 701)
     scores[::3] = scores[::3].round()  # Ties, at the peak and at every cut-off.
-    scores[:, 5:300:2], scores[1, :256], scores[2, 4] = -math.inf, -math.inf, math.nan
+    scores[:, 5:300:2] = -math.inf
+    scores[1, :256] = -math.inf
+    scores[2, 4] = math.nan
     seeds = torch.randint(-(2**63), 2**63 - 1, (6,))
     given = {"seed": seeds, "choice": torch.arange(6) % 4, "vocab_limit": 690, **settings}
     positions = torch.randint(0, 10**5, (6,))
@@ -43,7 +45,8 @@ def test_a_cut_off_keeps_the_token_on_it_and_none_below(kernels, settings):
 
 def test_greedy_ties_go_to_the_lower_id_and_padding_never_wins(kernels):
     scores = torch.zeros(1, 900)
-    scores[0, [300, 301, 777]], scores[0, 895] = 1.0, 9.0
+    scores[0, [300, 301, 777]] = 1.0
+    scores[0, 895] = 9.0
     assert pick(kernels, scores, temperature=0.0, vocab_limit=890).tolist() == [300]
 
 
@@ -54,11 +57,9 @@ def test_a_row_with_no_finite_score_has_no_token(kernels, settings):
 
 
 def test_biases_and_penalties_agree_with_the_reference(kernels, reference):
-    logits, seq_indices, positions = (
-        torch.randn(3, 600),
-        torch.tensor([2, 0, 1]).int(),
-        torch.tensor([1100, 9, 30]).int(),
-    )
+    logits = torch.randn(3, 600)
+    seq_indices = torch.tensor([2, 0, 1]).int()
+    positions = torch.tensor([1100, 9, 30]).int()
     state = make_state(
         3,
         600,
@@ -79,7 +80,8 @@ def test_biases_and_penalties_agree_with_the_reference(kernels, reference):
 
 @pytest.mark.parametrize(("vocab", "width"), [(31, 31), (64, 99), (1001, 1001), (1001, 1300)])
 def test_masks_agree_with_the_reference(kernels, reference, vocab, width):
-    expected, rows = torch.randn(5, width), torch.tensor([3, 0]).int()
+    expected = torch.randn(5, width)
+    rows = torch.tensor([3, 0]).int()
     masks = strided(torch.randint(-(2**31), 2**31, (2, -(-vocab // 32))).int())
     with Guarded(5, width) as ours:
         kernels.apply_mask(ours.copy_(expected), rows, masks, vocab)
@@ -108,7 +110,8 @@ def test_logprobs_agree_with_the_reference(kernels, reference, vocab):
 @pytest.mark.parametrize("value", [math.nan, -math.nan, math.inf])
 def test_one_overflow_spoils_the_rows_logprobs_and_reads_nothing_outside(kernels, value):
     logits = torch.randn(2, 20)
-    logits[0, 19], logits[1] = value, value
+    logits[0, 19] = value
+    logits[1] = value
     assert score(kernels, logits, [3, 3], [20, 20])["chosen"].isnan().all()
 
 

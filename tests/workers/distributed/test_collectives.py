@@ -74,10 +74,8 @@ def test_every_rank_gets_every_ranks_bytes_in_order(together, size):
     def gather(device, ranks):
         downloads = []
         for turn, (dtype, count) in turns:
-            own, out = (
-                device.upload(message(ranks.rank, turn, count)),
-                device.upload(np.zeros((size, count), np.uint8)),
-            )
+            own = device.upload(message(ranks.rank, turn, count))
+            out = device.upload(np.zeros((size, count), np.uint8))
             ranks.all_gather(own.view(dtype), out.view(dtype))
             downloads.append((own, device.download(out)))
         return [wait()[0].tobytes() for _, wait in downloads]
@@ -101,9 +99,11 @@ def test_every_rank_gets_its_own_part_from_every_rank(together):
 
 def test_a_gather_is_repeated_on_the_same_buffers(together):
     def gather(device, ranks):
-        own, out = device.upload(np.zeros(8, np.uint8)), device.upload(np.zeros((2, 8), np.uint8))
+        own = device.upload(np.zeros(8, np.uint8))
+        out = device.upload(np.zeros((2, 8), np.uint8))
         works = [lambda: ranks.all_gather(own, out)]
-        (again,), downloads = device.capture(works) if ranks.can_be_captured else works, []
+        (again,) = device.capture(works) if ranks.can_be_captured else works
+        downloads = []
         for turn in range(3):
             device.upload(message(ranks.rank, turn, 8), own)
             again()
@@ -116,7 +116,8 @@ def test_a_gather_is_repeated_on_the_same_buffers(together):
 
 def test_buffers_that_would_be_misread_are_refused(together):
     def gather(device, ranks):
-        own, out = device.upload(np.zeros(8, np.int32)), device.upload(np.zeros((2, 8), np.int32))
+        own = device.upload(np.zeros(8, np.int32))
+        out = device.upload(np.zeros((2, 8), np.int32))
         for pair in [(own[:4], out), (own[::2], out[:, :4]), (own, out.view(torch.float32))]:
             with pytest.raises(ValueError, match="cannot gather"):
                 ranks.all_gather(*pair)
@@ -126,7 +127,8 @@ def test_buffers_that_would_be_misread_are_refused(together):
 
 def test_a_rank_that_never_comes_is_an_error_and_not_a_hang(together):
     def gather(device, ranks):
-        own, out = device.upload(np.zeros(8, np.int32)), device.upload(np.zeros((2, 8), np.int32))
+        own = device.upload(np.zeros(8, np.int32))
+        out = device.upload(np.zeros((2, 8), np.int32))
         ranks.all_gather(own, out)
         device.download(out)()
         if ranks.rank == 0:

@@ -69,7 +69,8 @@ def refusals(together, host=lambda rank: "host"):
     def join(gpu, nccl):
         with pytest.raises(PeerMemoryUnusable) as refusal:
             PeerMemory(nccl, gpu, host(nccl.rank))
-        own, out = gpu.upload(np.array([nccl.rank + 5], np.int32)), gpu.upload(np.zeros((2, 1), np.int32))
+        own = gpu.upload(np.array([nccl.rank + 5], np.int32))
+        out = gpu.upload(np.zeros((2, 1), np.int32))
         nccl.all_gather(own, out)
         assert gpu.download(out)()[0].tolist() == [[5], [6]]
         return str(refusal.value)
@@ -107,7 +108,8 @@ def test_a_first_gather_that_never_ends_sends_every_rank_to_nccl(together, monke
 def test_a_rank_that_never_comes_is_an_error_and_not_a_hang(together):
     def gather(gpu, nccl):
         ranks = PeerMemory(nccl, gpu, "host")
-        own, out = gpu.upload(np.zeros(8, np.int32)), gpu.upload(np.zeros((2, 8), np.int32))
+        own = gpu.upload(np.zeros(8, np.int32))
+        out = gpu.upload(np.zeros((2, 8), np.int32))
         if ranks.rank == 0:
             with pytest.raises(RuntimeError, match="did not answer within 1 s"), ranks.watched(1):
                 ranks.all_gather(own, out)

@@ -24,13 +24,15 @@ def test_ranks_stay_in_step_when_one_alone_gives_up_on_a_grammar(tiny):
     config = open_checkpoint(
         Settings(model=str(tiny), device="cuda", max_model_len=32, max_num_seqs=2)
     ).config
-    grammar, params = Compiled("a{20}", "regex").compiled, SamplingParams(9, ignore_eos=True)
+    grammar = Compiled("a{20}", "regex").compiled
+    params = SamplingParams(9, ignore_eos=True)
     constrained = dataclasses.replace(params, grammar=grammar.key)
     requests = [
         EngineRequest("slow", (Choice((5,), constrained),), grammar=grammar),
         EngineRequest("plain", (Choice((6,), params),)),
     ]
-    narrow, own = GrammarFilter._narrow, threading.local()
+    narrow = GrammarFilter._narrow
+    own = threading.local()
 
     def narrow_or_fail(self, fresh, mask):
         narrow(self, fresh, mask)
@@ -61,7 +63,9 @@ def test_a_call_that_overruns_is_left_behind_and_holds_up_only_its_owner():
         while not released.is_set():
             pass
 
-    side, released, ran = SideThread(), threading.Event(), []
+    side = SideThread()
+    released = threading.Event()
+    ran = []
     try:
         assert not side.run("slow", spin, 0.01)
         assert [side.run(owner, lambda: ran.append(1), 9) for owner in ("slow", "other")] == [False, True]

@@ -47,7 +47,8 @@ def hub(checkpoint):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        server.calls, server.shards = calls, sorted(name for name in files if "-of-" in name)
+        server.calls = calls
+        server.shards = sorted(name for name in files if "-of-" in name)
         yield server
         server.shutdown()
 

@@ -117,7 +117,8 @@ def test_ranks_hold_each_output_once_and_the_kv_heads_they_need(tiny, ranks):
         reader = WeightReader(config.source.weight_files(), torch.float32)
         return CausalLM(config, reader, ReferenceKernels(), SimpleNamespace(rank=rank, size=ranks))
 
-    shards, whole = [load(rank) for rank in range(ranks)], load_file(tiny / "model.safetensors")
+    shards = [load(rank) for rank in range(ranks)]
+    whole = load_file(tiny / "model.safetensors")
     assert torch.equal(
         torch.cat([s.tables.embedding.packed for s in shards]), whole["model.embed_tokens.weight"]
     )

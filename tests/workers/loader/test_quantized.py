@@ -42,7 +42,8 @@ def test_what_autogptq_packs_is_read_as_autogptq_reads_it(tmp_path, group_size, 
     }, "the packer that makes the other tests' checkpoints differs"
 
     save_file({f"w.{name}": each for name, each in layer.state_dict().items()}, tmp_path / "w")
-    gptq, kernels = Gptq(None if group_size == -1 else group_size, desc_act, sym, True), CpuKernels()
+    gptq = Gptq(None if group_size == -1 else group_size, desc_act, sym, True)
+    kernels = CpuKernels()
     read = gptq.read_linear(WeightReader([tmp_path / "w"], torch.float16), "w", (64, 288), range(5, 62))
     kernels.linear(torch.eye(288), kernels.pack_linear(read), out := torch.empty(288, 57))
     assert torch.equal(out.T, quantized.widened_by_autogptq(layer)[5:62])
@@ -95,7 +96,8 @@ def test_a_format_that_is_not_read_is_refused_by_name(own, change, named):
     ],
 )
 def test_a_tensor_that_would_be_misread_is_named(own, family, tensor, change, named):
-    weights, name = load_file((folder := own(family)) / "model.safetensors"), f"model.layers.{tensor}"
+    weights = load_file((folder := own(family)) / "model.safetensors")
+    name = f"model.layers.{tensor}"
     save_file(weights | {name: change(weights[name])}, folder / "changed")
     (folder / "changed").replace(folder / "model.safetensors")
     with pytest.raises(StartupError, match=named):

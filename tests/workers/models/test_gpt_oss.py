@@ -92,7 +92,10 @@ class Noted:
     """A tensor with no storage, which notes the leading indices that are read, and their bytes."""
 
     def __init__(self, name, weights):
-        self.shape, self.dtype, self._name, self._weights = PUBLISHED[name], dtype_of(name), name, weights
+        self.shape = PUBLISHED[name]
+        self.dtype = dtype_of(name)
+        self._name = name
+        self._weights = weights
         self._tensor = torch.empty(self.shape, dtype=self.dtype, device="meta")
 
     def __getitem__(self, index):
@@ -104,7 +107,9 @@ class Noted:
 
 class Manifest:
     def __init__(self):
-        self.left, self.rows, self.bytes_read = dict(PUBLISHED), defaultdict(list), 0
+        self.left = dict(PUBLISHED)
+        self.rows = defaultdict(list)
+        self.bytes_read = 0
 
     def take(self, name, shape, dtype=None):
         assert (self.left.pop(name), dtype_of(name)) == (shape, dtype or torch.bfloat16)
@@ -157,8 +162,10 @@ def test_120b_at_four_ranks_has_an_owner_for_every_tensor_and_fits(config):
 
     manifests = [Manifest() for _ in range(4)]
     for rank, manifest in enumerate(manifests):
-        ranks, kernels = SingleRank(), TritonKernels(torch.device("meta"), torch.bfloat16, interpreter.CHIP)
-        ranks.rank, ranks.size = rank, 4
+        ranks = SingleRank()
+        kernels = TritonKernels(torch.device("meta"), torch.bfloat16, interpreter.CHIP)
+        ranks.rank = rank
+        ranks.size = 4
         runner = ModelRunner(config, Host(kernels), ranks, manifest)
         assert manifest.bytes_read < 1.002 * PUBLISHED_BYTES / 4
         # Four-bit rows are padded to whole tiles, from 2,880 inputs to 2,944.
@@ -195,7 +202,8 @@ def test_yarn_agrees_with_transformers_to_the_last_position(config):
     theirs = transformers.models.gpt_oss.modeling_gpt_oss.GptOssRotaryEmbedding(
         transformers.GptOssConfig(**CONFIG)
     )
-    ours, positions = make_rope(config.spec, 131072, "cpu"), torch.tensor([0, 1, 127, 4096, 99999, 131071])
+    ours = make_rope(config.spec, 131072, "cpu")
+    positions = torch.tensor([0, 1, 127, 4096, 99999, 131071])
     cos, sin = theirs(torch.zeros(1), positions[None])
     allowed = 1e-6 + positions[:, None] * 2.0**-23  # A frequency's last bit is up to torch's own pow.
     assert ((ours.cos[positions] - cos[0]).abs() < allowed).all()

@@ -71,7 +71,8 @@ class Seer(Proposer):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_right_drafts_save_passes_and_change_no_byte(tiny, monkeypatch, device):
     plain = InProcess(tiny, **matrix.SHARED, **matrix.PLAIN)
-    scheduler, answers = plain.source.engine.scheduler, []
+    scheduler = plain.source.engine.scheduler
+    answers = []
     end = scheduler._end
     monkeypatch.setattr(scheduler, "_end", lambda each: (answers.append(each.tokens), end(each)))
     expected = matrix.alone(plain)
@@ -91,11 +92,13 @@ def test_right_drafts_save_passes_and_change_no_byte(tiny, monkeypatch, device):
 def test_passes_that_drafts_left_over_stay_within_the_sequences_blocks(tiny, monkeypatch, device):
     """Past them, a sequence index's table still names the blocks of an earlier sequence."""
     settings = {"model": str(tiny), "speculative_config": {}, "max_num_seqs": 1, "block_size": 16}
-    prompt, params = tuple(range(10, 27)), SamplingParams(32, temperature=0.0, logit_bias=((5, 100.0),))
+    prompt = tuple(range(10, 27))
+    params = SamplingParams(32, temperature=0.0, logit_bias=((5, 100.0),))
     monkeypatch.setattr(NgramSearch, "propose", lambda self, tokens, most: [5] if len(tokens) < 24 else [])
     with simulated_gpu.installed(cpu_kernels=True):
         engine = local_engine(Settings(**(matrix.GPU if device == "cuda" else {}) | settings))
-        forward, stops = engine.runner._graph_runner, []
+        forward = engine.runner._graph_runner
+        stops = []
         launch = forward.launch
         forward.launch = lambda spans, *rest: (
             stops.extend(span.stop for span in spans),

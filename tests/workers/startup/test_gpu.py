@@ -26,7 +26,8 @@ from tests.support import simulated_gpu
 from tests.support.in_process import local_engine
 from tests.support.ranks import on_ranks
 
-GIB, MIB = 1 << 30, 1 << 20
+GIB = 1 << 30
+MIB = 1 << 20
 SMALL = {"device": "cuda", "max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 16}
 
 
@@ -60,7 +61,8 @@ def test_the_triton_kernels_give_the_same_bytes_from_padded_graphs_through_peer_
     requests = [request(str(seed), range(5, 6 + 2 * seed), seed=seed, **sampled) for seed in range(3)]
 
     def generate(group):
-        gpu, alone = Gpu(torch.bfloat16, group.rank), group.size == 1
+        gpu = Gpu(torch.bfloat16, group.rank)
+        alone = group.size == 1
         ranks = SingleRank() if alone else PeerMemory(group.over_nccl(gpu), gpu, group.host)
         settings = {"cuda_graphs": False, "block_size": 3} if alone else {"max_num_batched_tokens": 7}
         runner = ModelRunner(dataclasses.replace(config, **settings), gpu, ranks)
@@ -78,7 +80,8 @@ def test_the_triton_kernels_give_the_same_bytes_from_padded_graphs_through_peer_
 
 def test_the_host_never_waits_for_an_idle_gpu_until_the_last_token(start):
     """Each wait has the next forward pass queued behind it, through admissions, masks and scored prompts."""
-    engine, gpu = start(num_gpu_blocks_override=16), simulated_gpu.current()
+    engine = start(num_gpu_blocks_override=16)
+    gpu = simulated_gpu.current()
     masked = {"allowed_token_ids": (7, 8, 9), "logit_bias": ((7, 1.0),), "temperature": 1.0, "logprobs": 2}
     requests = [request("long", [5], max_tokens=60, **masked)]
     requests += [request(str(i), range(3, 22), max_tokens=2, prompt_logprobs=1) for i in range(5)]
@@ -88,8 +91,10 @@ def test_the_host_never_waits_for_an_idle_gpu_until_the_last_token(start):
 
 
 def test_an_upload_keeps_its_values_until_the_gpu_takes_them(properties):
-    gpu, values = Gpu(torch.bfloat16), np.zeros(3, np.int32)
-    target, downloads = gpu.upload(values), []
+    gpu = Gpu(torch.bfloat16)
+    values = np.zeros(3, np.int32)
+    target = gpu.upload(values)
+    downloads = []
     done_at_start = simulated_gpu.current().num_done
     for turn in range(50):
         values[:] = turn
@@ -236,7 +241,8 @@ def test_a_device_that_gives_no_token_is_refused(start, monkeypatch):
 
 
 def test_a_gpu_that_torch_cannot_use_is_an_error_that_names_the_cause(properties, monkeypatch):
-    properties.major, properties.minor = 7, 5
+    properties.major = 7
+    properties.minor = 5
     with pytest.raises(StartupError, match=r"compute capability 7.5, and the kernels need 8.0"):
         Gpu(torch.float16)
     old = RuntimeError("The NVIDIA driver on your system is too old\n(found version 12040).")

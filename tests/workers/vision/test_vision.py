@@ -23,10 +23,8 @@ from tests.support.pictures import picture, saved, showing
 
 @pytest.mark.parametrize("family", vision.FAMILIES)
 def test_every_family_agrees_with_transformers(checkpoint, family):
-    model, parts = (
-        checkpoint(family),
-        ["Look:", picture(0), picture(1, 21, 70), " and ", picture(2, 9, 9), "?"],
-    )
+    model = checkpoint(family)
+    parts = ["Look:", picture(0), picture(1, 21, 70), " and ", picture(2, 9, 9), "?"]
     api = InProcess(model, dtype="float32", max_model_len=512, max_num_batched_tokens=23)
     size = {"shortest_edge": 1000, "longest_edge": 1300} if "qwen" in family else {"longest_edge": 40}
     for options in ({}, {"size": size}, *([] if "qwen" in family else [{"do_image_splitting": False}])):
@@ -95,7 +93,9 @@ def test_every_mode_becomes_rgb_over_white(image, format, options, colour):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF"])
 def test_a_damaged_file_decodes_to_the_size_that_was_measured_or_is_refused(format):
-    data, draw, refused = saved(picture(), format), np.random.default_rng(0), 0
+    data = saved(picture(), format)
+    draw = np.random.default_rng(0)
+    refused = 0
     for place in range(0, len(data), 3):
         for damaged in (data[:place], data[:place] + draw.bytes(1) + data[place + 1 :]):
             try:
@@ -115,7 +115,8 @@ def test_the_warm_up_takes_the_largest_image_that_options_and_context_allow(seei
 
 def test_the_encoder_gives_an_image_up_for_a_later_one(seeing, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    engine, reader = seeing("idefics3").source.engine, seeing("idefics3").model.images
+    engine = seeing("idefics3").source.engine
+    reader = seeing("idefics3").model.images
     ((file, _),) = reader.read([("", saved(picture()), reader.defaults)], None)
     encoder = ImageEncoder(engine.runner.config, None, {})
 

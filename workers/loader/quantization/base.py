@@ -14,7 +14,9 @@ ExpertReader = Callable[[int, slice], Matrix]  # Gives some outputs of one exper
 
 
 class QuantizationMethod(ABC):
-    """A subclass is a frozen dataclass of its options, all of which enter the fingerprint.
+    """Reads one format of quantised weights.
+
+    A subclass is a frozen dataclass of its options, all of which enter the fingerprint.
 
     A checkpoint may leave any layer unquantised, so each reader gives None where its tensors are absent.
     """

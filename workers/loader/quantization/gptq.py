@@ -68,7 +68,8 @@ def _read(weights: Weights, gptq: Gptq, name: str, shape: Shape, rows: range) ->
     width, depth = shape
     if width % CODES_PER_WORD or depth % CODES_PER_WORD:
         raise StartupError(f"GPTQ needs sizes that are multiples of 8, and {name} has shape {shape}")
-    group_size, own = gptq.group_size or depth, slice(rows.start, rows.stop)
+    group_size = gptq.group_size or depth
+    own = slice(rows.start, rows.stop)
     groups = -(-depth // group_size)
     words = weights.take(f"{name}.qweight", (depth // CODES_PER_WORD, width), torch.int32)[:, own].T
     scales = weights.take(f"{name}.scales", (groups, width), torch.float32)[:, own]
@@ -92,7 +93,8 @@ def _read(weights: Weights, gptq: Gptq, name: str, shape: Shape, rows: range) ->
 
 def _order(weights: Weights, name: str, depth: int, group_size: int) -> Tensor | None:
     """The inputs sorted by group, unless they are already."""
-    stored, plain = weights.take(f"{name}.g_idx", (depth,), torch.int32)[:].cpu(), torch.arange(depth)
+    stored = weights.take(f"{name}.g_idx", (depth,), torch.int32)[:].cpu()
+    plain = torch.arange(depth)
     groups, order = stored.sort(stable=True)
     if (groups != plain // group_size).any():
         raise StartupError(f"the tensor {name}.g_idx does not put {group_size} inputs in each group")
@@ -100,7 +102,8 @@ def _order(weights: Weights, name: str, depth: int, group_size: int) -> Tensor |
 
 
 def _shuffled(words: Tensor, order: Tensor) -> Tensor:
-    shuffled, step = torch.zeros(words.shape, dtype=torch.int32), max(1, _SHUFFLED_AT_ONCE // words.shape[1])
+    shuffled = torch.zeros(words.shape, dtype=torch.int32)
+    step = max(1, _SHUFFLED_AT_ONCE // words.shape[1])
     for source, target in zip(words.split(step), shuffled.split(step), strict=True):
         codes = unpack_codes(source)[:, order]
         for place in range(CODES_PER_WORD):

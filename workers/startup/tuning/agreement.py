@@ -57,7 +57,9 @@ def _matmul_probes(gpu: Gpu) -> list[Probe]:
 
 def _attention_probe(gpu: Gpu, runner: ModelRunner, window: int | None) -> Probe:
     """A few tokens on either side of a split's end, as a prompt and as decodes."""
-    kernels, config, count = gpu.kernels, runner.config, len(_ATTENDED)
+    kernels = gpu.kernels
+    config = runner.config
+    count = len(_ATTENDED)
     blocks = -(-_ATTENDED.stop // config.block_size)
     shape = (blocks, config.block_size, runner.model.num_kv_heads, config.spec.head_dim)
     cache = kernels.new_cache(*shape, kernels.activation_dtype)
@@ -100,7 +102,8 @@ def _tallest(tiles: Sequence[LinearTile]) -> list[LinearTile]:
 
 def keep_agreeing_tiles(gpu: Gpu, runner: ModelRunner) -> list[str]:
     """Narrow the kernels' tiles until they agree. Returns a warning for each step that this took."""
-    kernels, warnings = gpu.kernels, []
+    kernels = gpu.kernels
+    warnings = []
     while odd := find_disagreements(gpu, runner):
         names = ", ".join(sorted(f"{kernel} {tile}" if tile else kernel for kernel, tile in odd))
         finding = (

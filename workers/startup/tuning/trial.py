@@ -48,7 +48,8 @@ class MatmulTrial:
         self._routing = self._route() if matmul.num_experts else None
 
     def _route(self) -> Routing:
-        matmul, kernels = self._matmul, self._kernels
+        matmul = self._matmul
+        kernels = self._kernels
         picks = (matmul.tokens, matmul.per_token)
         ids, pairs, starts = (
             torch.zeros(shape, dtype=torch.int32, device=kernels.device)

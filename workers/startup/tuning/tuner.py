@@ -80,7 +80,8 @@ def compile_candidates(gpu: Gpu, matmuls: Sequence[Matmul]) -> None:
 
 def tune(gpu: Gpu) -> list[str]:
     """Choose a tile for each of `kernels.matmuls`. Returns a warning for each tile that had other bits."""
-    tile_set, remembered = gpu.kernels.tiles, TimedTiles(gpu)
+    tile_set = gpu.kernels.tiles
+    remembered = TimedTiles(gpu)
     untimed = []
     for matmul in gpu.kernels.matmuls:
         candidates = tile_set.candidates(matmul)
@@ -90,7 +91,8 @@ def tune(gpu: Gpu) -> list[str]:
             untimed.append(matmul)
 
     compile_candidates(gpu, untimed)
-    chosen, odd = {}, set()
+    chosen = {}
+    odd = set()
     for matmul in untimed:
         times = time_tiles(gpu, matmul)
         odd |= {f"{matmul.kernel} {tile}" for tile, took in times.items() if took is None}

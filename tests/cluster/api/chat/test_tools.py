@@ -166,7 +166,8 @@ def test_a_model_with_no_format_of_its_own_can_be_made_to_call(api):
 )
 def test_the_grammar_takes_what_models_write_of_their_own_accord(speaking, dialect, index):
     """The final check replays it. One tool is strict, which puts the other's calls under the grammar too."""
-    api, transcript = speaking(dialect), TRANSCRIPTS[dialect][index]
+    api = speaking(dialect)
+    transcript = TRANSCRIPTS[dialect][index]
     script(api, transcript.said.replace("</think><", "</think>\n\n<"))
     reply = api.post({"messages": user("Go."), "tools": [*tools(DIAL), *tools(FUNCTIONS[1], strict=True)]})
     assert said_in(reply.json())[:3] == (transcript.content, transcript.reasoning, transcript.calls)
@@ -235,7 +236,8 @@ def test_a_call_that_breaks_its_schema_is_never_passed_as_finished(speaking):
 
 @pytest.mark.parametrize("parsers", ["harmony", "qwen3", "llama", "granite"])
 def test_without_parallel_calls_a_reply_ends_at_its_first(speaking, dialect):
-    api, body = speaking(dialect), {"messages": user("Go."), "tools": tools(), "parallel_tool_calls": False}
+    api = speaking(dialect)
+    body = {"messages": user("Go."), "tools": tools(), "parallel_tool_calls": False}
     tokens = script(api, next(each.said for each in TRANSCRIPTS[dialect] if each.calls == THREE))
     for api.source.group, stream in [(1, True), (500, False)]:
         reply = api.ask(body, stream)

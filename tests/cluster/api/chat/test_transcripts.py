@@ -35,7 +35,8 @@ CASES = [
 def test_each_is_read_rightly_and_in_openais_types(speaking, dialect, transcript):
     expected = (transcript.content, transcript.reasoning, transcript.calls, transcript.finish)
     script(api := speaking(dialect), transcript.said)
-    whole, chunks = api.ask(CHAT), events_of(api.post({**CHAT, "stream": True}))
+    whole = api.ask(CHAT)
+    chunks = events_of(api.post({**CHAT, "stream": True}))
     ChatCompletion.model_validate(whole)
     assert all(map(ChatCompletionChunk.model_validate, chunks))
     assert said_in(whole) == said_in(collect(chunks)) == expected
@@ -69,7 +70,8 @@ async def replay(api, **fields):
         [InputItem(role="user", content="Go.")],
     )
     events = [event async for batch in handler.stream(api.source.events(handler.reply)) for event in batch]
-    response, usage = final_of(sent([*events, handler.last_event()])), whole["usage"]
+    response = final_of(sent([*events, handler.last_event()]))
+    usage = whole["usage"]
     assert said_in_response(response) == said_in(whole)
     reasoning_tokens = usage.get("completion_tokens_details", {}).get("reasoning_tokens", 0)
     assert [response["usage"][key] for key in ("input_tokens", "output_tokens", "output_tokens_details")] == [
@@ -111,7 +113,8 @@ def test_cut_at_every_length_and_under_every_grouping_streams_and_wholes_agree(s
 @given(data=st.data())
 def test_damaged_transcripts_agree_too_and_lose_no_word(speaking, dialect, data):
     """Pieces of two are spliced, with stray tokens and words between, and come in groups of any sizes."""
-    api, word = speaking(dialect), "Ж"
+    api = speaking(dialect)
+    word = "Ж"
     first, second = (api.encode(data.draw(st.sampled_from(TRANSCRIPTS[dialect])).said) for _ in range(2))
     pieces = [first[: data.draw(st.integers(0, len(first)))]]
     strays = st.sampled_from([api.encode(word), *([token] for token in {*first, *second})])

@@ -24,12 +24,14 @@ def sampled(choice):
     """Tokens, logprobs and how it ended, whichever endpoint gave them."""
     logprobs = choice["logprobs"] or {}
     values = logprobs.get("token_logprobs") or [entry["logprob"] for entry in logprobs.get("content", ())]
-    count, finish = len(choice["token_ids"]), choice["finish_reason"].replace("tool_calls", "stop")
+    count = len(choice["token_ids"])
+    finish = choice["finish_reason"].replace("tool_calls", "stop")
     return repr((choice["token_ids"], values[len(values) - count :], finish, choice["stop_reason"]))
 
 
 def check_rendered(client, body):
-    direct, rendered = client.ask(body), client.render(body)
+    direct = client.ask(body)
+    rendered = client.render(body)
     replies = client.ask_together(rendered if isinstance(rendered, list) else [rendered])
     got = [sampled(choice) for reply in replies for choice in reply["choices"]]
     assert got == list(map(sampled, direct["choices"]))
@@ -85,7 +87,8 @@ def test_render_keeps_how_a_reply_is_sent_and_draws_no_seed(api):
 @pytest.mark.parametrize("n", [2, 4, 8])
 @pytest.mark.parametrize("parts", [["Tell me."], [picture(), "Tell me."]], ids=["text", "image"])
 def test_every_choice_comes_back_with_one_finish(seeing, parts, n, stream):
-    api, body = seeing(), {"messages": showing(*parts), "n": n, "max_tokens": 16, "logit_bias": {"2": 3.5}}
+    api = seeing()
+    body = {"messages": showing(*parts), "n": n, "max_tokens": 16, "logit_bias": {"2": 3.5}}
     replies = api.ask_together([api.render({**body, "seed": seed}) for seed in range(10)], stream)
     for reply in replies:  # Collecting a stream fails on anything after a choice's finish.
         assert [choice["index"] for choice in reply["choices"]] == list(range(n))
@@ -98,7 +101,8 @@ def test_every_choice_comes_back_with_one_finish(seeing, parts, n, stream):
 @pytest.mark.parametrize("family", ["qwen2.5-vl", "idefics3"])
 @pytest.mark.parametrize("parts", [["Tell me."], [picture(), "Tell me."]], ids=["text", "image"])
 def test_sampled_logprobs_are_those_of_the_same_tokens_as_a_prompt(seeing, family, parts):
-    api, body = seeing(family), {"messages": showing(*parts), "logprobs": True, "ignore_eos": True}
+    api = seeing(family)
+    body = {"messages": showing(*parts), "logprobs": True, "ignore_eos": True}
     request = api.render(body | {"seed": 1, "n": 2, "max_tokens": 40, "temperature": 0.7, "top_k": 30})
     for choice in api.ask(request)["choices"]:
         scoring = {"token_ids": request["token_ids"] + choice["token_ids"]}
@@ -124,7 +128,8 @@ def test_a_reply_has_vllms_shape(api):
 
 
 def test_the_tokens_of_a_stop_string_are_kept_by_default(api):
-    letter, common = api.encode("Z"), {"stop": "ZZ", "max_tokens": 9}
+    letter = api.encode("Z")
+    common = {"stop": "ZZ", "max_tokens": 9}
     for keep, expected in [(None, letter * 2), (False, [])]:
         (choice,) = generate(api, allowed_token_ids=letter, include_stop_str_in_output=keep, **common)[
             "choices"
@@ -204,7 +209,8 @@ def test_vllms_own_bookkeeping_in_sampling_params_is_accepted(api):
 
 
 def test_a_prompt_is_scored_once_for_all_its_choices(api, monkeypatch):
-    runner, computed = api.source.engine.runner, []
+    runner = api.source.engine.runner
+    computed = []
     launch = runner._graph_runner.launch
     monkeypatch.setattr(
         runner._graph_runner, "launch", lambda *args: [computed.extend(args[0]), launch(*args)]

@@ -33,13 +33,15 @@ def prompt_of(api, messages, **fields):
 
 def claiming(width, height):
     """A small PNG whose header says that it is this large."""
-    data, header = saved(picture()), b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    data = saved(picture())
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
 @pytest.mark.parametrize("family", ["qwen2.5-vl", "idefics3"])
 def test_two_images_under_the_same_text_share_only_what_comes_before_them(seeing, family):
-    api, one = seeing(family), picture(10)
+    api = seeing(family)
+    one = picture(10)
     (other := one.copy()).putpixel((3, 3), (0, 0, 0))
     lead = "These words come before the picture, and take more than two blocks."
     bodies = [
@@ -56,10 +58,8 @@ def test_two_images_under_the_same_text_share_only_what_comes_before_them(seeing
 
 
 def test_a_false_hash_plants_nothing(seeing):
-    api, bodies = (
-        seeing(),
-        [{**ASK, "messages": showing(picture(seed), "What is this?")} for seed in (20, 21)],
-    )
+    api = seeing()
+    bodies = [{**ASK, "messages": showing(picture(seed), "What is this?")} for seed in (20, 21)]
     victim, planted = map(api.render, bodies)
     forged = api.ask(
         planted | {"features": planted["features"] | {"mm_hashes": victim["features"]["mm_hashes"]}}
@@ -79,7 +79,8 @@ def test_a_salt_and_the_options_are_part_of_an_images_key(seeing):
 
 
 def test_a_format_or_a_turn_changes_nothing_once_the_pixels_are_the_same(seeing):
-    (exif := Image.Exif())[0x112], image = 6, picture()
+    (exif := Image.Exif())[0x112] = 6
+    image = picture()
     wrapped = data_url(image)[:22] + "\n".join(data_url(image)[22:].rstrip("=")).replace("+", "%2B")
     files = [image, saved(image, "WEBP", lossless=True), image.convert("RGBA"), link(wrapped)]
     files += [saved(image.rotate(90, expand=True), exif=exif), {"image_url": data_url(image)}]
@@ -87,7 +88,8 @@ def test_a_format_or_a_turn_changes_nothing_once_the_pixels_are_the_same(seeing)
 
 
 def test_a_response_sees_what_chat_sees_and_keeps_it_for_the_next(seeing):
-    api, common = seeing(), {"seed": 1, "max_output_tokens": 8}
+    api = seeing()
+    common = {"seed": 1, "max_output_tokens": 8}
     first = api.ask({**common, "input": input_showing(picture(), "What?")})
     second = api.ask({**common, "input": "And now?", "previous_response_id": first["id"]})
     messages = showing(picture(), "What?")
@@ -130,7 +132,8 @@ def test_any_template_gets_content_in_the_form_that_it_takes(checkpoint, seeing)
 
 
 def test_truncation_keeps_an_image_whole_or_leaves_it_out(seeing):
-    api, body = seeing(), {**ASK, "messages": showing(picture(0), "and", picture(1))}
+    api = seeing()
+    body = {**ASK, "messages": showing(picture(0), "and", picture(1))}
     whole = api.render(body)
     _, second = whole["features"]["mm_placeholders"]["image"]
     keep = len(whole["token_ids"]) - second["offset"]
@@ -226,7 +229,8 @@ def test_features_are_checked_against_the_image_and_the_tokens(seeing, change, p
 
 
 def test_an_image_is_never_dropped_in_silence(seeing):
-    rendered, url = seeing().render({"messages": showing(picture())}), data_url(picture())
+    rendered = seeing().render({"messages": showing(picture())})
+    url = data_url(picture())
     ids = rendered["token_ids"]
     for body, param in [
         ({"token_ids": ids}, "token_ids"),
@@ -247,7 +251,8 @@ def test_placeholders_may_not_overlap(seeing):
 
 
 def test_features_take_a_bare_image_file_and_the_first_version_of_the_format(seeing):
-    rendered, data = seeing().render({**ASK, "messages": showing(picture())}), saved(picture())
+    rendered = seeing().render({**ASK, "messages": showing(picture())})
+    data = saved(picture())
     header = b'{"version": 1, "mm_processor_kwargs": {"size": {"shortest_edge": 16, "longest_edge": 4096}}}\n'
     assert _packed(header + data).items() <= rendered["features"].items()
     bare = {"mm_placeholders": rendered["features"]["mm_placeholders"], **_packed(data)}

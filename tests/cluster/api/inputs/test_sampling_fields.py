@@ -118,7 +118,8 @@ def test_a_stop_inside_the_budget_is_reported_as_a_stop(api):
     body["seed"] = 1
     for limit in range(1, 9):
         whole, streamed = (api.ask({**body, "max_tokens": limit}, stream) for stream in (False, True))
-        (only,), count = whole["choices"], limit if limit < 3 else 0
+        (only,) = whole["choices"]
+        count = limit if limit < 3 else 0
         assert (only["text"], only["finish_reason"]) == (" la" * count, "length" if count else "stop")
         assert len(only["logprobs"]["tokens"]) == whole["usage"]["completion_tokens"] == count
         assert streamed["choices"] == whole["choices"]
@@ -145,7 +146,8 @@ def test_the_checkpoints_generation_config_gives_the_defaults(api, own_tiny, tin
     )
     body = {"messages": user("Hi."), "seed": 2, "ignore_eos": True}
     expected = text_of(api.ask({**body, **given, "max_tokens": 30}))
-    own, neutral = InProcess(own_tiny), InProcess(own_tiny, generation_config="vllm")
+    own = InProcess(own_tiny)
+    neutral = InProcess(own_tiny, generation_config="vllm")
     assert (
         text_of(own.ask(body))
         == text_of(InProcess(tiny, generation_config=str(own_tiny)).ask(body))

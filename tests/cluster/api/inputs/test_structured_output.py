@@ -222,10 +222,8 @@ def test_nested_arrays_with_bounds_are_followed_to_the_end(api):
     def between(items):
         return {"type": "array", "minItems": 6, "maxItems": 12, "items": items}
 
-    grid, closing = (
-        closed(g=between(between({"type": "string"}))),
-        {api.encode(text)[0]: 30 for text in '"],['},
-    )
+    grid = closed(g=between(between({"type": "string"})))
+    closing = {api.encode(text)[0]: 30 for text in '"],['}
     validate(text_of(api.ask({**GO, **schema_format(grid), "logit_bias": closing, "max_tokens": 400})), grid)
 
 

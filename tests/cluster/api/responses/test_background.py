@@ -19,7 +19,9 @@ BODY = {"input": "Count.", "background": True, "seed": 1}
 class Paused(ScriptedSource):
     def __init__(self):
         super().__init__()
-        self.reached, self.go, self.freed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self.reached = asyncio.Event()
+        self.go = asyncio.Event()
+        self.freed = asyncio.Event()
         self.error = None
 
     async def pace(self, position):

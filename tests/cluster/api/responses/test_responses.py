@@ -31,7 +31,8 @@ def test_it_says_and_counts_what_chat_does(api):
     body = {"input": "Say hi.", "instructions": "Be brief.", "max_output_tokens": 20, **common}
     whole, streamed = (respond(api, body, stream) for stream in (False, True))
     assert essence_of(whole) == essence_of(streamed)
-    ((choice,), (item,)), usage = (chat["choices"], whole["output"]), whole["usage"]
+    (choice,), (item,) = (chat["choices"], whole["output"])
+    usage = whole["usage"]
     assert item["content"][0]["text"] == choice["message"]["content"]
     assert item["content"][0]["logprobs"] == [each for each in choice["logprobs"]["content"] if each["bytes"]]
     assert [usage[key] for key in ("input_tokens", "output_tokens", "total_tokens")] == list(

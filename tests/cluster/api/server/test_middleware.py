@@ -24,7 +24,10 @@ class Gated(ScriptedSource):
 
     def __init__(self):
         super().__init__()
-        self.tokens, self.go, self.num_waiting, self._refusal = [70, 71, 72], asyncio.Event(), 0, None
+        self.tokens = [70, 71, 72]
+        self.go = asyncio.Event()
+        self.num_waiting = 0
+        self._refusal = None
 
     async def pace(self, position):
         if position:
@@ -136,7 +139,8 @@ def test_brackets_and_quotes_inside_a_string_are_not_values(scripted):
 
 def test_large_bodies_share_a_budget_and_small_ones_are_always_taken(tiny, monkeypatch):
     monkeypatch.setattr(uploads, "MAX_HELD_BYTES", 3 * uploads.SMALL_BYTES)
-    api, large = InProcess(tiny, Gated()), BODY | {"user": "a" * (3 * uploads.SMALL_BYTES - 50)}
+    api = InProcess(tiny, Gated())
+    large = BODY | {"user": "a" * (3 * uploads.SMALL_BYTES - 50)}
 
     async def scenario(session):
         held = [await held_open(api, session, body) for body in (large, BODY | {"user": "a" * 1000})]
@@ -201,7 +205,8 @@ def test_a_stream_keeps_what_came_before_its_deadline(tiny):
 @pytest.mark.parametrize(("policy", "priority"), [("priority", -3), ("fcfs", 0)])
 def test_priority_reaches_the_engine_from_every_route(tiny, policy, priority):
     api = InProcess(tiny, ScriptedSource(), scheduling_policy=policy)
-    api.source.tokens, asked = [70], {"priority": -3, "deadline_s": 600}
+    api.source.tokens = [70]
+    asked = {"priority": -3, "deadline_s": 600}
     chat = {"messages": user("Go.")} | asked
     for body in (BODY | asked, chat, {"input": "Go."} | asked, api.render(chat)):
         api.ask(body)
@@ -230,7 +235,8 @@ def test_a_drain_takes_no_new_request_and_ends_open_ones_whole_or_with_an_error(
 
 
 def test_long_prompts_that_are_being_tokenised_hold_up_no_short_one(scripted, monkeypatch):
-    encode, released = scripted.model.tokenizer.encode, threading.Event()
+    encode = scripted.model.tokenizer.encode
+    released = threading.Event()
     scripted.source.tokens = [70]
 
     def slowly(text, *options):

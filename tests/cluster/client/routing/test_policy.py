@@ -30,7 +30,8 @@ def route(engines, prompt, policy=by_prefix):
 
 
 def test_a_match_ends_where_the_tokens_the_salt_or_an_image_differ():
-    index, image = PrefixIndex(), ImageSpan("one", 40, 44, Grid(1, 4))
+    index = PrefixIndex()
+    image = ImageSpan("one", 40, 44, Grid(1, 4))
     index.max_tokens = 1000
     index.add(prefix_hashes([1] * 100, images=(image,)))
     others = [

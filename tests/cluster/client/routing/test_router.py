@@ -78,7 +78,8 @@ def test_an_engine_of_another_model_is_not_used():
 
 def test_an_ingress_learns_of_prefixes_that_another_has_sent():
     async def scenario(world):
-        router, engine = Ingress(world, "ingress").router, world.serve.engines[1]
+        router = Ingress(world, "ingress").router
+        engine = world.serve.engines[1]
         request = random_request(world.draw, 1)
         await engine.core.generate(request, MARKS, Ingress(world, "other").outputs[0], replica=engine.name)
         await asyncio.sleep(1)
@@ -102,7 +103,8 @@ def test_after_a_failure_the_first_engine_to_answer_does_not_get_every_stream():
 @pytest.mark.parametrize("method", ["status", "generate"])
 def test_a_call_that_serve_cancels_is_made_again(method):
     async def scenario(world):
-        call, cancelled = world.serve.call, []
+        call = world.serve.call
+        cancelled = []
 
         def cancel_the_first(name, called, *arguments):
             if called != method or cancelled:
@@ -111,7 +113,8 @@ def test_a_call_that_serve_cancels_is_made_again(method):
             future.cancel()
             return future
 
-        world.serve.call, world.num_harms = cancel_the_first, 1
+        world.serve.call = cancel_the_first
+        world.num_harms = 1
         client = Client(world, Ingress(world, "ingress"), random_request(world.draw, 1))
         await asyncio.wait_for(client.task, 60)
         assert cancelled and not client.error
@@ -128,7 +131,8 @@ def with_grammar(request, key, **changes):
 
 def test_requests_that_wait_for_their_grammars_count_as_queued():
     async def scenario(world):
-        (engine,), output = world.serve.engines, Ingress(world, "ingress").outputs[0]
+        (engine,) = world.serve.engines
+        output = Ingress(world, "ingress").outputs[0]
         engine.workers.is_stuck = True
         first, second = (with_grammar(random_request(world.draw, i), str(i), priority=0) for i in (1, 3))
         waiting = asyncio.create_task(engine.core.generate(first, (), output, replica=engine.name))
@@ -145,7 +149,8 @@ def test_requests_that_wait_for_their_grammars_count_as_queued():
 @pytest.mark.parametrize(("is_suspect", "neighbours"), [(False, "shared"), (True, "none")])
 def test_neighbours_are_not_blamed_while_a_suspects_grammar_loads(is_suspect, neighbours):
     async def scenario(world):
-        (engine,), output = world.serve.engines, Ingress(world, "ingress").outputs[0]
+        (engine,) = world.serve.engines
+        output = Ingress(world, "ingress").outputs[0]
         engine.workers.is_stuck = True
         plain = with_grammar(random_request(world.draw, 1), None)
         deadly = with_grammar(random_request(world.draw, 2), "x", is_suspect=is_suspect)

@@ -55,7 +55,8 @@ def random_request(draw, name):
 
 def simulate(seed):
     draw = random.Random(seed)
-    block_size, depth = draw.choice([1, 3, 4, 16]), draw.randint(1, 3)
+    block_size = draw.choice([1, 3, 4, 16])
+    depth = draw.randint(1, 3)
     limits = {"max_num_seqs": draw.choice([1, 3, 16]), "max_num_batched_tokens": draw.choice([1, 5, 64])}
     limits |= {"block_size": block_size, "spare": draw.choice([0, 2, 50])}
     limits |= {"speculation": Speculation("ngram", 1 + seed % 7, 1, 1) if seed % 3 == 0 else None}
@@ -64,7 +65,10 @@ def simulate(seed):
     num_blocks = scheduler.pool.num_blocks
     requests = {str(i): random_request(draw, str(i)) for i in range(12)}
     logs = {(name, i): [] for name, r in requests.items() for i in range(len(r.choices))}
-    arriving, finished, cut, aborted = list(requests), {}, set(), set()
+    arriving = list(requests)
+    finished = {}
+    cut = set()
+    aborted = set()
 
     for _ in range(20_000):
         if arriving and draw.random() < 0.4:
@@ -118,7 +122,8 @@ def test_generated_tokens_are_cached_and_a_salt_keeps_them_apart():
 @pytest.mark.parametrize("budget", [7, 64])
 def test_the_choices_of_a_prompt_share_its_prefill(windows, caching, budget):
     scheduler, worker = make(caching=caching, windows=windows, max_num_batched_tokens=budget)
-    prompt, params = (1,) * 30, SamplingParams(8)
+    prompt = (1,) * 30
+    params = SamplingParams(8)
     scheduler.add(EngineRequest("r", tuple(Choice(prompt, params, noise) for noise in range(4))))
     plans = []
     while plan := scheduler.schedule():

@@ -11,7 +11,8 @@ MESSAGE = b"x" * (1 << 16)
 
 def relay(num_messages, make_s, read_s, header=(b"content-type", b"text/event-stream; charset=utf-8")):
     """How many messages were made and read, and whether the reader saw the end. The clock is fake."""
-    made, read = [], []
+    made = []
+    read = []
 
     async def proxy(scope, receive, send):
         gone = asyncio.create_task(receive())
