@@ -10,8 +10,9 @@ import statistics
 import time
 
 import torch
-from gpu_sections.shapes import MODELS, SeededWeights, worker_config
 
+from seriatim.cluster.cli.gpu_check.models import MODELS, worker_config
+from seriatim.cluster.cli.gpu_check.seeded_weights import SeededWeights
 from seriatim.cluster.engine.local import LocalEngine
 from seriatim.cluster.protocol.request import Choice, EngineRequest
 from seriatim.kernels.cpu.backend import CpuKernels
@@ -26,7 +27,12 @@ _SMALLER = dataclasses.replace(_SEVEN, vocab_size=151936, num_kv_heads=2, tied_e
 SHAPES = {
     "Qwen2.5-1.5B": dataclasses.replace(_SMALLER, hidden_size=1536, intermediate_size=8960, num_heads=12),
     "Qwen2.5-3B": dataclasses.replace(
-        _SMALLER, hidden_size=2048, intermediate_size=11008, num_heads=16, num_layers=36
+        _SMALLER,
+        hidden_size=2048,
+        intermediate_size=11008,
+        num_heads=16,
+        num_layers=36,
+        caches=_SEVEN.caches[:1] * 36,
     ),
     "Qwen2.5-7B": _SEVEN,
 }

@@ -71,3 +71,9 @@ def test_every_source_folder_is_in_the_wheel():
     }
     listed = (ROOT / "pyproject.toml").read_text()
     assert [folder for folder in folders if f'"seriatim.{".".join(folder.parts)}",' not in listed] == []
+
+
+def test_every_benchmark_imports():
+    """They are not run here, so a name that has moved would otherwise go unseen."""
+    names = ", ".join(path.stem for path in (ROOT / "benchmarks").glob("*.py"))
+    subprocess.run([sys.executable, "-c", f"import {names}"], cwd=ROOT / "benchmarks", check=True)

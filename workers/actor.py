@@ -120,8 +120,10 @@ class Worker(WorkerBase):
         return self.runner.num_layers_run
 
     def execute(self, plan: SchedulerOutput | None) -> ModelRunnerOutput | None:
+        """Every rank reaches the same result, so only rank 0 sends it."""
         with self.runner.communicator.watched(self._timeout_s):
-            return super().execute(plan)
+            result = super().execute(plan)
+        return result if self._rank == 0 else None
 
 
 def visible_index(gpu: str) -> int:

@@ -18,9 +18,7 @@ class WorkerBase:
         self.runner = runner
 
     def execute(self, plan: SchedulerOutput | None) -> ModelRunnerOutput | None:
-        """Every rank reaches the same result, so only rank 0 returns it."""
-        result = self.runner.execute(plan)
-        return result if self.runner.communicator.rank == 0 else None
+        return self.runner.execute(plan)
 
     def ping(self) -> None:
         """It returns once every earlier call has."""

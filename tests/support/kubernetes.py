@@ -15,7 +15,7 @@ from tests.support.on_ray import BIN, ROOT, wait_until
 
 CHART = ROOT / "helm"
 VALUES = {"defaults": None} | {path.stem: path for path in sorted((CHART / "values").iterdir())}
-_CRD = ROOT.parent / "shared" / "data" / "ray.io_rayservices.yaml"
+CRD = ROOT.parent / "shared" / "data" / "ray.io_rayservices.yaml"
 
 
 def program(name):
@@ -114,16 +114,16 @@ class ApiServer:
         return run("helm", *arguments, kubeconfig=self._config, text=_as_yaml(values))
 
 
-def _stand_in(kind):
-    """For one of the Prometheus operator's kinds. It checks the metadata alone."""
+def _stand_in(kind, group="monitoring.coreos.com"):
+    """For an operator's own definition of a kind. It checks the metadata alone."""
     plural = f"{kind.lower()}s"
     schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.monitoring.coreos.com"},
+        "metadata": {"name": f"{plural}.{group}"},
         "spec": {
-            "group": "monitoring.coreos.com",
+            "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
             "versions": [
@@ -136,8 +136,6 @@ def _stand_in(kind):
 @contextlib.contextmanager
 def api_server(folder):
     """Its default namespace admits only pods that meet the restricted security standard."""
-    if not _CRD.exists():
-        pytest.skip(f"KubeRay's definition of a RayService is not at {_CRD}")
     (folder / "tokens.csv").write_text(f"{(token := secrets.token_hex(16))},test,test,system:masters\n")
     subprocess.run(["openssl", "genrsa", "-out", "accounts.key", "2048"], cwd=folder, check=True)
     clients = f"http://127.0.0.1:{free_port()}"
@@ -172,7 +170,9 @@ def api_server(folder):
         wait_until(lambda: server.poll() is not None or not api.kubectl(*label).returncode, "it answers")
         assert server.poll() is None, (folder / "kube-apiserver.log").read_text()
         others = [_stand_in("PodMonitor"), _stand_in("PrometheusRule")]
-        output(api.kubectl("apply", "--server-side", "-f", _CRD, "-f", "-", objects=others))
+        files = ["-f", CRD] if CRD.exists() else []
+        others += [] if files else [_stand_in("RayService", "ray.io")]
+        output(api.kubectl("apply", "--server-side", *files, "-f", "-", objects=others))
         wait_until(
             lambda: not api.kubectl("get", "rayservices,podmonitors,prometheusrules").returncode,
             "they are served",

@@ -1,5 +1,6 @@
 """Other projects' files, read from the wheels that `make test` fetches and does not install."""
 
+import os
 import sys
 import zipfile
 from pathlib import Path
@@ -9,7 +10,8 @@ import pytest
 
 def wheel(name):
     if not (found := sorted(Path(sys.prefix, "oracles").glob(f"{name}-*.whl"))):
-        pytest.skip(f"needs the {name} wheel that `make test` fetches")
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"needs the {name} wheel that `make test` fetches")
     return found[-1]
 
 

@@ -249,7 +249,6 @@ def test_serve_deploy_takes_the_cpu_demo(cluster, smollm2, tmp_path, source):
         serve.delete("default")
 
 
-@pytest.mark.long
 def test_a_wheel_serves_from_outside_the_checkout(tiny, tmp_path):
     """The new environment borrows this one's dependencies, but not its editable Seriatim."""
     venv.create(tmp_path / "env", symlinks=True)

@@ -3,6 +3,7 @@
 import contextlib
 
 import httpx
+import psutil
 import pytest
 
 from seriatim.cluster import Handle
@@ -46,7 +47,24 @@ def app(cluster, node, tiny):
         "shutdown_timeout": 2,
     }
     with App(cluster, "failing", tiny, api_key=KEY, max_num_seqs=32, **LIMITS, **settings) as deployed:
+        # /health says 200 with one engine, and the ingress may first hear from the other a beat later.
+        wait_until(lambda: num_ready(deployed) == 2, "both engines are ready")
         yield deployed
+
+
+def hold_while_busy(app):
+    """Stop the workers at a moment when both engines are running requests, and return them.
+
+    Routing by prefix can leave an engine idle for a while, and harm done to it then would interrupt nothing.
+    """
+    workers = descendants("ray::Worker")
+    for worker in workers:
+        worker.suspend()
+    if [each.num_running > 1 for each in app.statuses().values()] == [True, True]:
+        return workers
+    for worker in workers:
+        worker.resume()
+    return []
 
 
 @contextlib.contextmanager
@@ -56,8 +74,13 @@ def surviving(app, tiny):
     before = {name: status.num_resumed for name, status in app.statuses().items()}
     failovers = Scrape(app)("seriatim_failovers_total")
     with Load(app, undisturbed(tiny)) as load:
-        wait_until(lambda: all(each.num_running > 1 for each in app.statuses().values()), "both are busy")
-        yield
+        held = wait_until(lambda: hold_while_busy(app), "both are busy")
+        try:
+            yield held
+        finally:
+            for worker in held:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    worker.resume()
     assert set(load.outcomes) == {"whole"}
     assert Scrape(app)("seriatim_failovers_total") > failovers
     assert any(status.num_resumed > before.get(name, 0) for name, status in app.statuses().items())
@@ -95,13 +118,15 @@ def test_a_prompt_goes_back_to_the_engine_that_holds_it(app):
         pytest.param("ray::OrderedOutput", "suspend", marks=pytest.mark.long),
         ("ray::Worker", "kill"),
         ("ray::Worker", "suspend"),
-        pytest.param(ENGINE, "kill", marks=pytest.mark.long),
+        (ENGINE, "kill"),
         pytest.param(ENGINE, "suspend", marks=pytest.mark.long),
     ],
 )
 def test_streams_survive_the_loss_of_a_process(app, tiny, title, harm):
-    with surviving(app, tiny):
+    with surviving(app, tiny) as held:
         victim = descendants(title)[0]
+        if victim in held:
+            held.remove(victim)
         getattr(victim, harm)()
     wait_until(lambda: is_gone(victim), "it has been ended")
 

@@ -217,7 +217,7 @@ def test_greedy_output_ignores_the_number_of_neighbours(api):
         assert repr(api.ask_together([*(matrix.CROWD * 5)[:count], body])[-1]["choices"]) == expected
 
 
-@pytest.mark.parametrize("parsers", ["harmony", "r1"])
+@pytest.mark.parametrize("dialect", ["harmony", "r1"])
 def test_reasoning_calls_and_responses_join_the_matrix(checkpoint, dialect):
     tokenizer, parsers = dialects.DIALECTS[dialect]
     plain, tight = (

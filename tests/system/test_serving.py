@@ -180,11 +180,11 @@ def test_bench_counts_what_it_sent(app, capsys):
     assert (report["failed"], report["input_tokens"], report["output_tokens"]) == (0, 200, 160)
 
 
-def test_an_urgent_request_passes_a_full_engine_and_a_deadline_frees_a_queued_one(cluster, app):
+def test_an_urgent_request_passes_a_full_engine_and_a_deadline_frees_a_long_one(cluster, app):
     with send(cluster, app, ENDLESS):
         wait_until(lambda: app.status().num_running, "it runs")
         assert app.ask({"prompt": [5], "priority": -1})["choices"]
-        assert app.post({"prompt": [5], "deadline_s": 0.3}).status_code == 504
+        assert app.post(ENDLESS | {"n": 100, "deadline_s": 0.3}).status_code == 504
     wait_until_idle(app)
 
 

@@ -1,7 +1,6 @@
 """Hashes named values into a fingerprint. No class's name or repr enters it, so a rename changes nothing."""
 
 import dataclasses
-import datetime
 import hashlib
 import json
 from typing import Any
@@ -13,8 +12,6 @@ def _as_json(value: Any) -> Any:
         return value.named_values()
     if dataclasses.is_dataclass(value):
         return values_of(value)
-    if isinstance(value, datetime.date):
-        return value.isoformat()
     if isinstance(value, set | frozenset):
         return sorted(value)
     raise TypeError(f"a {type(value).__name__} has no named values")

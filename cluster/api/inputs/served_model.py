@@ -67,7 +67,7 @@ class ServedModel:
             eos_token_ids=self.eos_token_ids,
             image_options=self.images and self.images.defaults,
             allow_control_tokens_in_messages=settings.allow_control_tokens_in_messages,
-            template_date=settings.template_date,
+            template_date=settings.template_date and settings.template_date.isoformat(),
             template_variables=settings.default_chat_template_kwargs,
             disable_any_whitespace=settings.structured_outputs_config.disable_any_whitespace,
             libraries={name: version(name) for name in ("xgrammar", "llguidance")},

@@ -6,6 +6,7 @@ import http.server
 import json
 import threading
 import uuid
+from collections import Counter
 from typing import Annotated, Literal
 
 import pydantic
@@ -300,16 +301,27 @@ LEAVES = st.sampled_from(
 )
 
 
-@settings(max_examples=300)
-@given(_schemas(st.recursive(LEAVES, _schemas, max_leaves=5)), LEAVES)
-def test_any_mix_of_keywords_is_enforced_or_refused(schema, leaf):
-    schema = {**schema, "$defs": {"leaf": leaf}}
-    try:
-        grammar = Compiled(schema)
-    except Refusal:
-        return
-    for text in grammar.samples(4):
-        validate(text, schema)
+def test_any_mix_of_keywords_is_enforced_or_refused():
+    """Refusing everything would not pass, and nor would grammars in which nothing can be written."""
+    outcomes = Counter()
+
+    @settings(max_examples=300)
+    @given(_schemas(st.recursive(LEAVES, _schemas, max_leaves=5)), LEAVES)
+    def check(schema, leaf):
+        schema = {**schema, "$defs": {"leaf": leaf}}
+        try:
+            grammar = Compiled(schema)
+        except Refusal as refusal:
+            assert len(str(refusal).split()) > 2
+            outcomes["refused"] += 1
+            return
+        texts = grammar.samples(4)
+        outcomes["written" if texts else "endless"] += 1
+        for text in texts:
+            validate(text, schema)
+
+    check()
+    assert outcomes["written"] >= 150 and outcomes["endless"] <= 15, outcomes
 
 
 def test_real_schemas_are_enforced_and_few_are_refused():

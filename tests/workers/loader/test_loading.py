@@ -153,7 +153,7 @@ def test_a_row_that_overflows_fails_alone(own_tiny, checkpoint):
     save_file(weights, own_tiny / "model.safetensors")
     (own_tiny / "config.json").write_text((checkpoint("llama3") / "config.json").read_text())
     api = InProcess(own_tiny, dtype="float16")
-    healthy = {"prompt": [5, 6], "temperature": 0, "logprobs": 1, "logit_bias": {"99": -100}}
+    healthy = {"prompt": [5, 6], "seed": 1, "temperature": 0, "logprobs": 1, "logit_bias": {"99": -100}}
     before = api.ask(healthy)["choices"]
     for options in ({}, {"echo": True, "logprobs": 1, "max_tokens": 0}):
         response = api.post({"prompt": [99, 6], **options})

@@ -125,6 +125,6 @@ def keep_agreeing_tiles(gpu: Gpu, runner: ModelRunner) -> list[str]:
             else:
                 kernels.tiles.exclude(kernel, tile)
         if kernels.tiles.identity() == was_narrowed:
-            break  # Nothing is left to take away. The rehearsal decides whether it reaches a reply.
+            break  # Nothing is left to take away. The warm-up decides whether it reaches a reply.
         warnings.append(f"{finding}. They are left out")
     return warnings

@@ -101,7 +101,7 @@ def test_a_schema_binds_the_answer_and_leaves_reasoning_and_calls_free(model):
         assert any(reasoning for _, reasoning, _, _ in samples) == bool(model.model.parsers.reasoning)
 
 
-@pytest.mark.parametrize("parsers", ["harmony", "r1"])
+@pytest.mark.parametrize("dialect", ["harmony", "r1"])
 @pytest.mark.parametrize(
     ("constraint", "pattern"),
     [
@@ -151,7 +151,7 @@ def test_a_model_with_no_format_of_its_own_can_be_made_to_call(api):
 
 
 @pytest.mark.parametrize(
-    ("parsers", "index"),
+    ("dialect", "index"),
     [
         ("harmony", 1),
         ("harmony", 2),
@@ -234,7 +234,7 @@ def test_a_call_that_breaks_its_schema_is_never_passed_as_finished(speaking):
     assert (response.status_code, response.json()["error"]["code"]) == (500, "invalid_output")
 
 
-@pytest.mark.parametrize("parsers", ["harmony", "qwen3", "llama", "granite"])
+@pytest.mark.parametrize("dialect", ["harmony", "qwen3", "llama", "granite"])
 def test_without_parallel_calls_a_reply_ends_at_its_first(speaking, dialect):
     api = speaking(dialect)
     body = {"messages": user("Go."), "tools": tools(), "parallel_tool_calls": False}
@@ -271,7 +271,7 @@ def test_reasoning_is_counted_and_can_be_left_out(speaking):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
-    ("parsers", "said"),
+    ("dialect", "said"),
     [("qwen3", "<think>ЖЖ</think>cd"), ("harmony", f"{ANALYSIS}ЖЖ{NEXT}{FINAL}cd<|return|>")],
 )
 def test_reasoning_that_is_left_out_is_in_no_field_of_either_endpoint(speaking, dialect, said, stream):

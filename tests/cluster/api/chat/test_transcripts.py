@@ -31,7 +31,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("parsers", "transcript"), CASES)
+@pytest.mark.parametrize(("dialect", "transcript"), CASES)
 def test_each_is_read_rightly_and_in_openais_types(speaking, dialect, transcript):
     expected = (transcript.content, transcript.reasoning, transcript.calls, transcript.finish)
     script(api := speaking(dialect), transcript.said)
@@ -45,6 +45,24 @@ def test_each_is_read_rightly_and_in_openais_types(speaking, dialect, transcript
     for stream in (False, True):
         assert said_in_response(response := respond(api, RESPONSE, stream)) == expected
         assert [item["call_id"] for item in response["output"] if "call_id" in item] == ids
+
+
+@pytest.mark.parametrize(
+    ("dialect", "reasoning", "answer"),
+    [
+        ("qwen3", "<think>The moon pulls on the sea.</think>", "Twice a day."),
+        ("qwen3", "", "Twice a day."),
+        ("harmony", "<|message|>The moon pulls on the sea.<|end|>", "Twice a day."),
+    ],
+)
+def test_exactly_the_reasonings_tokens_are_counted(speaking, dialect, reasoning, answer):
+    api = speaking(dialect)
+    final = "<|start|>assistant<|channel|>final<|message|>"
+    said = f"<|channel|>analysis{reasoning}{final}" if dialect == "harmony" else reasoning
+    script(api, said + answer)
+    whole, _ = asyncio.run(replay(api))
+    assert said_in(whole)[0] == answer
+    assert whole["usage"]["completion_tokens_details"] == {"reasoning_tokens": len(api.encode(reasoning))}
 
 
 def sent(value):
@@ -79,12 +97,13 @@ async def replay(api, **fields):
         usage["completion_tokens"],
         {"reasoning_tokens": reasoning_tokens},
     ]
-    assert bool(said_in(whole)[1]) <= reasoning_tokens <= usage["completion_tokens"] or "stop" in fields
+    assert reasoning_tokens <= usage["completion_tokens"]
+    assert reasoning_tokens or not said_in(whole)[1] or not whole["choices"][0]["token_ids"]
     return whole, [[chunk["choices"] for chunk in chunks], essence_of(response), len(events)]
 
 
 @pytest.mark.parametrize(
-    "parsers", [pytest.param(each, marks=[pytest.mark.long] * ("spelt" in each)) for each in DIALECTS]
+    "dialect", [pytest.param(each, marks=[pytest.mark.long] * ("spelt" in each)) for each in DIALECTS]
 )
 def test_cut_at_every_length_and_under_every_grouping_streams_and_wholes_agree(speaking, dialect):
     async def sweep(api):
@@ -108,7 +127,7 @@ def test_cut_at_every_length_and_under_every_grouping_streams_and_wholes_agree(s
     asyncio.run(sweep(speaking(dialect)))
 
 
-@pytest.mark.parametrize("parsers", DIALECTS)
+@pytest.mark.parametrize("dialect", DIALECTS)
 @settings(max_examples=60)
 @given(data=st.data())
 def test_damaged_transcripts_agree_too_and_lose_no_word(speaking, dialect, data):

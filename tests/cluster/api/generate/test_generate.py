@@ -54,7 +54,7 @@ def test_and_so_it_does_with_images(seeing, family, name):
     check_rendered(seeing(family), matrix.IMAGE_REQUESTS[name])
 
 
-@pytest.mark.parametrize("parsers", ["harmony", "r1"])
+@pytest.mark.parametrize("dialect", ["harmony", "r1"])
 def test_and_with_reasoning_and_tools(speaking, dialect):
     api = speaking(dialect, scripted=False)
     for body in matrix.PARSED_REQUESTS[:-1]:

@@ -30,7 +30,7 @@ def prompt_of(api, *messages):
         ["Red."],
     ],
 )
-@pytest.mark.parametrize("parsers", ["harmony", "qwen3"])
+@pytest.mark.parametrize("dialect", ["harmony", "qwen3"])
 def test_an_answer_in_parts(speaking, dialect, content):
     api = speaking(dialect)
     question = {"role": "user", "content": [{"type": "input_text", "text": "Colour?"}]}
