@@ -1,12 +1,16 @@
 """The Worker actor: one rank in a Ray process of its own, and the steps that bring it up."""
 
+import itertools
 import os
 import time
+import traceback
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import ray
+from ray.exceptions import RayTaskError
 
+from seriatim.workers import channel
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, SchedulerOutput
 from seriatim.workers.worker import WorkerBase
@@ -59,6 +63,7 @@ class Worker(WorkerBase):
     _startup: "Startup"
     _store: "RayStore"
     _weights: "WeightReader | None" = None
+    _channel: channel.BlockingEnd | None = None
 
     def __init__(self, config: WorkerConfig, rank: int, size: int, step_timeout_s: float) -> None:
         self._config = config
@@ -118,6 +123,26 @@ class Worker(WorkerBase):
         """It waits, so that the engine always has a call open, and learns of this rank's death at once."""
         time.sleep(wait_s)
         return self.runner.num_layers_run
+
+    def listen(self) -> str:
+        """Returns the address at which an engine on this node can open a channel."""
+        address = channel.new_address()
+        self._listener = channel.listen(address)
+        return address
+
+    def serve_channel(self) -> None:
+        """Answer the channel's calls, until a None says that the next call comes through Ray."""
+        self._channel = self._channel or channel.BlockingEnd(self._listener)
+        try:
+            for number, method, arguments in itertools.takewhile(bool, self._channel):
+                try:
+                    answer: tuple[Any, ...] = number, getattr(self, method)(*arguments), None
+                except Exception as error:
+                    answer = number, None, RayTaskError(method, traceback.format_exc(), error)
+                self._channel.send(answer)
+        except BaseException:
+            self._channel.close()  # Or the engine would wait for answers.
+            raise
 
     def execute(self, plan: SchedulerOutput | None) -> ModelRunnerOutput | None:
         """Every rank reaches the same result, so only rank 0 sends it."""

@@ -1,17 +1,21 @@
 """Coalescing: when a stream's events are sent. Each event is still written on its own, so no byte moves.
 
-Ray Serve takes milliseconds to carry a message from an ingress to a client, whatever its size. On a CPU that
-comes out of the model's time, so the more streams there are, the fewer and larger are each one's messages.
+A message to a client costs about the same whatever its size, and on a CPU that comes out of the model's time.
+So each token leaves when it is made until messages are too many, and from then on a stream's are fewer and
+larger.
 """
 
 from seriatim.cluster.text.pipeline import Delta
 
 # All of an ingress's streams together send about this many for each of the machine's cores.
-_MESSAGES_PER_CORE_S = 30
+_DIRECT_MESSAGES_PER_CORE_S = 600
+_SERVE_MESSAGES_PER_CORE_S = 60
 
 
-def gap_s(num_streams: int, num_cores: int, most_s: float) -> float:
-    return min(most_s, num_streams / (_MESSAGES_PER_CORE_S * num_cores))
+def gap_s(num_streams: int, num_cores: int, most_s: float, is_direct: bool) -> float:
+    """The least time between two messages of one stream."""
+    rate = _DIRECT_MESSAGES_PER_CORE_S if is_direct else _SERVE_MESSAGES_PER_CORE_S
+    return min(most_s, num_streams / (rate * num_cores))
 
 
 class Outbox:

@@ -59,7 +59,7 @@ class EngineClient:
                 outbox.add(events)
                 events = []
                 if outbox.events and (not chunks or reply.error or now() >= outbox.due):
-                    gap = gap_s(len(self._requests), self._cores, self._most_gap_s)
+                    gap = gap_s(len(self._requests), self._cores, self._most_gap_s, reply.is_direct)
                     # A deadline cancels this generator, so nothing may still be held by then.
                     yield outbox.empty(min(now() + gap, reply.deadline - gap))
                 if reply.error:

@@ -8,7 +8,12 @@ from ray import serve
 from seriatim.cluster.config.checkpoint import open_checkpoint
 from seriatim.cluster.config.settings import Settings, flag_of
 from seriatim.cluster.engine.core import EngineCore
-from seriatim.cluster.engine.executor.placement import idle_settings, machine_has_gpu, with_device
+from seriatim.cluster.engine.executor.placement import (
+    count_cores,
+    idle_settings,
+    machine_has_gpu,
+    with_device,
+)
 from seriatim.cluster.engine.executor.ray_executor import RayExecutor
 from seriatim.cluster.runtime.log import logger
 from seriatim.cluster.runtime.serve_internals import keep_replica_on_loopback, without_access_log
@@ -29,4 +34,4 @@ class Engine(EngineCore):
             logger.warning("--enable-expert-parallel has no effect: the model has no experts")
         workers = RayExecutor(config, settings)
         await workers.start()
-        super().__init__(serve.get_replica_context().replica_tag, workers, settings)
+        super().__init__(serve.get_replica_context().replica_tag, workers, settings, count_cores())

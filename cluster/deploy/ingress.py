@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import Any, TypeVar, cast
 
-import ray
 from fastapi import FastAPI
 from pydantic import BaseModel, TypeAdapter
 from ray import serve
@@ -25,12 +24,14 @@ from seriatim.cluster.client.routing.router import EngineRouter
 from seriatim.cluster.client.routing.serve_replicas import ServeReplicas
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.deploy.metrics_exporter import Exporter
+from seriatim.cluster.engine.executor.placement import count_cores
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.receiver import RayActors, Receiver
 from seriatim.cluster.protocol.errors import RequestError, bad_field
 from seriatim.cluster.protocol.json_text import Json, dumps
 from seriatim.cluster.runtime.background import Background
 from seriatim.cluster.runtime.log import logger, withhold_error_text
+from seriatim.cluster.runtime.proxy.direct_server import DirectServer
 from seriatim.cluster.runtime.proxy.installer import GuardInstaller
 from seriatim.cluster.runtime.serve_internals import keep_replica_on_loopback, when_draining
 
@@ -57,19 +58,22 @@ class Ingress:
         await engine.status.remote()  # It also gives the handle its router, which lists the replicas.
         router = EngineRouter(ServeReplicas(engine), model.config_hash, settings, model.limit_length)
         await router.ready()  # No route is served until the model can answer.
-        self._service = Service(model, EngineClient(router, receiver, incidents, settings, _count_cores()))
+        self._service = Service(model, EngineClient(router, receiver, incidents, settings, count_cores()))
         name = serve.get_replica_context().replica_tag
         self._exporter = Exporter(name, self._service, router, incidents, ledger)
         self._background = Background()
         self._draining = list[asyncio.Task[None]]()
-        installer = GuardInstaller(serve.get_replica_context().app_name)
-        await installer.start()
-        self._background.start(installer.follow())
-        when_draining(lambda: self._drain(settings.shutdown_timeout))
         self._responses = ResponsesService(
             self._service, lambda name, *given: getattr(store, name).remote(*given)
         )
         self._services = Services(self._service, self._responses)
+        self._routes = build_routes(self._services, self._exporter.scrape)
+        self._direct = DirectServer(self._routes)
+        installer = GuardInstaller(serve.get_replica_context().app_name, await self._direct.start())
+        await installer.start()
+        self._background.start(installer.follow())
+        when_draining(self._direct.stop_taking)
+        when_draining(lambda: self._drain(settings.shutdown_timeout))
 
     def _keeps_line(self, line: logging.LogRecord) -> bool:
         """A refusal is no fault of ours, so it gets a line of its own and no traceback."""
@@ -88,13 +92,17 @@ class Ingress:
         await asyncio.shield(self._drain(seconds))
 
     async def __del__(self) -> None:
-        """Serve awaits it once every connection has ended. Background responses may not have."""
+        """Serve awaits it once the requests that it carried have ended.
+
+        Direct and background ones may not have.
+        """
         await asyncio.gather(*getattr(self, "_draining", ()))
-        if hasattr(self, "_exporter"):
+        if hasattr(self, "_direct"):
+            await self._direct.finish()
             await self._exporter.report()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_routes(self._services, self._exporter.scrape)
+        return self._routes
 
     async def retrieve_response(self, response_id: str) -> Response:
         return _as_model(Response, await self._responses.retrieve("", str(response_id)))
@@ -188,12 +196,6 @@ class _Unparsed:
 
 def _as_model(kind: type[_Model], body: Json) -> _Model:
     return cast(_Model, _Unparsed(kind, dumps(body)))
-
-
-def _count_cores() -> int:
-    """Those that Ray has on this node, which follows a container's limit."""
-    here = ray.get_runtime_context().get_node_id()
-    return max(1, *(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["NodeID"] == here))
 
 
 def _streamed(request: Any) -> Any:

@@ -35,9 +35,10 @@ from seriatim.cluster.runtime.timeouts import beat_s
 from seriatim.workers.protocol.images import BadImage
 from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, SchedulerOutput
 
-# Decode steps are grouped into plans of about this long: enough to spread Ray's cost per call, and little
-# enough that a stream looks smooth and a new request is not kept waiting. A GPU works through the calls.
-_PLAN_SECONDS = {"cpu": 0.2, "cuda": 0.02}
+# Each of a plan's rows becomes a chunk. Past so many a second for each core, sending them would slow the
+# model.
+_CHUNKS_PER_CORE_S = 1500
+_MOST_CORES = 16  # An engine and an ingress are one thread each, so more cores do not help them.
 _PROMPTS_KEPT = 1024
 
 
@@ -58,8 +59,9 @@ class EngineCore:
     Make it outside any request, over workers that have started.
     """
 
-    def __init__(self, name: str, workers: Executor, settings: Settings) -> None:
+    def __init__(self, name: str, workers: Executor, settings: Settings, num_cores: int = 1) -> None:
         config = workers.config
+        self._chunks_per_s = _CHUNKS_PER_CORE_S * min(num_cores, _MOST_CORES)
         self._name = name
         self._workers = workers
         self._settings = settings
@@ -241,13 +243,18 @@ class EngineCore:
             while not self._scheduler.in_flight:
                 self._launched.clear()
                 await self._launched.wait()
-            passes = max(row.num_passes for row in self._scheduler.in_flight[0].rows)
+            rows = self._scheduler.in_flight[0].rows
             started = now()
             progress = self._scheduler.update_from_output(await self._next_result())
-            fitting = round(passes * _PLAN_SECONDS[self._workers.config.device] / max(now() - started, 1e-6))
-            self._passes = max(1, min(self._settings.max_decode_steps, fitting, 2 * self._passes))
+            self._fit_passes(len(rows), (now() - started) / max(row.num_passes for row in rows))
             self._launch()
             self._settle(progress)
+
+    def _fit_passes(self, num_rows: int, pass_s: float) -> None:
+        """A plan has one pass, so that each token leaves when it is made, unless messages are too many."""
+        wanted_s = max(self._workers.min_plan_s, num_rows / self._chunks_per_s)
+        fitting = round(wanted_s / max(pass_s, 1e-6))
+        self._passes = max(1, min(self._settings.max_decode_steps, fitting, 2 * self._passes))
 
     async def _next_result(self) -> ModelRunnerOutput:
         """A GPU worker answers each plan with the result of the one before. The last has to be asked for."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from seriatim.cluster.output.reorder import IntegrityError, ReorderBuffer
 from seriatim.cluster.protocol.chunk import AttemptId, Chunk, Chunks
+from seriatim.cluster.runtime.local_calls import serve_calls
 
 
 class News(NamedTuple):
@@ -25,6 +26,10 @@ class OrderedOutput:
         self._ready = Chunks()
         self._broken: dict[AttemptId, str] = {}
         self._news = asyncio.Event()
+
+    async def listen(self, address: str) -> None:
+        """Take calls over a channel too."""
+        self._server = await serve_calls(self, address)
 
     async def open(self, attempt: AttemptId, starts: Mapping[int, int]) -> None:
         self._buffer.open(attempt, starts)

@@ -17,8 +17,10 @@ from seriatim.cluster.protocol.errors import RequestError, brief, inconsistent
 from seriatim.cluster.protocol.outcome import RetryableFailure
 from seriatim.cluster.protocol.request import EngineRequest
 from seriatim.cluster.runtime.background import Background
+from seriatim.cluster.runtime.local_calls import NearbyActor
 from seriatim.cluster.runtime.log import logger
 from seriatim.cluster.runtime.timeouts import beat_s, num_beats
+from seriatim.workers.channel import new_address
 
 _RESTART_PAUSE_S = 0.2
 _START_S = 60  # How much longer an actor may take over its first answer.
@@ -38,10 +40,12 @@ class RayActors:
     def start(self) -> Any:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         actor: Any = ray.remote(OrderedOutput)
-        return actor.options(num_cpus=0, scheduling_strategy=here).remote()
+        nearby = NearbyActor(actor.options(num_cpus=0, scheduling_strategy=here).remote(), new_address())
+        nearby.handle.listen.remote(nearby.address)
+        return nearby
 
     def kill(self, actor: Any) -> None:
-        ray.kill(actor)
+        ray.kill(actor.handle)
 
 
 @dataclass(frozen=True)

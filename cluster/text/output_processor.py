@@ -56,6 +56,7 @@ class OutputProcessor:
         self.waits: dict[int, Waits] = {}
         self.fingerprint: str | None = None
         self.engine: str | None = None  # The last that it was sent to.
+        self.is_direct = False  # Its messages to the client cost little.
         self.deadline = math.inf  # On the event loop's clock.
         self.error: RequestError | None = None  # Raise it once the events before it are sent.
 

@@ -27,6 +27,7 @@ class Workers:
         self._engine = engine
         self._runner = FakeRunner(world.config, weights)
         self.config = replace(world.config, device=world.device)
+        self.min_plan_s = {"cpu": 0.2, "cuda": 0.02}[world.device]
         self.num_blocks = world.num_blocks
         self.fingerprint = str(weights)
         self.process = Process(world.network, f"{engine.name}'s workers")

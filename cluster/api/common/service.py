@@ -128,6 +128,7 @@ class Service:
         self.reply_memory.check(handler.size.expected_bytes)
         if resumed := handler.context.resumed:
             handler.reply.fingerprint = self._fingerprint_of(resumed.fingerprint_digest)
+        handler.reply.is_direct = handler.context.is_direct
         events = self._within_memory(handler)
         if handler.deadline_s is not None:
             handler.reply.deadline = handler.context.arrived + handler.deadline_s

@@ -58,6 +58,7 @@ class RequestContext:
     origin: Origin = field(default_factory=Origin)
     resumed: ResumePoint | None = None
     arrived: float = 0.0  # On the event loop's clock.
+    is_direct: bool = False  # It came by the proxy's direct route, where a message costs little.
 
     def image_salt(self, cache_salt: str | None) -> str | None:
         """So that one tenant's image is never found in the cache for another."""

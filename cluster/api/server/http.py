@@ -7,6 +7,7 @@ import zlib
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
@@ -23,6 +24,7 @@ from seriatim.cluster.api.inputs.fields import Fields
 from seriatim.cluster.api.inputs.parsing import MAX_BODY_BYTES, decode_json
 from seriatim.cluster.protocol.errors import CLIENT_LEFT, RequestError, bad_field
 from seriatim.cluster.protocol.json_text import Json, dumps, pieces_of
+from seriatim.cluster.runtime.proxy.direct_server import IS_DIRECT
 
 IGNORED_FIELDS_HEADER = "X-Seriatim-Ignored-Fields"
 _CODINGS = ("gzip", "x-gzip", "deflate")
@@ -42,7 +44,8 @@ def check_size(num_bytes: int) -> None:
 
 
 def context_of(http: Request) -> RequestContext:
-    return context_for(http.scope["tenant"], http.headers.get(HEADER))
+    context = context_for(http.scope["tenant"], http.headers.get(HEADER))
+    return replace(context, is_direct=IS_DIRECT in http.scope)
 
 
 async def read_json(http: Request) -> Any:

@@ -2,8 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Generator, Sequence
-from typing import Any, Protocol
+from collections.abc import Awaitable, Coroutine, Sequence
+from typing import Any
 
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.protocol.grammar import CompiledGrammar
@@ -11,14 +11,6 @@ from seriatim.workers.protocol.images import ImageFile
 from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, SchedulerOutput
 
 _GRAMMAR_POLL_S = 0.01
-
-
-class Replies(Protocol):
-    """Every rank's return value, in rank order. Await it, wait with `result`, or drop it."""
-
-    def __await__(self) -> Generator[Any, None, list[Any]]: ...
-
-    def result(self) -> list[Any]: ...
 
 
 class Executor(ABC):
@@ -30,12 +22,13 @@ class Executor(ABC):
     config: WorkerConfig
     num_blocks: int
     fingerprint: str
+    min_plan_s = 0.003  # A shorter plan would spend much of its time on the way.
 
     @abstractmethod
-    def collective_rpc(self, method: str, *arguments: Any) -> Replies:
-        """Call a method of `WorkerBase` on every rank.
+    def collective_rpc(self, method: str, *arguments: Any) -> Awaitable[list[Any]]:
+        """Call a method of `WorkerBase` on every rank. Await their return values, or drop them.
 
-        Each rank runs its calls in the order they were made.
+        Each rank runs its calls in the order in which they were made.
         """
 
     @abstractmethod
@@ -70,5 +63,5 @@ class Executor(ABC):
         self.collective_rpc("drop_images", keys)
 
 
-async def _of_rank_0(replies: Replies) -> Any:
+async def _of_rank_0(replies: Awaitable[list[Any]]) -> Any:
     return (await replies)[0]

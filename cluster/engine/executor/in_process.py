@@ -5,7 +5,7 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 from seriatim.cluster.config.hashes import engine_fingerprint
-from seriatim.cluster.engine.executor.base import Executor, Replies
+from seriatim.cluster.engine.executor.base import Executor
 from seriatim.workers.protocol.images import BadImage, ImageFile
 from seriatim.workers.runner.model_runner import ModelRunner
 from seriatim.workers.worker import WorkerBase
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from seriatim.workers.vision.tower import Tower
 
 
-class _Returned:
+class Returned:
     """The replies of a call that has already run."""
 
     def __init__(self, values: list[Any]) -> None:
@@ -38,8 +38,8 @@ class InProcessExecutor(Executor):
         self._worker = WorkerBase(runner)
         self._tower = tower
 
-    def collective_rpc(self, method: str, *arguments: Any) -> Replies:
-        return _Returned([getattr(self._worker, method)(*arguments)])
+    def collective_rpc(self, method: str, *arguments: Any) -> Returned:
+        return Returned([getattr(self._worker, method)(*arguments)])
 
     def encode_image(self, image: ImageFile) -> None:
         """`load_image`, for a caller with no event loop."""

@@ -85,3 +85,11 @@ def check_fit(settings: Settings, resources: Mapping[str, float], has_gpu: bool)
             f"--tensor-parallel-size {degree}{f' in {engines} engines' if engines > 1 else ''} needs "
             f"{ranks} × {settings.gpus_per_worker:g} GPUs, and this machine has {gpus}"
         )
+
+
+def count_cores() -> int:
+    """Those that Ray has on this node, which follows a container's limit."""
+    import ray  # The command reads this module before Ray may be imported.
+
+    here = ray.get_runtime_context().get_node_id()
+    return max(1, *(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["NodeID"] == here))

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Awaitable, Generator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,10 +15,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from seriatim.cluster.config.hashes import engine_fingerprint
 from seriatim.cluster.config.settings import Settings
-from seriatim.cluster.engine.executor.base import Executor, Replies
+from seriatim.cluster.engine.executor.base import Executor
 from seriatim.cluster.engine.executor.image_encoder import EncoderClient
 from seriatim.cluster.engine.executor.placement import NODE_LABEL, has_room, replicas_per_node, worker_bundle
+from seriatim.cluster.runtime.local_calls import Caller
 from seriatim.cluster.runtime.log import logger
+from seriatim.workers import channel
 from seriatim.workers.actor import PULSE_GROUP, Loaded, Place, Prepared, Worker
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.errors import StartupError
@@ -27,17 +29,17 @@ from seriatim.workers.protocol.images import BadImage, ImageFile
 _WAIT_NOTICE_S = 20
 _OWN_NODE_WAIT_S = 3
 PROGRESS_S = 8
+_MIN_PLAN_THROUGH_RAY_S = 0.02
 
 
 class _RayReplies:
-    def __init__(self, references: list[Any]) -> None:
-        self._references = references
+    def __init__(self, answers: list[Any]) -> None:
+        self._answers = answers
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
-        return asyncio.gather(*self._references).__await__()
-
-    def result(self) -> list[Any]:
-        return ray.get(self._references)
+        if len(self._answers) == 1:  # A gather would cost every step a turn of the event loop.
+            return [(yield from self._answers[0].__await__())]
+        return (yield from asyncio.gather(*self._answers).__await__())
 
 
 class RayExecutor(Executor):
@@ -52,6 +54,7 @@ class RayExecutor(Executor):
         self.config = config
         self._settings = settings
         self._bundle = worker_bundle(settings)
+        self._callers: dict[Any, Caller] = {}  # By worker.
 
     async def _reserve(self) -> PlacementGroup:
         """On the engine's own node if they fit there, so that the loss of one node takes fewer replicas."""
@@ -89,6 +92,7 @@ class RayExecutor(Executor):
         reporting = asyncio.create_task(self._report_progress())
         try:
             await self._bring_up()
+            await self._open_channels()
         finally:
             reporting.cancel()
 
@@ -158,8 +162,28 @@ class RayExecutor(Executor):
 
         return list(await asyncio.gather(*map(load, self._workers, places)))
 
-    def collective_rpc(self, method: str, *arguments: Any) -> Replies:
-        return _RayReplies([getattr(worker, method).remote(*arguments) for worker in self._workers])
+    async def _open_channels(self) -> None:
+        """To the workers that are on this node."""
+        for worker, address in zip(self._workers, await self.collective_rpc("listen"), strict=True):
+            if connection := channel.connect(address):
+                self._callers[worker] = Caller(connection)
+                worker.serve_channel.remote()
+        if len(self._callers) < len(self._workers):
+            self.min_plan_s = _MIN_PLAN_THROUGH_RAY_S
+
+    def collective_rpc(self, method: str, *arguments: Any) -> Awaitable[list[Any]]:
+        return _RayReplies([self._call(worker, method, arguments) for worker in self._workers])
+
+    def _call(self, worker: Any, method: str, arguments: tuple[Any, ...]) -> Any:
+        """Only Ray can deliver a reference to an object. The worker leaves its channel for such a call."""
+        if (caller := self._callers.get(worker)) is None:
+            return getattr(worker, method).remote(*arguments)
+        if not any(isinstance(each, ray.ObjectRef) for each in arguments):
+            return caller.call(method, *arguments)
+        caller.send(None)
+        answer = getattr(worker, method).remote(*arguments)
+        worker.serve_channel.remote()
+        return answer
 
     async def load_image(self, image: ImageFile) -> None:
         if self._encoder is None:

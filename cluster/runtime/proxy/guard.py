@@ -5,6 +5,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from seriatim.cluster.runtime.proxy.direct import link_to_ingress
 from seriatim.cluster.runtime.proxy.headers import TextHeaders
 from seriatim.cluster.runtime.proxy.pacing import Pacer
 from seriatim.cluster.runtime.proxy.slow_readers import SlowReaders
@@ -45,7 +46,7 @@ class Guard:
         return self._pacers[prefix]
 
 
-def install(proxy: Any, app_name: str) -> None:
+def install(proxy: Any, app_name: str, ingress_address: str) -> None:
     """Run it in a ProxyActor. It raises if Serve's private names are not what they were."""
     if "HAProxy" in type(proxy).__name__:  # That reads from a replica only as fast as its client does.
         return
@@ -58,3 +59,4 @@ def install(proxy: Any, app_name: str) -> None:
     guard.match_route = proxy.proxy_router.match_route
     guard.seriatim_apps.add(app_name)
     decline_upgrades(server.config)
+    link_to_ingress(proxy.http_proxy, proxy._start_http_server_task.get_loop(), app_name, ingress_address)

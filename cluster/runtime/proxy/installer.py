@@ -12,6 +12,7 @@ from seriatim.cluster.runtime import proxy
 from seriatim.cluster.runtime.log import logger
 from seriatim.cluster.runtime.proxy.guard import install
 from seriatim.cluster.runtime.serve_internals import moved, serve_controller
+from seriatim.workers import channel
 
 _POLL_S = 1
 _ANSWER_S = 30
@@ -23,15 +24,17 @@ class GuardInstaller:
     The guard's code is sent by value, since a proxy does not have its application's packages.
     """
 
-    def __init__(self, app_name: str) -> None:
-        self._app_name = app_name
+    def __init__(self, app_name: str, ingress_address: str) -> None:
+        self._arguments = app_name, ingress_address
         self._controller = serve_controller()
         self._guarded: set[Any] = set()
-        cloudpickle.register_pickle_by_value(proxy)
+        for module in (proxy, channel):
+            cloudpickle.register_pickle_by_value(module)
         try:
             self._code = cloudpickle.dumps(install)
         finally:
-            cloudpickle.unregister_pickle_by_value(proxy)
+            for module in (proxy, channel):
+                cloudpickle.unregister_pickle_by_value(module)
 
     async def start(self) -> None:
         if failure := await self._install():
@@ -47,7 +50,7 @@ class GuardInstaller:
     async def _install(self) -> str | None:
         """Says what went wrong in a proxy. One that cannot be reached is left for the next time."""
         code = self._code
-        app_name = self._app_name
+        arguments = self._arguments
         try:
             proxies = set((await self._controller.get_proxies.remote()).values())
         except RayError:
@@ -57,7 +60,7 @@ class GuardInstaller:
             try:
                 async with asyncio.timeout(_ANSWER_S):
                     await actor.ready.remote()
-                    await actor.__ray_call__.remote(lambda own: pickle.loads(code)(own, app_name))
+                    await actor.__ray_call__.remote(lambda own: pickle.loads(code)(own, *arguments))
             except (RayError, TimeoutError) as error:
                 if not isinstance(error, RayTaskError) or "Failed to bind" in str(error):
                     continue

@@ -95,4 +95,5 @@ def test_nothing_is_held_as_a_deadline_nears(monkeypatch):
 
 
 def test_a_few_streams_or_many_cores_hardly_wait():
-    assert gap_s(1, 2, 0.5) == gap_s(32, 64, 0.5) < 0.02
+    assert gap_s(1, 2, 0.5, is_direct=False) == gap_s(32, 64, 0.5, is_direct=False) < 0.01
+    assert gap_s(32, 2, 0.5, is_direct=True) < 0.03
