@@ -46,6 +46,9 @@ class Linear:
     order: Tensor | None = None
     is_mxfp4: bool = False
     widens_in_pairs: bool = False  # Only the Triton kernels do.
+    # These are set for bfloat16 weights that a CPU has compressed. All of a layer's experts share `escapes`.
+    headers: Tensor | None = None
+    escapes: Tensor | None = None
 
     @property
     def tensors(self) -> dict[str, Tensor]:

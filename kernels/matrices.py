@@ -23,6 +23,26 @@ class Rows(Protocol):
     def __getitem__(self, rows: slice, /) -> Tensor: ...
 
 
+@dataclass(frozen=True)
+class AlternatedRows:
+    """A matrix's rows, taken from its two halves in turn. Slices start at an even row."""
+
+    halves: Rows
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.halves.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.halves.dtype
+
+    def __getitem__(self, rows: slice, /) -> Tensor:
+        start, stop, _ = rows.indices(self.shape[0])
+        parts = [self.halves[half + start // 2 : half + stop // 2] for half in (0, self.shape[0] // 2)]
+        return torch.stack(parts, 1).flatten(0, 1)
+
+
 def in_chunks(matrix: Rows, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
     """Each first row and the rows from it, so that a large matrix is never in memory twice."""
     step = max(1, _CHUNK_ELEMENTS // matrix.shape[1] // multiple) * multiple

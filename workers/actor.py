@@ -5,7 +5,7 @@ import os
 import time
 import traceback
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.exceptions import RayTaskError
@@ -79,7 +79,6 @@ class Worker(WorkerBase):
         """`group_name` is unique to these ranks, and `neighbours` ranks of all engines share this node."""
         import torch
 
-        import seriatim.workers.grammar.engines  # noqa: F401  (Later, the import would stall every stream.)
         from seriatim.workers.distributed.rendezvous import RayStore
         from seriatim.workers.loader.reader import WeightReader
         from seriatim.workers.startup.base import CpuStartup, Group
@@ -123,6 +122,10 @@ class Worker(WorkerBase):
         """It waits, so that the engine always has a call open, and learns of this rank's death at once."""
         time.sleep(wait_s)
         return self.runner.num_layers_run
+
+    def import_grammar_engines(self) -> None:
+        """Left to the first grammar, it would pause the streams of that moment for a second."""
+        import seriatim.workers.grammar.engines  # noqa: F401
 
     def listen(self) -> str:
         """Returns the address at which an engine on this node can open a channel."""

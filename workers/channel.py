@@ -129,7 +129,7 @@ class End(asyncio.Protocol):
             end = _HEAD_BYTES + int.from_bytes(incoming[:_HEAD_BYTES])
             if len(incoming) < end:
                 return
-            message = pickle.loads(incoming[_HEAD_BYTES : end])
+            message = pickle.loads(incoming[_HEAD_BYTES:end])
             del incoming[:end]
             self.on_message(message)
 

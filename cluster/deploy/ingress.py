@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import logging
+import os
+import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import Any, TypeVar, cast
@@ -22,6 +24,7 @@ from seriatim.cluster.api.server.routes import build_routes
 from seriatim.cluster.client.engine_client import EngineClient
 from seriatim.cluster.client.routing.router import EngineRouter
 from seriatim.cluster.client.routing.serve_replicas import ServeReplicas
+from seriatim.cluster.config.checkpoint import open_checkpoint
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.deploy.metrics_exporter import Exporter
 from seriatim.cluster.engine.executor.placement import count_cores
@@ -39,6 +42,7 @@ _Model = TypeVar("_Model", bound=BaseModel)
 _STREAMS = {f"{endpoint.method}_stream": endpoint for endpoint in ENDPOINTS if endpoint.chunk}
 # Each token makes a few tuples that live until it is sent. At Python's 700, the collector walks them often.
 _YOUNG_OBJECTS = 50_000
+_SANDBOX_DELAY_S = 2
 
 
 class Ingress:
@@ -53,8 +57,7 @@ class Ingress:
             logging.getLogger("ray.serve").addFilter(each)
         incidents = Incidents()
         receiver = Receiver(RayActors(), settings.health_timeout_s, incidents)
-        model = await asyncio.to_thread(ServedModel, settings)
-        await asyncio.to_thread(model.grammars.start)
+        model = await asyncio.to_thread(_load_model, settings)
         await engine.status.remote()  # It also gives the handle its router, which lists the replicas.
         router = EngineRouter(ServeReplicas(engine), model.config_hash, settings, model.limit_length)
         await router.ready()  # No route is served until the model can answer.
@@ -72,6 +75,7 @@ class Ingress:
         installer = GuardInstaller(serve.get_replica_context().app_name, await self._direct.start())
         await installer.start()
         self._background.start(installer.follow())
+        self._background.start(_start_sandbox(model))
         when_draining(self._direct.stop_taking)
         when_draining(lambda: self._drain(settings.shutdown_timeout))
 
@@ -152,6 +156,24 @@ class Ingress:
         if accepted.stream is None:
             raise bad_field("stream", "cannot be turned on for this request")
         return endpoint.chunk, accepted.stream()
+
+
+def _load_model(settings: Settings) -> ServedModel:
+    """Only images need torch. transformers would import it for a tokenizer too, which takes seconds."""
+    if open_checkpoint(settings).config.spec.vision or "torch" in sys.modules:
+        return ServedModel(settings)
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    sys.modules["torch"] = None  # type: ignore[assignment]  # This is how Python is told that it is absent.
+    try:
+        return ServedModel(settings)
+    finally:
+        del sys.modules["torch"]
+
+
+async def _start_sandbox(model: ServedModel) -> None:
+    """Not at once, or its imports would compete with the workers' start and the first answer."""
+    await asyncio.sleep(_SANDBOX_DELAY_S)
+    await asyncio.to_thread(model.grammars.start)
 
 
 def _add_handle_methods(endpoint: Endpoint, name: str) -> None:

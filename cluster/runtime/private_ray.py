@@ -49,6 +49,26 @@ _TUNING = {
     "RAY_SERVE_SLOW_STARTUP_WARNING_S": "600",
     "PYTHONWARNINGS": "ignore:::ray.runtime_context",
 }
+# What polls in a Ray of one machine that nobody watches. On a small machine it comes out of the model's time.
+_IDLE = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_ray_event": "0",
+    "RAY_event_stats": "0",
+    "RAY_debug_dump_period_milliseconds": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_raylet_check_gc_period_milliseconds": "2000",
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    "RAY_local_fs_monitor_interval_ms": "2000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_report_worker_backlog_interval_ms": "5000",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_get_check_signal_interval_milliseconds": "1000",
+    "RAY_SERVE_EVENT_LOOP_MONITORING_INTERVAL_S": "60",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    "LOG_NAME_UPDATE_INTERVAL_S": "2",
+}
 
 
 @contextlib.contextmanager
@@ -71,7 +91,11 @@ def local_ray(num_cpus: int | None = None, dashboard_port: int | None = None) ->
         sessions: set[int] = set()
         with _reaper(home) as watcher:
             try:
-                with _environment({**_TUNING, **os.environ, "HOME": home}), _own_sessions(sessions, watcher):
+                with (
+                    _environment({**_TUNING, **_IDLE, **os.environ, "HOME": home}),
+                    _own_sessions(sessions, watcher),
+                    _without_daemons("start_monitor", *([] if dashboard_port else ["start_api_server"])),
+                ):
                     context = ray.init(
                         address="local",
                         num_cpus=num_cpus,
@@ -159,6 +183,24 @@ def _own_sessions(sessions: set[int], watcher: Any) -> Iterator[None]:
         yield
     finally:
         vars(services)["ConsolePopen"] = popen
+
+
+@contextlib.contextmanager
+def _without_daemons(*starters: str) -> Iterator[None]:
+    """Skip those methods of Ray's node.
+
+    `ray.init` starts an autoscaler and a dashboard even if neither is used.
+    """
+    from ray._private.node import Node
+
+    kept = {name: getattr(Node, name) for name in starters if hasattr(Node, name)}
+    for name in kept:
+        setattr(Node, name, lambda *arguments, **options: None)
+    try:
+        yield
+    finally:
+        for name, method in kept.items():
+            setattr(Node, name, method)
 
 
 def _token() -> dict[str, str]:

@@ -1,7 +1,8 @@
 """The kernel interface on the CPU. Activations are float32; weights and the cache keep the model's dtype."""
 
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import llvmlite
@@ -10,7 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seriatim.kernels.cpu import attention, four_bit, linear, logprobs, panels, router, rowwise, sampling
+from seriatim.kernels.cpu import (
+    attention,
+    compressed,
+    four_bit,
+    linear,
+    logprobs,
+    panels,
+    router,
+    rowwise,
+    sampling,
+)
 from seriatim.kernels.cpu.arena import Arena
 from seriatim.kernels.cpu.jit import Array
 from seriatim.kernels.cpu.simd import LANES
@@ -31,7 +42,7 @@ from seriatim.kernels.interface import (
     check_masks,
     row_stride,
 )
-from seriatim.kernels.matrices import FourBit, Matrix
+from seriatim.kernels.matrices import AlternatedRows, FourBit, Matrix
 
 _CARRIERS = {
     torch.bfloat16: torch.uint16,
@@ -65,23 +76,17 @@ def _stored(tensor: Tensor) -> Array:
     return tensor.view(_CARRIERS.get(tensor.dtype, tensor.dtype)).numpy()
 
 
-def _pack(weight: Matrix, bias: Tensor | None, empty: Callable[..., Tensor]) -> Linear:
-    padded_bias = None if bias is None else panels.pad_to_tiles(bias.float())
-    if isinstance(weight, FourBit):
-        codes, scales = four_bit.pack(weight)
-        return Linear(
-            codes, padded_bias, *weight.shape, scales, weight.group_size, weight.order, weight.is_mxfp4
-        )
-    return Linear(panels.pack(weight, empty), padded_bias, weight.shape[0], weight.shape[1])
-
-
 class CpuKernels(Kernels):
     """The back end for CPUs. Use it on the thread that made it: Numba keeps its thread count per thread."""
 
     device = torch.device("cpu")
     activation_dtype = torch.float32
 
-    def __init__(self, threads: int = 1) -> None:
+    def __init__(self, threads: int = 1, matrix_instructions: str | None = None) -> None:
+        """With `matrix_instructions`, a bfloat16 weight's inputs are rounded to bfloat16 too."""
+        self._matrix_instructions = matrix_instructions
+        self._is_paired = matrix_instructions is not None
+        self._expert_escapes: list[Tensor] = []
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
         self._scratch_memory = np.empty((self.threads, 0), np.float32)
@@ -129,13 +134,42 @@ class CpuKernels(Kernels):
             "device": f"cpu-{platform.machine()}",
             "numba": numba.__version__,
             "llvm": llvmlite.__version__,
-        }
+        } | ({"instructions": self._matrix_instructions} if self._matrix_instructions else {})
 
     def pack_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        return _pack(weight, bias, self._arena.empty)
+        return self._pack(weight, bias, self._arena.empty)
+
+    def pack_gate_up(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        """With gates and ups alternating, so that one tile has both and the activation needs no kernel."""
+        order = torch.arange(weight.shape[0]).view(2, -1).T.flatten()
+        alternated = weight[order] if isinstance(weight, FourBit) else AlternatedRows(weight)
+        return self.pack_linear(alternated, None if bias is None else bias[order])
+
+    def pack_experts(self, experts: Iterable[tuple[Matrix, Tensor | None]], count: int) -> Linear:
+        self._expert_escapes = []
+        stack = super().pack_experts(experts, count)
+        return replace(stack, escapes=torch.cat(self._expert_escapes)) if self._expert_escapes else stack
 
     def _pack_expert(self, weight: Matrix, bias: Tensor | None) -> Linear:
-        return _pack(weight, bias, torch.empty)
+        packed = self._pack(weight, bias, torch.empty, sum(map(len, self._expert_escapes)))
+        if packed.escapes is not None:
+            self._expert_escapes.append(packed.escapes)
+        return replace(packed, escapes=None)
+
+    def _pack(
+        self, weight: Matrix, bias: Tensor | None, empty: Callable[..., Tensor], first_escape: int = 0
+    ) -> Linear:
+        padded_bias = None if bias is None else panels.pad_to_tiles(bias.float())
+        columns, depth = weight.shape
+        if isinstance(weight, FourBit):
+            codes, scales = four_bit.pack(weight)
+            return Linear(
+                codes, padded_bias, columns, depth, scales, weight.group_size, weight.order, weight.is_mxfp4
+            )
+        if weight.dtype != torch.bfloat16:
+            return Linear(panels.pack(weight, empty), padded_bias, columns, depth)
+        codes, headers, escapes = compressed.pack(weight, self._is_paired, empty, first_escape)
+        return Linear(codes, padded_bias, columns, depth, headers=headers, escapes=escapes)
 
     def _empty_weights(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return self._arena.empty(*shape, dtype=dtype)
@@ -153,25 +187,26 @@ class CpuKernels(Kernels):
         return KVCache(keys, values, num_kv_heads, head_dim, block_size)
 
     def embed(self, tokens: Tensor, table: Linear, first_id: int, out: Tensor) -> None:
-        paired = table.packed.dtype == torch.bfloat16
-        self._run(
-            panels.embed,
-            _array(tokens),
-            _stored(table.packed),
-            paired,
-            first_id,
-            table.out_features,
-            _array(out),
-        )
+        ids = (first_id, table.out_features)
+        if table.headers is None or table.escapes is None:
+            self._run(panels.embed, _array(tokens), _stored(table.packed), *ids, _array(out))
+        else:
+            units = _arrays(table.packed, table.headers, table.escapes)
+            order = compressed.places(self._is_paired)
+            self._run(compressed.embed, _array(tokens), *units, order, *ids, _array(out))
 
     def linear(self, x: Tensor, weight: Linear, out: Tensor) -> None:
+        self._as_one_expert(x, weight, None, out)
+
+    def gated_linear(self, x: Tensor, weight: Linear, out: Tensor) -> None:
+        self._as_one_expert(x, weight, SwiGLU(), out)
+
+    def _as_one_expert(self, x: Tensor, weight: Linear, gate: SwiGLU | None, out: Tensor) -> None:
         inputs = _array(x)
         outputs = _array(out)
-        check_linear(x, weight, out)
-        rows = len(inputs)  # As one expert that has every row.
-        self._grouped(
-            inputs, weight, np.array([0, rows], np.int32), np.arange(rows, dtype=np.int32), 1, None, outputs
-        )
+        check_linear(x, weight, out, gated=gate is not None)
+        starts = np.array([0, len(inputs)], np.int32)
+        self._grouped(inputs, weight, starts, np.arange(len(inputs), dtype=np.int32), 1, gate, outputs)
 
     def _grouped(
         self,
@@ -188,6 +223,9 @@ class CpuKernels(Kernels):
             *(x, starts, pairs, reuse, _stored(weight.packed).reshape(-1, weight.packed.shape[-1])),
             None if weight.scales is None else _array(weight.scales).ravel(),
             weight.group_size,
+            None if weight.headers is None else _array(weight.headers).ravel(),
+            None if weight.escapes is None else _array(weight.escapes).ravel(),
+            True if self._is_paired and weight.headers is not None else None,
             _NO_INDICES if weight.order is None else _array(weight.order).ravel(),
             _NO_VECTOR if weight.bias is None else _array(weight.bias).ravel(),
             np.array([gate.gain, gate.limit, gate.shift], np.float32) if gate else _NO_VECTOR,

@@ -7,7 +7,7 @@ another process has slowed thus does less.
 
 import numpy as np
 
-from seriatim.kernels.cpu import four_bit
+from seriatim.kernels.cpu import amx, compressed, four_bit, simd
 from seriatim.kernels.cpu.functions import exp
 from seriatim.kernels.cpu.jit import Array, int64, kernel, prange, routine
 from seriatim.kernels.cpu.simd import (
@@ -29,13 +29,14 @@ from seriatim.kernels.cpu.tile import MAX_DEPTH, ROW_STRIDE, TILE_COLUMNS, multi
 from seriatim.kernels.matrices import CODES_PER_WORD
 
 # This many rows of the input stay in the second-level cache while the weights stream past them.
-_BLOCK_ROWS = 48
+_BLOCK_ROWS = 96
 _SLAB = _BLOCK_ROWS * ROW_STRIDE  # A block's inputs are held as [depth / MAX_DEPTH, rows, ROW_STRIDE].
+_STAGE_FLOATS = max(compressed.STAGE_FLOATS, four_bit.STAGE_FLOATS)
 _TICKET_STRIDE = 16  # Each counter has cache lines of its own.
 
 
 def scratch_floats(depth: int) -> int:
-    return four_bit.STAGE_FLOATS + _BLOCK_ROWS * TILE_COLUMNS + -(-depth // MAX_DEPTH) * _SLAB
+    return _STAGE_FLOATS + _BLOCK_ROWS * TILE_COLUMNS + -(-depth // MAX_DEPTH) * _SLAB
 
 
 @routine
@@ -52,6 +53,18 @@ def _gather(x: Array, pairs: Array, reuse: int, order: Array, out: Pointer) -> N
             else:
                 for k in range(0, count, LANES):
                     store(target, k, load_first(source, first + k, count - k, 0.0))
+
+
+@routine
+def _gather_rounded(x: Array, pairs: Array, reuse: int, padded_depth: int, out: Pointer) -> None:
+    """The same in bfloat16, for the matrix instructions."""
+    depth = x.shape[1]
+    for row in range(len(pairs)):
+        source = at(x, int64(pairs[row]) // reuse * depth)
+        for first in range(0, depth, MAX_DEPTH):
+            target = simd.as_shorts(at(out, first // MAX_DEPTH * _SLAB + row * ROW_STRIDE))
+            for k in range(first, min(first + MAX_DEPTH, padded_depth), LANES):
+                simd.store_bfloat16(target, k - first, load_first(source, k, depth - k, 0.0))
 
 
 @routine
@@ -108,6 +121,9 @@ def _run_share(
     packed: Array,
     scales: Array | None,
     group_size: int,
+    headers: Array | None,
+    escapes: Array | None,
+    is_paired: bool | None,
     order: Array,
     bias: Array,
     gate: Array,
@@ -120,11 +136,14 @@ def _run_share(
     num_tiles = -(-out.shape[1] * (2 if len(gate) else 1) // TILE_COLUMNS)
     shares = len(scratch)
     stage = at(scratch, share * scratch.shape[1])
-    sums = at(stage, four_bit.STAGE_FLOATS)
+    sums = at(stage, _STAGE_FLOATS)
     inputs = at(sums, _BLOCK_ROWS * TILE_COLUMNS)
     blocks = at(board, shares * _TICKET_STRIDE + 1)
     items = blocks[-1] * num_tiles
     gathered = -1
+    if is_paired is not None:
+        depth += -depth % compressed.PAIRED_DEPTH
+        amx.hold_tiles(True)
     for turn in range(2):
         owner = (share + turn) % shares
         step = 1 - 2 * turn
@@ -138,13 +157,34 @@ def _run_share(
             start = blocks[2 * index + 1]
             block = pairs[start : min(start + _BLOCK_ROWS, starts[expert + 1])]
             if index != gathered:
-                _gather(x, block, reuse, order[expert * depth :], inputs)
+                if is_paired is None:
+                    _gather(x, block, reuse, order[expert * depth :], inputs)
+                if is_paired is not None:
+                    _gather_rounded(x, block, reuse, depth, inputs)
             gathered = index
             item = min(max(item + step, first), beyond - 1)
             rows = len(block)
             place = (expert * num_tiles + tile) * TILE_COLUMNS
-            if scales is None:
-                later = (blocks[item // num_tiles * 2] * num_tiles + item % num_tiles) * TILE_COLUMNS
+            later = (blocks[item // num_tiles * 2] * num_tiles + item % num_tiles) * TILE_COLUMNS
+            if headers is not None:
+                units = -(-depth // compressed.UNIT_DEPTH)
+                unit = place // TILE_COLUMNS * units
+                own = at(packed, unit * compressed.UNIT_SHORTS)
+                distance = later // TILE_COLUMNS * units - unit
+                compressed.product(
+                    inputs,
+                    _SLAB,
+                    rows,
+                    depth,
+                    own,
+                    at(headers, unit),
+                    at(escapes, 0),
+                    distance,
+                    is_paired,
+                    sums,
+                    stage,
+                )
+            elif scales is None:
                 for k in range(0, depth, MAX_DEPTH):
                     a = at(inputs, k // MAX_DEPTH * _SLAB)
                     b = at(packed, place * depth + k * packed.shape[-1])
@@ -156,6 +196,8 @@ def _run_share(
                 groups = at(scales, place * -(-depth // group_size))
                 four_bit.product(inputs, _SLAB, rows, depth, codes, groups, group_size, sums, stage)
             _scatter(sums, bias[place:], gate, block, tile * TILE_COLUMNS, out)
+    if is_paired is not None:
+        amx.hold_tiles(False)
 
 
 @kernel
@@ -167,6 +209,9 @@ def linear(
     packed: Array,
     scales: Array | None,
     group_size: int,
+    headers: Array | None,
+    escapes: Array | None,
+    is_paired: bool | None,
     order: Array,
     bias: Array,
     gate: Array,
@@ -178,5 +223,21 @@ def linear(
     for thread in prange(len(scratch)):
         share = int64(thread)
         _run_share(
-            x, starts, pairs, reuse, packed, scales, group_size, order, bias, gate, out, scratch, board, share
+            x,
+            starts,
+            pairs,
+            reuse,
+            packed,
+            scales,
+            group_size,
+            headers,
+            escapes,
+            is_paired,
+            order,
+            bias,
+            gate,
+            out,
+            scratch,
+            board,
+            share,
         )

@@ -25,6 +25,7 @@ LANES = 16
 BFLOAT16 = types.uint16
 FLOAT16 = types.int16
 
+I8 = ir.IntType(8)
 I16 = ir.IntType(16)
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
@@ -267,3 +268,29 @@ _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
+
+
+@primitive(types.CPointer(types.uint8), None)
+def as_bytes(builder: Any, kinds: Any, base: Value) -> Value:
+    return builder.bitcast(base, I8.as_pointer())
+
+
+@primitive(types.CPointer(types.uint16), None)
+def as_shorts(builder: Any, kinds: Any, base: Value) -> Value:
+    return builder.bitcast(base, I16.as_pointer())
+
+
+@primitive(types.CPointer(types.uint32), None)
+def as_words(builder: Any, kinds: Any, base: Value) -> Value:
+    return builder.bitcast(base, I32.as_pointer())
+
+
+@primitive(types.void, None, types.int64, VECTOR)
+def store_bfloat16(builder: Any, kinds: Any, base: Value, offset: Value, vector: Value) -> None:
+    """Sixteen elements, rounded to nearest even."""
+    bits = builder.bitcast(vector, WORDS)
+    is_odd = builder.and_(builder.lshr(bits, WORDS([16] * LANES)), WORDS([1] * LANES))
+    raised = builder.add(bits, builder.add(is_odd, WORDS([0x7FFF] * LANES)))
+    kept = builder.select(builder.fcmp_unordered("uno", vector, vector), WORDS([0x7FC00000] * LANES), raised)
+    shorts = builder.trunc(builder.lshr(kept, WORDS([16] * LANES)), ir.VectorType(I16, LANES))
+    builder.store(shorts, builder.bitcast(builder.gep(base, [offset]), shorts.type.as_pointer()), align=2)

@@ -2,24 +2,23 @@
 
 The right-hand matrix is held in panels of columns, [panel, depth, columns]. Each output is one chain of fused
 multiply-adds along the depth, so the tile's shape, which follows the CPU and the row count, changes no bit.
+
+A right-hand matrix of uint32 holds pairs of bfloat16 along the depth, and so then does the left-hand one.
 """
 
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen
+from numba.core import cgutils
 
 from seriatim.kernels.cpu import simd
+from seriatim.kernels.cpu.features import HAS_AVX512, HAS_AVX512_BF16
 from seriatim.kernels.cpu.jit import routine
-from seriatim.kernels.cpu.simd import FLOATS, I32, I64, LANES, Pointer, Value, primitive
+from seriatim.kernels.cpu.simd import FLOATS, I32, I64, LANES, WORDS, Pointer, Value, primitive
 
-_FEATURES = (
-    codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
-)
 # AVX-512's registers hold 24 vectors of sums. Those of AVX2 and NEON hold 6.
-_IS_WIDE = "+avx512f" in _FEATURES
+_IS_WIDE = HAS_AVX512
 _HEIGHTS = (12, 8, 6, 4, 3, 2, 1) if _IS_WIDE else (6, 5, 4, 3, 2, 1)
 TILE_ROWS = _HEIGHTS[0]
 TILE_COLUMNS = 2 * LANES
@@ -50,17 +49,44 @@ def _emit_right(builder: Any, dtype: Any, b: Value, stride: Value, k: Value, pan
     for panel in range(panels * LANES // width):
         pointer = _step(builder, _step(builder, b, panel, stride), k, width)
         simd.emit_prefetch(builder, _step(builder, pointer, _NEAR_ROWS, width), level=1)
-        if dtype != simd.BFLOAT16:
+        if dtype == simd.BFLOAT16:
+            vectors += emit_widened(builder, simd.emit_read(builder, pointer, ir.VectorType(I32, width // 2)))
+        else:
             vectors.append(simd.emit_load(builder, dtype, pointer))
-            continue
-        pairs = ir.VectorType(I32, width // 2)
-        words = simd.emit_read(builder, pointer, pairs)
-        low = builder.shl(words, pairs([16] * pairs.count))
-        high = builder.and_(words, pairs([-65536] * pairs.count))
-        for first in range(0, width, LANES):
-            lanes = simd.emit_shuffle(builder, low, high, list(range(first, first + LANES)))
-            vectors.append(builder.bitcast(lanes, FLOATS))
     return vectors
+
+
+def emit_widened(builder: Any, words: Value) -> list[Value]:
+    """One row of a bfloat16 panel, as float32."""
+    low = builder.shl(words, words.type([16] * words.type.count))
+    high = builder.and_(words, words.type([-65536] * words.type.count))
+    return [
+        builder.bitcast(simd.emit_shuffle(builder, low, high, list(range(first, first + LANES))), FLOATS)
+        for first in range(0, BFLOAT16_PANEL, LANES)
+    ]
+
+
+class _Bfloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bfloat)
+
+    def __hash__(self) -> int:
+        return hash(_Bfloat)
+
+
+def _emit_pair_dot(builder: Any, left: Value, right: Value, total: Value) -> Value:
+    """total + both products of each lane's pair. A CPU without the instruction does what its manual says."""
+    if HAS_AVX512_BF16:
+        operands = (builder.bitcast(each, ir.VectorType(_Bfloat(), 2 * LANES)) for each in (left, right))
+        return simd.emit_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *operands)
+    for shift in (0, 16):
+        words = (builder.shl(builder.bitcast(each, WORDS), WORDS([shift] * LANES)) for each in (left, right))
+        halves = (builder.bitcast(builder.and_(each, WORDS([-65536] * LANES)), FLOATS) for each in words)
+        total = simd.emit_fma(builder, next(halves), next(halves), total)
+    return total
 
 
 def _emit_tile(builder: Any, kinds: Any, rows: int, panels: int, values: list[Value]) -> None:
@@ -73,6 +99,7 @@ def _emit_tile(builder: Any, kinds: Any, rows: int, panels: int, values: list[Va
             builder.store(simd.emit_read(builder, outputs[cell], FLOATS), sums[cell])
 
     dtype = kinds[2].dtype
+    add_product = _emit_pair_dot if dtype == types.uint32 else simd.emit_fma
     with cgutils.for_range(builder, depth) as loop:
         k = loop.index
         if kinds[8] != types.none:
@@ -85,7 +112,7 @@ def _emit_tile(builder: Any, kinds: Any, rows: int, panels: int, values: list[Va
         for r in range(rows):
             left = simd.emit_splat(builder, builder.load(_step(builder, _step(builder, a, k), r, ROW_STRIDE)))
             for p in range(panels):
-                builder.store(simd.emit_fma(builder, left, right[p], builder.load(sums[r, p])), sums[r, p])
+                builder.store(add_product(builder, left, right[p], builder.load(sums[r, p])), sums[r, p])
 
     for cell in cells:
         simd.emit_store(builder, outputs[cell], builder.load(sums[cell]))

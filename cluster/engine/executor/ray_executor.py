@@ -29,6 +29,7 @@ from seriatim.workers.protocol.images import BadImage, ImageFile
 _WAIT_NOTICE_S = 20
 _OWN_NODE_WAIT_S = 3
 PROGRESS_S = 8
+_IDLE_PULSES = 3
 _MIN_PLAN_THROUGH_RAY_S = 0.02
 
 
@@ -54,6 +55,8 @@ class RayExecutor(Executor):
         self.config = config
         self._settings = settings
         self._bundle = worker_bundle(settings)
+        self._last_pulse = 0
+        self._idle_pulses = 0
         self._callers: dict[Any, Caller] = {}  # By worker.
 
     async def _reserve(self) -> PlacementGroup:
@@ -194,7 +197,12 @@ class RayExecutor(Executor):
         if self._encoder and self._encoder.loss:
             raise self._encoder.loss
         methods = (worker.pulse.options(concurrency_group=PULSE_GROUP) for worker in self._workers)
-        return sum(await asyncio.gather(*(method.remote(wait_s) for method in methods)))
+        count: int = sum(await asyncio.gather(*(method.remote(wait_s) for method in methods)))
+        self._idle_pulses = self._idle_pulses + 1 if count == self._last_pulse else 0
+        self._last_pulse = count
+        if self._idle_pulses == _IDLE_PULSES:  # After the first time it does nothing.
+            self.collective_rpc("import_grammar_engines")
+        return count
 
     def close(self) -> None:
         for worker in self._workers:

@@ -109,8 +109,13 @@ class DirectRoute:
 
 
 def link_to_ingress(http_proxy: Any, loop: asyncio.AbstractEventLoop, app_name: str, address: str) -> None:
-    """It does nothing if the ingress is on another node. `loop` is the proxy's, and may be another thread's."""
+    """It does nothing if the ingress is on another node.
+
+    `loop` is the proxy's, and may be another thread's.
+    """
     if not hasattr(http_proxy.send_request_to_replica, "add_link"):
         http_proxy.send_request_to_replica = DirectRoute(http_proxy)
     if connection := connect(address):
-        loop.call_soon_threadsafe(lambda: http_proxy.send_request_to_replica.add_link(app_name, Link(connection)))
+        loop.call_soon_threadsafe(
+            lambda: http_proxy.send_request_to_replica.add_link(app_name, Link(connection))
+        )
