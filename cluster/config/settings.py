@@ -168,9 +168,9 @@ class Settings(BaseModel):
     )
     async_scheduling: bool = Field(True, description="Plan the next step while the last one runs.")
     max_decode_steps: Count = Field(
-        16,
-        description="The most decode steps in one call to the workers. Fewer are taken when steps are slow, "
-        "and one whenever a first token is due.",
+        32,
+        description="The most decode steps in one call to the workers. Several are taken only when tokens "
+        "come faster than they could be sent one by one.",
     )
     max_stream_delay_s: float | None = Field(
         None,

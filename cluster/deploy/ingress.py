@@ -216,7 +216,7 @@ class _Unparsed:
         return self._kind.model_validate_json, (self._text,)
 
 
-def _as_model(kind: type[_Model], body: Json) -> _Model:
+def _as_model(kind: type[_Model], body: Json | bytes) -> _Model:
     return cast(_Model, _Unparsed(kind, dumps(body)))
 
 

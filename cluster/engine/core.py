@@ -37,7 +37,7 @@ from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, Schedu
 
 # Each of a plan's rows becomes a chunk. Past so many a second for each core, sending them would slow the
 # model.
-_CHUNKS_PER_CORE_S = 1500
+_CHUNKS_PER_CORE_S = 1000
 _MOST_CORES = 16  # An engine and an ingress are one thread each, so more cores do not help them.
 _PROMPTS_KEPT = 1024
 

@@ -1,6 +1,7 @@
 """One ingress replica's counts of its requests. Where vLLM has the same count, its name and buckets stand."""
 
 import collections
+from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -37,6 +38,13 @@ _HISTOGRAMS = {
 }
 
 
+class _Histogram(Histogram):
+    def observe_many(self, amount: float, times: int) -> None:
+        """`observe` that many times, at the cost of one."""
+        self._sum.inc(amount * times)
+        self._buckets[bisect_left(self._upper_bounds, amount)].inc(times)
+
+
 class ServerMetrics:
     """The Prometheus counters and histograms of one ingress replica.
 
@@ -52,7 +60,7 @@ class ServerMetrics:
         }
         for name, (meaning, buckets) in _HISTOGRAMS.items():
             labels = ("model_name", "engine")
-            self._by_engine[name] = Histogram(
+            self._by_engine[name] = _Histogram(
                 f"vllm:{name}", meaning, labels, buckets=buckets or lengths, registry=self._registry
             )
         self._finishes = self._counter(

@@ -40,10 +40,12 @@ class JsonArray:
 
 
 def pieces_of(value: Any) -> list[bytes]:
-    """Its JSON, with no array's text copied."""
+    """Its JSON, with no array's text copied. Bytes in it are taken to be JSON already."""
     arrays: list[JsonArray] = []
 
     def set_aside(array: Any) -> orjson.Fragment:
+        if isinstance(array, bytes):
+            return orjson.Fragment(array)
         if not isinstance(array, JsonArray):
             raise TypeError
         arrays.append(array)

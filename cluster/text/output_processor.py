@@ -103,7 +103,16 @@ class OutputProcessor:
         if chunk.waits:
             self.waits.setdefault(index, chunk.waits)
         events: list[Delta] = []
-        for record in chunk.records:
+        has_opened = self.num_records[index] > self.request.choices[index].num_prompt_records
+        position = 0
+        while position < len(chunk.records):
+            if has_opened and (plain := self._pipelines[index].feed_plain(chunk.records[position:])):
+                events += plain
+                position += len(plain)
+                self.num_records[index] += len(plain)
+                continue
+            record = chunk.records[position]
+            position += 1
             if record.failure is not None:
                 self.error = _explain(record.failure, self._constrained_by)
                 break

@@ -62,6 +62,9 @@ def join(deltas: Iterable[Delta]) -> Delta:
     return events[-1]._replace(text=text, tokens=tokens, prompt=events[0].prompt, parts=parts)
 
 
+_new = tuple.__new__  # A named tuple's own constructor is Python code.
+
+
 class _Held(NamedTuple):
     token: Token
     text: str
@@ -94,6 +97,22 @@ class TextPipeline:
             kind = HarmonyParser if syntax.parsers.is_harmony else TaggedParser
             self._parser = kind(syntax, frozenset(map(self._markers.__getitem__, unprinted)))
 
+    def feed_plain(self, records: Sequence[TokenRecord]) -> list[Delta]:
+        """`feed` for as many leading records as need no holding and end nothing, which is the usual case."""
+        if self._held or self._parser or self._options.stop:
+            return []
+        texts = self._vocabulary.plain_texts
+        deltas = []
+        for record in records:
+            if record.finish or (text := texts.get(record.token_id)) is None:
+                break
+            token = _new(Token, (record, self._vocabulary.pieces[record.token_id], self._length, "content"))
+            deltas.append(_new(Delta, (self._choice, text, (token,), None, None, None, None, False)))
+            self._length += len(text)
+        self._num_records += len(deltas)
+        self._stops.feed("".join([delta.text for delta in deltas]), False)  # It keeps the length too.
+        return deltas
+
     def feed(self, record: TokenRecord) -> Delta | None:
         piece = self._piece(record)
         unfinished = self._decoder.getstate()[0]
@@ -107,8 +126,6 @@ class TextPipeline:
         self._num_records += 1
         token = Token(record, piece, offset)
         match = self._stops.feed(text, self._num_records > self._params.min_tokens)
-        if whole and not (self._held or self._parser or self._options.stop or record.finish):
-            return Delta(self._choice, text, (token,))  # The usual case, in which nothing has to be held.
 
         self._held.append(_Held(token, text, self._length, whole))
         if match:

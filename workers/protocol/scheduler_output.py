@@ -85,7 +85,7 @@ class TokenRecord(NamedTuple):
         return self.finish is not None or self.failure is not None
 
 
-_bare_record = cache(TokenRecord)  # A vocabulary bounds it.
+bare_record = cache(TokenRecord)  # One that says nothing but its token. A vocabulary bounds the cache.
 _NO_DETAILS = TokenRecord(0)[1:]
 
 
@@ -95,7 +95,7 @@ def pack_records(records: Iterable[TokenRecord]) -> list[Any]:
 
 
 def unpack_records(packed: list[Any]) -> tuple[TokenRecord, ...]:
-    return tuple([TokenRecord(*each) if type(each) is tuple else _bare_record(each) for each in packed])
+    return tuple([TokenRecord(*each) if type(each) is tuple else bare_record(each) for each in packed])
 
 
 class SequenceOutput(NamedTuple):

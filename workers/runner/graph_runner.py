@@ -92,9 +92,9 @@ class GraphRunner:
         spare = [starts[-1]] * (shape.decodes + shape.prompts - len(spans))
         self._sequences.fill([num_decodes, len(spans), *starts, *spare])
         padded = [*spans, *[self._padding] * (shape.tokens - starts[-1])]
-        seq_indices: list[int] = []
-        positions: list[int] = []
-        for seq_index, start, stop in padded:
+        seq_indices = [span.seq_index for span in padded[:num_decodes]]
+        positions = [span.start for span in padded[:num_decodes]]
+        for seq_index, start, stop in padded[num_decodes:]:
             seq_indices += [seq_index] * (stop - start)
             positions += range(start, stop)
         self._token_seq_indices.fill(seq_indices)

@@ -151,6 +151,9 @@ class ModelRunner:
             if seq.finished:
                 continue
             known = len(seq.tokens)
+            if stop == known == seq.next_record:  # A plain decode.
+                sampled.append((end - 1, seq))
+                continue
             for position in range(seq.next_record, min(stop + 1, known)):
                 scored.append((end - 1 - stop + position, seq, seq.tokens[position]))
             if stop >= known:

@@ -22,6 +22,7 @@ from seriatim.workers.protocol.scheduler_output import (
     SchedulerOutput,
     SequenceOutput,
     TokenRecord,
+    bare_record,
 )
 from seriatim.workers.vision.prompt_images import Embeddings, PromptImages
 
@@ -100,7 +101,8 @@ class SequenceState:
         if finish is None and self.next_record == self.new_seq.prompt_len + self.params.max_tokens:
             finish = "length"
         self.finished = finish is not None
-        self.records.append(TokenRecord(token, logprob, rank, top, finish))
+        is_bare = logprob is None and finish is None
+        self.records.append(bare_record(token) if is_bare else TokenRecord(token, logprob, rank, top, finish))
 
     def fail(self, failure: Failure) -> None:
         self.finished = True

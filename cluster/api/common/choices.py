@@ -1,17 +1,20 @@
 """The base handler of chat, completions and generate, whose replies are lists of choices."""
 
 import asyncio
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from functools import cached_property
 from typing import ClassVar, NamedTuple, TypeVar
 
+import orjson
+
 from seriatim.cluster.api.common.event_ids import Event
 from seriatim.cluster.api.common.handler import Handler, logprob_bytes
 from seriatim.cluster.api.common.reply_memory import TOKEN_BYTES
 from seriatim.cluster.api.inputs.fields import StreamOptions
-from seriatim.cluster.protocol.json_text import Json, JsonArray
+from seriatim.cluster.protocol.json_text import Json, JsonArray, dumps
 from seriatim.cluster.text.pipeline import Delta, Events, join
 
 Arrays = dict[str, JsonArray]
@@ -42,6 +45,10 @@ class ChoicesHandler(Handler, ABC):
     """
 
     repeats_prompt: ClassVar[bool] = False  # Each choice tells of its prompt, and not only the first.
+    shows_only_text: ClassVar[bool] = True  # Of a token, unless the request asks for more.
+    _written_for: tuple[str | None, ...] = ()  # The fingerprint in `_stream_envelope` and `_templates`.
+    _stream_envelope: Json
+    _templates: dict[int, tuple[bytes, bytes]]
 
     @abstractmethod
     def _body(self, choices: list[Written], streamed: bool) -> Json:
@@ -113,17 +120,43 @@ class ChoicesHandler(Handler, ABC):
         return self._fields.stream_options or StreamOptions()
 
     def _chunks(self, deltas: list[Delta]) -> list[Event]:
-        envelope = self._envelope()
-        self.cursor.begin(envelope["system_fingerprint"])
+        if self._written_for != (self.reply.fingerprint,):
+            self._written_for = (self.reply.fingerprint,)
+            self._stream_envelope = self._envelope()
+            self._templates = {}
+            self.cursor.begin(self._stream_envelope["system_fingerprint"])
         chunks = []
         for delta in deltas:
             self._count(delta)
-            if not self._shows(delta):
+            choice, text, _, finish_reason, _, prompt, parts, _ = delta
+            is_only_text = self._lists_nothing and finish_reason is prompt is parts is None
+            if not (is_only_text or self._shows(delta)):
                 continue
-            cached = 0 if delta.choice % self._fields.n else self.reply.num_cached_tokens[delta.choice]
-            if event_id := self.cursor.advance(delta.choice, delta.finish_reason is not None, cached):
-                chunks.append(Event(event_id, envelope | self._chunk(delta)))
+            cached = 0 if choice % self.choices_per_prompt else self.reply.num_cached_tokens[choice]
+            if (event_id := self.cursor.advance(choice, finish_reason is not None, cached)) is None:
+                continue
+            if is_only_text:
+                head, tail = self._templates.get(choice) or self._new_template(choice)
+                chunks.append(Event(event_id, head + orjson.dumps(text) + tail))
+            else:
+                chunks.append(Event(event_id, self._stream_envelope | self._chunk(delta)))
         return chunks
+
+    @cached_property
+    def _lists_nothing(self) -> bool:
+        """Whether a choice's chunks, between its first and its last, differ only in their text."""
+        lists_tokens = self._fields.return_token_ids or self._choices[0].params.logprobs is not None
+        return self.shows_only_text and not (lists_tokens or self._options.continuous_usage_stats)
+
+    def _new_template(self, choice: int) -> tuple[bytes, bytes]:
+        """The JSON before and after the text of such a chunk.
+
+        Writing it for each token would halve the rate.
+        """
+        mark = secrets.token_hex(16)
+        head, tail = dumps(self._stream_envelope | self._chunk(Delta(choice, mark))).split(orjson.dumps(mark))
+        self._templates[choice] = head, tail
+        return head, tail
 
     def _chunk(self, delta: Delta) -> Json:
         chunk = self._body([Written(delta, self._arrays(delta))], True)

@@ -32,7 +32,7 @@ class Event(NamedTuple):
     """One event of a stream. An error has no id, so a client can resume from before it."""
 
     id: str | None
-    data: dict[str, Any]
+    data: dict[str, Any] | bytes  # Bytes are JSON that is written already.
 
 
 def digest_of(data: bytes) -> bytes:
@@ -75,10 +75,18 @@ class StreamCursor:
         self.num_cached_tokens = resumed.num_cached_tokens if resumed else 0
         self._sent: list[int | None] = list(resumed.counts) if resumed else [0] * num_choices
         self._made = [0] * num_choices
-        self._groups = [self._written(start) for start in range(0, num_choices, _GROUP)]
+        self._groups = [
+            _written(self._sent[start : start + _GROUP]) for start in range(0, num_choices, _GROUP)
+        ]
+        self._choice = 0
+        self._turn_to(0)
         self._head = ""
+        self._fingerprint: str | None = None
 
     def begin(self, fingerprint: str) -> None:
+        if fingerprint == self._fingerprint:
+            return
+        self._fingerprint = fingerprint
         origin = self._origin
         digests = self._request_digest, digest_of(fingerprint.encode())
         self._head = base64.urlsafe_b64encode(
@@ -94,12 +102,26 @@ class StreamCursor:
         if not sent:
             self.num_cached_tokens += num_cached_tokens
         self._sent[choice] = None if is_last else self._made[choice]
-        self._groups[choice // _GROUP] = self._written(choice - choice % _GROUP)
-        return f"{self._head}.{self.num_cached_tokens}{''.join(self._groups)}"
+        if choice != self._choice:
+            self._turn_to(choice)
+        count = "x" if is_last else self._made[choice]
+        return f"{self._head}.{self.num_cached_tokens}{self._before}.{count}{self._after}"
 
-    def _written(self, start: int) -> str:
-        text = ""
-        for count, run in groupby(self._sent[start : start + _GROUP]):
-            times = len(list(run))
-            text += (".x" if count is None else f".{count}") + (f"*{times}" if times > 1 else "")
-        return text
+    def _turn_to(self, choice: int) -> None:
+        """Write the counts round this choice's, which stand for as long as the events are its own."""
+        last = self._choice // _GROUP
+        self._groups[last] = _written(self._sent[last * _GROUP : (last + 1) * _GROUP])
+        group = choice // _GROUP
+        self._choice = choice
+        self._before = "".join(self._groups[:group]) + _written(self._sent[group * _GROUP : choice])
+        self._after = _written(self._sent[choice + 1 : (group + 1) * _GROUP]) + "".join(
+            self._groups[group + 1 :]
+        )
+
+
+def _written(counts: list[int | None]) -> str:
+    text = ""
+    for count, run in groupby(counts):
+        times = len(list(run))
+        text += (".x" if count is None else f".{count}") + (f"*{times}" if times > 1 else "")
+    return text

@@ -46,11 +46,10 @@ class RequestStats:
         for choice, count in counts.items():
             timing = self._timings.get(choice) or self._begin(choice, now)
             if count:
-                later = count - (not timing.num_tokens)
-                for _ in range(later):
-                    series["inter_token_latency_seconds"].observe((now - timing.last) / later)
+                if later := count - (not timing.num_tokens):
+                    series["inter_token_latency_seconds"].observe_many((now - timing.last) / later, later)
                 timing.last = now
-                timing.num_tokens = timing.num_tokens + count
+                timing.num_tokens += count
         series["generation_tokens"].inc(sum(counts.values()))
         self._metrics.totals["output"] += sum(counts.values())
         for delta in deltas:

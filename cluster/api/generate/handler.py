@@ -64,6 +64,7 @@ def _form(model: ServedModel, request: GenerateRequest, flat: GenerationRequest)
 class GenerateHandler(ChoicesHandler):
     """One generate request, and its reply as vLLM lays it out."""
 
+    shows_only_text = False
     id_prefix = "generate-"
 
     def __init__(self, model: ServedModel, request: GenerateRequest, context: RequestContext) -> None:

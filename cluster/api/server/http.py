@@ -186,6 +186,13 @@ class EventStream(Response):
 
     def _pieces(self, events: list[Event], has_ids: bool) -> Iterator[bytes]:
         for event_id, data in events:
+            if isinstance(data, bytes):
+                yield (
+                    b"id: %b\ndata: %b\n\n" % (event_id.encode(), data)
+                    if event_id and has_ids
+                    else b"data: %b\n\n" % data
+                )
+                continue
             name = f"event: {data.get('type', 'error')}\n" if self._named else ""
             yield (f"{name}id: {event_id}\ndata: " if event_id and has_ids else f"{name}data: ").encode()
             yield from pieces_of(data)

@@ -72,16 +72,20 @@ async def _time_request(session: aiohttp.ClientSession, url: str, body: dict[str
 async def _read_stream(response: aiohttp.ClientResponse, timing: Timing) -> None:
     finished = False
     usage = None
-    async for line in response.content:
-        if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
-            continue
-        chunk = orjson.loads(data)
-        if "error" in chunk:
-            raise TargetError(f"error in the stream: {chunk['error']}")
-        if chunk.get("choices"):
-            timing.arrivals.append(time.perf_counter())
-            finished = finished or chunk["choices"][0].get("finish_reason") is not None
-        usage = chunk.get("usage") or usage
+    rest = b""
+    async for received in response.content.iter_any():
+        now = time.perf_counter()
+        *lines, rest = (rest + received).split(b"\n")
+        for line in lines:
+            if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
+                continue
+            chunk = orjson.loads(data)
+            if "error" in chunk:
+                raise TargetError(f"error in the stream: {chunk['error']}")
+            if chunk.get("choices"):
+                timing.arrivals.append(now)
+                finished = finished or chunk["choices"][0].get("finish_reason") is not None
+            usage = chunk.get("usage") or usage
     if not finished:
         raise TargetError("the stream ended with no finish_reason")
     if usage is None:

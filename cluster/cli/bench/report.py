@@ -45,7 +45,10 @@ def _spread(seconds: list[float]) -> dict[str, float] | None:
     if not seconds:
         return None
     values = 1000 * np.array(seconds)
-    return {"mean": float(values.mean()), **{f"p{p}": float(np.percentile(values, p)) for p in (50, 90, 99)}}
+    return {
+        "mean": float(values.mean()),
+        **{f"p{p}": float(np.percentile(values, p)) for p in (50, 90, 95, 99)},
+    }
 
 
 def as_text(report: dict[str, Any]) -> str:
@@ -57,7 +60,7 @@ def as_text(report: dict[str, Any]) -> str:
         ),
     ]
     if report["request_ms"]:
-        lines += ["", f"{'milliseconds':<22}{'mean':>10}{'p50':>10}{'p90':>10}{'p99':>10}"]
+        lines += ["", f"{'milliseconds':<22}{'mean':>10}{'p50':>10}{'p90':>10}{'p95':>10}{'p99':>10}"]
     for key, label in _LATENCIES.items():
         if report[key]:
             lines.append(f"{label:<22}" + "".join(f"{value:>10.1f}" for value in report[key].values()))
