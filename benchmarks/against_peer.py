@@ -21,6 +21,12 @@ from seriatim.cluster.cli.target import TargetError
 from serving import SMOLLM2, WARM_UP, Report, latency_ms, measure, paused, ratio, server, wait_until_quiet
 
 CASES = WORKLOADS | {"batch-8": replace(WORKLOADS["batch"], clients=8, requests=8)}
+# For a model that is ten times the size.
+CASES |= {
+    "short-batch": Workload(32, 32, 16, 32),
+    "short-prefill": Workload(1, 1024, 1, 1),
+    "short-single": Workload(1, 16, 48, 1),
+}
 CURVE_CLIENTS = (1, 2, 4, 8, 16, 32)
 Curve = list[tuple[int, Report]]
 

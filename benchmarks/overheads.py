@@ -4,6 +4,7 @@ python benchmarks/overheads.py [--sections streaming ...] [--rounds N]
 """
 
 import argparse
+import os
 import pickle
 import statistics
 import subprocess
@@ -13,7 +14,9 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
 import psutil
+import torch
 
 from seriatim.cluster.cli.bench.workload import WORKLOADS, Workload
 from seriatim.cluster.cli.remote import positive
@@ -22,6 +25,8 @@ from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.engine.scheduler.scheduler import Scheduler
 from seriatim.cluster.protocol.chunk import Chunks
 from seriatim.cluster.protocol.request import Choice, EngineRequest
+from seriatim.kernels.cpu.arena import Arena
+from seriatim.kernels.cpu.jit import Array, kernel, prange
 from seriatim.workers.protocol.sampling_params import SamplingParams
 from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, SequenceOutput, TokenRecord
 from serving import SMOLLM2, WARM_UP, measure, processor_s, ratio, server, wait_until_quiet
@@ -29,6 +34,11 @@ from serving import SMOLLM2, WARM_UP, measure, processor_s, ratio, server, wait_
 Rows = Iterator[tuple[str, str]]
 _STREAMS = 256
 _VOCAB = 1024
+_LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_SETTLING_S = 5  # For what a server loads once it is idle.
+_PROBE_BYTES = 1 << 30
+_COMPRESSED_SHARE = 196 / 256  # A unit and its header. Escapes add a little.
+_GAP_AND_MEAN = (("between_tokens_ms", "p95"), ("per_token_ms", "mean"))
 # What a worker has imported, and its kernels, before it has any weights.
 _INTERPRETER = """
 import psutil, ray, torch, seriatim.workers.startup.base, seriatim.workers.grammar.engines
@@ -98,13 +108,86 @@ def scheduling(rounds: int) -> Rows:
 
 
 def starting(rounds: int) -> Rows:
-    seconds = []
+    starts = []
+    pauses = []
     for _ in range(rounds + 1):  # The first may download and compile.
         started = time.perf_counter()
-        with server(SMOLLM2, []) as (url, _):
+        with server(SMOLLM2, []) as (url, process):
             measure(url, WARM_UP)
+            starts.append(time.perf_counter() - started)
+            if len(starts) == rounds + 1:
+                pauses = [_replacement_s(url, process) for _ in range(rounds)]
+    yield "Seconds from a warm start to the first answer", spread(starts[1:], 1)
+    yield "Seconds from the death of the only engine's worker to the next answer", spread(pauses, 1)
+
+
+def _worker_of(process: psutil.Process) -> psutil.Process:
+    (worker,) = (each for each in process.children(recursive=True) if "ray::Worker" in each.name())
+    return worker
+
+
+def _replacement_s(url: str, process: psutil.Process) -> float:
+    time.sleep(_SETTLING_S)
+    _worker_of(process).kill()
+    return float(measure(url, WARM_UP)["seconds"])
+
+
+def smoothness(rounds: int) -> Rows:
+    with server(SMOLLM2, []) as (url, process):
+        time.sleep(_SETTLING_S)
+        wait_until_quiet(process)
+        before = processor_s(process)
+        time.sleep(_SETTLING_S)
+        yield (
+            "Share of a core that an idle server takes",
+            f"{(processor_s(process) - before) / _SETTLING_S:.0%}",
+        )
+        reports = [measure(url, Workload(1, 16, 128, 1)) for _ in range(rounds)]
+        gaps = ([each[name][key] for each in reports] for name, key in _GAP_AND_MEAN)
+        yield "A lone stream's 95th percentile gap, against its mean time per token", ratio(*gaps)
+
+
+@kernel
+def _read_all(streams: Array, totals: Array) -> None:
+    """[threads, streams, words]. Each thread reads one word of every cache line, from all its streams in
+    turn.
+    """
+    for thread in prange(len(streams)):
+        total = 0
+        for word in range(0, streams.shape[2], 8):
+            for stream in range(streams.shape[1]):
+                total += streams[thread, stream, word]
+        totals[thread] = total
+
+
+def bandwidth(rounds: int) -> Rows:
+    """The machine's is that of its best pattern of reads, on every core and in huge pages."""
+    cores = len(os.sched_getaffinity(0))
+    words = Arena().empty(_PROBE_BYTES // 8, dtype=torch.int64).random_().numpy()
+
+    def machine() -> float:
+        seconds = []
+        for count in 2 * [1, 3, 5, 7, 11]:
+            streams = words[: len(words) - len(words) % (8 * cores * count)].reshape(cores, count, -1)
+            started = time.perf_counter()
+            _read_all(streams, np.zeros(cores, np.int64))
             seconds.append(time.perf_counter() - started)
-    yield "Seconds from a warm start to the first answer", spread(seconds[1:], 1)
+        return _PROBE_BYTES / min(seconds)
+
+    files = open_checkpoint(Settings(model=_LARGER)).config.source.weight_files()
+    weights = sum(path.stat().st_size for path in files)
+    with server(_LARGER, []) as (url, process):
+        time.sleep(_SETTLING_S)
+        wait_until_quiet(process)
+        limits = []
+        rates = []
+        for _ in range(rounds):
+            limits.append(machine())
+            rates.append(1000 * weights / measure(url, Workload(1, 16, 32, 1))["per_token_ms"]["mean"])
+    yield "The machine's memory bandwidth, GB/s", spread([each / 1e9 for each in limits], 1)
+    yield "SmolLM2-1.7B's checkpoint bytes a second for one stream, against that", ratio(rates, limits)
+    read = [_COMPRESSED_SHARE * each for each in rates]
+    yield "The bytes that it really reads, against that", ratio(read, limits)
 
 
 def memory(rounds: int) -> Rows:
@@ -115,8 +198,7 @@ def memory(rounds: int) -> Rows:
     )
     with server(SMOLLM2, ["--kv-cache-memory-bytes", str(cache)]) as (url, process):
         measure(url, replace(WORKLOADS["batch"], requests=64))  # More than the cache holds.
-        (worker,) = (each for each in process.children(recursive=True) if "ray::Worker" in each.name())
-        held = worker.memory_info().rss - interpreter - cache
+        held = _worker_of(process).memory_info().rss - interpreter - cache
     yield "A worker's memory beside its cache and interpreter, against its weights", f"{held / weights:.2f}×"
 
 
@@ -163,7 +245,7 @@ def _arithmetic(load: Workload) -> int:
 
 
 SECTIONS: dict[str, Callable[[int], Rows]] = {
-    each.__name__: each for each in (streaming, scheduling, starting, memory, growth)
+    each.__name__: each for each in (streaming, scheduling, starting, smoothness, bandwidth, memory, growth)
 }
 
 

@@ -55,11 +55,9 @@ def _round(client: httpx.Client) -> dict[str, tuple[float, float]]:
         return generate(4, max_tokens=_STREAM_TOKENS, ignore_eos=True)
 
     one = _new_image(ONE_TILE)
-    tiled = _new_image({})
-    cold, warm = (chat(one), chat(one))
+    cold = chat(one)
+    warm = chat(one)
     alone = stream()
-    cold_tiled = chat(tiled)
-    warm_tiled = chat(tiled)
     with ThreadPoolExecutor(1) as pool:
         encoding = pool.submit(chat, _new_image(ONE_TILE))
         beside = stream()
@@ -67,7 +65,6 @@ def _round(client: httpx.Client) -> dict[str, tuple[float, float]]:
             stream()
     return {
         "First token of a new image in 1 tile, against the same again": (cold, warm),
-        "First token of a new image in 17 tiles, against the same again": (cold_tiled, warm_tiled),
         f"{_STREAM_TOKENS} tokens while an image is encoded, against alone": (beside, alone),
         "A new image in 1 tile beside unbroken streams, against alone": (encoding.result(), cold),
         f"First tokens of a new {_PROMPT_TOKENS:,}-token prompt with n = 8, against n = 1": (

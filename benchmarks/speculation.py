@@ -12,7 +12,7 @@ from typing import Any
 
 from seriatim.cluster.cli.remote import positive
 from seriatim.cluster.cli.target import Target
-from serving import SMOLLM2, paused, ratio, server, wait_until_quiet
+from serving import SMOLLM2, WARM_UP, measure, paused, ratio, server, wait_until_quiet
 
 _PASSAGE = (
     "The harbour at Wrenmouth dries out twice a day. When the tide leaves, the fishing boats settle on the "
@@ -67,16 +67,18 @@ def main() -> None:
     parser.add_argument("--model", default=SMOLLM2)
     parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--speculative-config", default='{"method": "ngram"}')
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     arguments = parser.parse_args()
+    cases = {name: CASES[name] for name in arguments.cases}
     flags = ["--speculative-config", arguments.speculative_config]
     with server(arguments.model, flags) as drafting, server(arguments.model, []) as plain:
         for url, process in (drafting, plain):
-            asyncio.run(ask(url, ["Hello."], 0, 0))
+            measure(url, WARM_UP)
             wait_until_quiet(process)
-        speeds = {name: (list[float](), list[float]()) for name in CASES}
+        speeds = {name: (list[float](), list[float]()) for name in cases}
         for seed in range(arguments.rounds):
-            answers: dict[str, set[str]] = {name: set() for name in CASES}
-            for name, case in CASES.items():
+            answers: dict[str, set[str]] = {name: set() for name in cases}
+            for name, case in cases.items():
                 for side in (seed % 2, 1 - seed % 2):
                     with paused((plain, drafting)[side][1]):
                         speed, choices = asyncio.run(ask((drafting, plain)[side][0], *case, seed))

@@ -19,7 +19,7 @@ from seriatim.kernels.expert_tree import EXPERT_RANGES
 from seriatim.kernels.matrices import Matrix
 
 # Raise this with any change that can move a bit of any result or mask. It is part of the fingerprint.
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 
 # Gumbel noise lies within (-2.9, 16.7), so a token this far below the best scaled logit cannot win.
 SAMPLING_WINDOW = 20.0

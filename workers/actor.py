@@ -12,6 +12,8 @@ from ray.exceptions import RayTaskError
 
 from seriatim.workers import channel
 from seriatim.workers.config.worker import WorkerConfig
+from seriatim.workers.devices.core_sharing import CoreSharing
+from seriatim.workers.garbage import collect_rarely
 from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, SchedulerOutput
 from seriatim.workers.worker import WorkerBase
 
@@ -70,6 +72,7 @@ class Worker(WorkerBase):
         self._rank = rank
         self._size = size
         self._timeout_s = step_timeout_s
+        self._turns = CoreSharing()
 
     def place(self) -> Place:
         gpus = ray.get_gpu_ids() if self._config.device == "cuda" else []
@@ -107,6 +110,7 @@ class Worker(WorkerBase):
     def allocate_cache(self, num_blocks: int) -> None:
         with self.runner.communicator.watched(self._timeout_s + _GRACE_S):
             self._startup.allocate_cache(num_blocks)
+        collect_rarely()
 
     def progress(self) -> str:
         """How far its start has come. It runs on the thread of `pulse`."""
@@ -126,6 +130,10 @@ class Worker(WorkerBase):
     def import_grammar_engines(self) -> None:
         """Left to the first grammar, it would pause the streams of that moment for a second."""
         import seriatim.workers.grammar.engines  # noqa: F401
+
+    def share_cores(self, change: int) -> None:
+        """One more image is being encoded, or one fewer."""
+        self._turns.num_others += change if self._config.device == "cpu" else 0
 
     def listen(self) -> str:
         """Returns the address at which an engine on this node can open a channel."""
@@ -149,7 +157,7 @@ class Worker(WorkerBase):
 
     def execute(self, plan: SchedulerOutput | None) -> ModelRunnerOutput | None:
         """Every rank reaches the same result, so only rank 0 sends it."""
-        with self.runner.communicator.watched(self._timeout_s):
+        with self._turns.taken(), self.runner.communicator.watched(self._timeout_s):
             result = super().execute(plan)
         return result if self._rank == 0 else None
 

@@ -1,6 +1,6 @@
 """Resolves the settings against the model's own files, and refuses contradictions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -8,13 +8,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from seriatim.cluster.config.settings import Settings
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.config.source import ModelSource, read_json
-from seriatim.workers.config.worker import WorkerConfig
+from seriatim.workers.config.worker import Speculation, WorkerConfig
 from seriatim.workers.distributed.sharding import shard
 from seriatim.workers.errors import StartupError
 from seriatim.workers.loader.quantization.registry import METHODS
 from seriatim.workers.models.read_spec import optional_keys, read_spec
 from seriatim.workers.models.read_vision import flatten
 from seriatim.workers.protocol.sampling_params import MAX_SCALE
+from seriatim.workers.spec_decode.checkpoints import open_draft
 
 _GENERATION_CONFIG = "generation_config.json"
 
@@ -80,7 +81,8 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
         expert_parallel=settings.enable_expert_parallel,
         processed_logprobs=settings.logprobs_mode == "processed_logprobs",
         image_encoder_threads=settings.image_encoder_threads,
-        speculation=settings.speculative_config.resolved if settings.speculative_config else None,
+        speculation=_speculation(settings, spec),
+        matrix_instructions=settings.cpu_instructions == "auto",
         peer_gathers=not settings.disable_custom_all_reduce,
         auto_batched_tokens=on_gpu and settings.max_num_batched_tokens is None,
         auto_model_len=settings.max_model_len == "auto",
@@ -105,6 +107,14 @@ def _read_spec(source: ModelSource, config: dict[str, Any], wanted: str | None) 
     if wanted and wanted != (found := spec.quantization.method if spec.quantization else "not quantised"):
         raise StartupError(f"--quantization is {wanted}, but the checkpoint's weights are {found}")
     return spec
+
+
+def _speculation(settings: Settings, spec: ModelSpec) -> Speculation | None:
+    if (given := settings.speculative_config) is None or not given.has_model:
+        return given.resolved if given else None
+    source = ModelSource(str(given.model), given.revision, settings.download_dir)
+    method, checkpoint = open_draft(source, given.method, spec)
+    return replace(given.resolved, method=method, checkpoint=checkpoint)
 
 
 def _override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

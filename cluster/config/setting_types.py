@@ -203,29 +203,43 @@ class Autoscaling(BaseModel):
 
 
 class SpeculativeConfig(BaseModel):
-    """vLLM's keys for n-gram drafts."""
+    """The value of --speculative-config, with vLLM's keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    method: str = "ngram"
+    method: str | None = None  # By default ngram, or what the model's own config shows.
     model: str | None = None
+    revision: str | None = None
+    # These only tune vLLM.
+    draft_tensor_parallel_size: Any = None
+    max_model_len: Any = None
+    disable_by_batch_size: Any = None
+    enforce_eager: Any = None
     num_speculative_tokens: Annotated[Count, Field(le=64)] = 7
     prompt_lookup_min: Annotated[Count, Field(le=64)] | None = None
     prompt_lookup_max: Annotated[Count, Field(le=64)] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> "SpeculativeConfig":
-        if self.method not in PROPOSERS or self.model not in NGRAM_MODELS:
-            raise ValueError("the only method is ngram, which takes no draft model")
+        if self.method not in (None, *PROPOSERS):
+            raise ValueError(f"the methods are {', '.join(PROPOSERS)}")
+        if self.method == "ngram" and self.has_model:
+            raise ValueError("ngram takes no draft model")
+        if self.method not in (None, "ngram") and not self.has_model:
+            raise ValueError(f"{self.method} needs a model")
         if self.resolved.lookup_min > self.resolved.lookup_max:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
         return self
 
     @property
+    def has_model(self) -> bool:
+        return self.model not in NGRAM_MODELS
+
+    @property
     def resolved(self) -> Speculation:
         shortest = self.prompt_lookup_min or min(_LOOKUP_MIN, self.prompt_lookup_max or _LOOKUP_MIN)
         longest = self.prompt_lookup_max or max(_LOOKUP_MAX, shortest)
-        return Speculation(self.method, self.num_speculative_tokens, shortest, longest)
+        return Speculation(self.method or "ngram", self.num_speculative_tokens, shortest, longest)
 
 
 def _keys(keys: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:

@@ -169,8 +169,8 @@ class Settings(BaseModel):
     async_scheduling: bool = Field(True, description="Plan the next step while the last one runs.")
     max_decode_steps: Count = Field(
         32,
-        description="The most decode steps in one call to the workers. Several are taken only when tokens "
-        "come faster than they could be sent one by one.",
+        description="The most decode steps in one call to the workers. Several are taken only when "
+        "tokens come faster than they could be sent one by one.",
     )
     max_stream_delay_s: float | None = Field(
         None,
@@ -182,8 +182,8 @@ class Settings(BaseModel):
     speculative_config: Annotated[SpeculativeConfig, BeforeValidator(json_object), AS_JSON_TEXT] | None = (
         Field(
             None,
-            description="A JSON object. With it, a pass also checks tokens guessed from earlier text. "
-            "It changes no result.",
+            description="A JSON object. With it, a pass also checks tokens guessed from earlier text, or by "
+            "a smaller `model`. It changes no result.",
         )
     )
     enable_prefix_caching: bool = Field(
@@ -225,6 +225,11 @@ class Settings(BaseModel):
     threads_per_worker: Count | None = Field(
         None,
         description="A CPU worker's compute threads. By default, a node's cores divided among its workers.",
+    )
+    cpu_instructions: Literal["auto", "portable"] = Field(
+        "auto",
+        description="With `auto`, a bfloat16 model uses a CPU's AMX or AVX512-BF16, which the fingerprint "
+        "names. With `portable`, every x86-64 CPU gives the same bits.",
     )
     cpus_per_worker: float = Field(
         0.01,

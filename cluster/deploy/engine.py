@@ -17,6 +17,7 @@ from seriatim.cluster.engine.executor.placement import (
 from seriatim.cluster.engine.executor.ray_executor import RayExecutor
 from seriatim.cluster.runtime.log import logger
 from seriatim.cluster.runtime.serve_internals import keep_replica_on_loopback, without_access_log
+from seriatim.workers.garbage import collect_rarely
 
 
 class Engine(EngineCore):
@@ -34,4 +35,5 @@ class Engine(EngineCore):
             logger.warning("--enable-expert-parallel has no effect: the model has no experts")
         workers = RayExecutor(config, settings)
         await workers.start()
+        collect_rarely()
         super().__init__(serve.get_replica_context().replica_tag, workers, settings, count_cores())

@@ -1,7 +1,6 @@
 """The Ingress deployment. Its public methods are the handle API."""
 
 import asyncio
-import gc
 import logging
 import os
 import sys
@@ -37,11 +36,10 @@ from seriatim.cluster.runtime.log import logger, withhold_error_text
 from seriatim.cluster.runtime.proxy.direct_server import DirectServer
 from seriatim.cluster.runtime.proxy.installer import GuardInstaller
 from seriatim.cluster.runtime.serve_internals import keep_replica_on_loopback, when_draining
+from seriatim.workers.garbage import collect_rarely
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _STREAMS = {f"{endpoint.method}_stream": endpoint for endpoint in ENDPOINTS if endpoint.chunk}
-# Each token makes a few tuples that live until it is sent. At Python's 700, the collector walks them often.
-_YOUNG_OBJECTS = 50_000
 _SANDBOX_DELAY_S = 2
 
 
@@ -51,7 +49,6 @@ class Ingress:
     async def __init__(self, settings: Settings, engine: Any, store: Any, ledger: Any) -> None:  # type: ignore[misc]
         """Serve awaits it."""
         keep_replica_on_loopback()
-        gc.set_threshold(_YOUNG_OBJECTS)
         logger.setLevel(settings.log_level.upper())
         for each in (self._keeps_line, withhold_error_text):  # Serve logs what a handle's call raises.
             logging.getLogger("ray.serve").addFilter(each)
@@ -76,6 +73,7 @@ class Ingress:
         await installer.start()
         self._background.start(installer.follow())
         self._background.start(_start_sandbox(model))
+        collect_rarely()
         when_draining(self._direct.stop_taking)
         when_draining(lambda: self._drain(settings.shutdown_timeout))
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from seriatim.cluster.output.reorder import IntegrityError, ReorderBuffer
 from seriatim.cluster.protocol.chunk import AttemptId, Chunk, Chunks
 from seriatim.cluster.runtime.local_calls import serve_calls
+from seriatim.workers.garbage import collect_rarely
 
 
 class News(NamedTuple):
@@ -30,6 +31,7 @@ class OrderedOutput:
     async def listen(self, address: str) -> None:
         """Take calls over a channel too."""
         self._server = await serve_calls(self, address)
+        collect_rarely()
 
     async def open(self, attempt: AttemptId, starts: Mapping[int, int]) -> None:
         self._buffer.open(attempt, starts)

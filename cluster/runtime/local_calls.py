@@ -5,13 +5,15 @@ They fail with Ray's own errors, so a caller need not know which way a call went
 
 import asyncio
 import itertools
+import pickle
 import socket
 import traceback
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
+import ray
 from ray.exceptions import RayActorError, RayTaskError
 
 from seriatim.workers import channel
@@ -81,12 +83,24 @@ async def serve_calls(actor: object, address: str) -> asyncio.Server:
     )
 
 
+_unpickled = lru_cache(64)(pickle.loads)
+
+
 class NearbyActor:
-    """A handle to an async actor that serves calls at `address`. Its calls may overtake one another."""
+    """A handle to an async actor that serves calls at `address`. Its calls may overtake one another.
+
+    The actor lives until it is killed, or until the process that made it ends.
+    """
 
     def __init__(self, handle: Any, address: str) -> None:
-        self.handle = handle
         self.address = address
+        self._handle = ray.cloudpickle.dumps(
+            handle
+        )  # Or Ray would count its holders in every call that passes it.
+
+    @property
+    def handle(self) -> Any:
+        return _unpickled(self._handle)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, NearbyActor) and other.address == self.address

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils, types
 
 from seriatim.kernels.cpu.features import HAS_AMX
@@ -12,6 +12,8 @@ from seriatim.kernels.cpu.tile import ROW_STRIDE, TILE_COLUMNS
 _TILE_ROWS = 16
 # Palette 1, then each of eight tiles' bytes in a row, and then each one's rows.
 _CONFIG = bytes([1, *[0] * 15, *[64, 0] * 8, *[0] * 16, *[_TILE_ROWS] * 8, *[0] * 8])
+
+binding.initialize_native_asmparser()  # Without it, LLVM aborts the process at inline assembly.
 
 
 def _emit(builder: Any, text: str, *operands: Value) -> None:

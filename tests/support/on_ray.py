@@ -19,6 +19,7 @@ from tests.support.client import COMPLETIONS, Client, strict_json
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
+PORTABLE = {"cpu_instructions": "portable"}  # As the engines in the tests' own process are.
 # `ray start` will not add a node while Ray is kept on loopback, so this does as Ray's own test clusters do.
 _NODE = """
 import signal, sys
@@ -129,7 +130,9 @@ class App(Client):
         self.wait_until_healthy()
 
     def deploy(self, model, **settings):
-        app = build_app({"model": str(model), "served_model_name": "tiny", "device": "cpu", **settings})
+        app = build_app(
+            {"model": str(model), "served_model_name": "tiny", "device": "cpu", **PORTABLE, **settings}
+        )
         self.handle = serve.run(
             app, name=self.name, route_prefix=f"/{self.name}", logging_config={"log_level": "WARNING"}
         )
@@ -164,7 +167,7 @@ class Server(Client):
         self._log = folder / f"server-{id(self)}.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [command, "serve", *map(str, arguments)],
+                [command, "serve", *map(str, arguments), "--cpu-instructions", PORTABLE["cpu_instructions"]],
                 cwd=folder,
                 env=env,
                 stdout=log,

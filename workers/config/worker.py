@@ -12,6 +12,14 @@ _CHEAP_ROWS = {"cpu": 8, "cuda": 64}
 
 
 @dataclass(frozen=True)
+class DraftCheckpoint:
+    """A draft model or an EAGLE-3 head. A head's own options are in its spec's `options`."""
+
+    source: ModelSource
+    spec: ModelSpec
+
+
+@dataclass(frozen=True)
 class Speculation:
     """The settings of speculative decoding."""
 
@@ -19,6 +27,7 @@ class Speculation:
     num_tokens: int  # The longest draft.
     lookup_min: int
     lookup_max: int
+    checkpoint: DraftCheckpoint | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,7 @@ class WorkerConfig:
     image_encoder_threads: int = 1
     speculation: Speculation | None = None
     peer_gathers: bool = True
+    matrix_instructions: bool = False  # Whether a CPU may use its bfloat16 instructions.
     # The workers settle these: a large GPU raises the token budget, and a small cache lowers the length.
     auto_batched_tokens: bool = False
     auto_model_len: bool = False

@@ -24,6 +24,7 @@ class Attention:
         output_bias: bool = False,
         head_norm: bool = False,
         sinks: bool = False,
+        input_size: int | None = None,
     ) -> None:
         spec = loader.spec
         sharding = loader.sharding
@@ -39,6 +40,7 @@ class Attention:
             (f"{name}.k_proj", kv_width, own_kv),
             (f"{name}.v_proj", kv_width, own_kv),
             biased=qkv_bias,
+            input_size=input_size,
         )
         self.output = loader.linear(
             f"{name}.o_proj", (spec.hidden_size, q_width), sharding.hidden[loader.rank], output_bias

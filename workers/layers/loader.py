@@ -57,9 +57,15 @@ class LayerLoader:
         """The outputs `own` of a layer whose whole `shape` is outputs by inputs."""
         return self.pack(self.read(name, shape, own, biased))
 
-    def fused(self, *parts: tuple[str, int, range], biased: bool = False, is_gated: bool = False) -> Fused:
+    def fused(
+        self,
+        *parts: tuple[str, int, range],
+        biased: bool = False,
+        is_gated: bool = False,
+        input_size: int | None = None,
+    ) -> Fused:
         """Projections of the hidden state, each given by its name, its full width and this rank's outputs."""
-        hidden = self.spec.hidden_size
+        hidden = input_size or self.spec.hidden_size
         read = fuse([self.read(name, (width, hidden), own, biased) for name, width, own in parts])
         return tuple(self.pack(projection, is_gated and len(read) == 1) for projection in read)
 

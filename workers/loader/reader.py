@@ -17,8 +17,8 @@ from seriatim.workers.loader.digest import weights_digest
 
 Index = int | slice | tuple[int | slice, ...]
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_TYPES = {**_FLOATS, "U8": torch.uint8, "I32": torch.int32}
-_CARRIERS = {1: np.uint8, 2: np.int16, 4: np.int32}
+_TYPES = {**_FLOATS, "U8": torch.uint8, "I32": torch.int32, "I64": torch.int64}
+_CARRIERS = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64}
 
 
 class Stored(Protocol):

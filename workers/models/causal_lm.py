@@ -1,6 +1,7 @@
 """A decoder-only language model on one rank: the embedding, a family's layers, the last norm and logits."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -43,6 +44,16 @@ def _decoder_prefix(weights: Weights, spec: ModelSpec) -> str:
     return next((prefix for prefix in known if weights.has(f"{prefix}.norm.weight")), known[0])
 
 
+@dataclass(frozen=True)
+class _Copy:
+    source: Tensor
+    gain: float
+    target: Tensor
+
+    def __call__(self) -> None:
+        torch.mul(self.source, self.gain, out=self.target)
+
+
 class CausalLM:
     """One rank's share of a model. Making it loads the weights, and makes every buffer once."""
 
@@ -81,9 +92,16 @@ class CausalLM:
         self._normed = loader.workspace.buffer("normed", spec.hidden_size)
         self._picked = self._normed.new_empty(config.max_logit_rows, spec.hidden_size)
 
+        self._kept_inputs: list[tuple[int, Tensor]] = []
         # Whether a pass can be recorded and repeated. The first finds out, but ranks exchange data.
         self.is_repeatable: bool | None = None if ranks.size == 1 else False
         self._recorded: dict[tuple[int, ...], list[Work]] = {}  # By shape, least recently used first.
+
+    def keep_inputs_of(self, layers: Sequence[int]) -> Tensor:
+        """From now on each pass copies those layers' inputs, side by side, to this [tokens, width] buffer."""
+        kept = self._residual.new_empty(len(self._residual), len(layers), self._residual.shape[1])
+        self._kept_inputs = list(zip(layers, kept.unbind(1), strict=True))
+        return kept.flatten(1)
 
     def new_caches(self, num_blocks: int) -> list[KVCache]:
         config = self.config
@@ -114,7 +132,10 @@ class CausalLM:
         shape = (len(tokens), len(first.query_starts), first.max_decodes, first.max_prompts)
         works = self._recorded.pop(shape, None) or self._works(len(tokens), metadata, caches, rope)
         if self.is_repeatable is None:
-            self.is_repeatable = self.kernels.can_repeat(partial(self._run, works))
+            # A copy of a layer's input is never recorded, so it is no obstacle.
+            found = [work() if isinstance(work, _Copy) else self.kernels.can_repeat(work) for work in works]
+            self.is_repeatable = False not in found
+            self.num_layers_run += len(self.layers)
             return
         if self.is_repeatable:
             self._recorded[shape] = works
@@ -142,9 +163,14 @@ class CausalLM:
         kernels = self.kernels
         stream = ResidualStream(kernels, self._residual[:count], self._normed[:count], self._eps, self._gain)
         step = ForwardContext(kernels, self._ranks, count, stream, rope, metadata, caches)
-        works: list[Work] = [partial(layer.forward, step) for layer in self.layers]
-        works.append(partial(stream.normed, self.norm))
-        return list(map(kernels.repeatable, works)) if self.is_repeatable else works
+        record = kernels.repeatable if self.is_repeatable else lambda work: work
+        works: list[Work] = []
+        for index, layer in enumerate(self.layers):
+            for target in (kept[:count] for each, kept in self._kept_inputs if each == index):
+                works.append(record(partial(stream.normed, self.norm)))  # For the addition that it makes.
+                works.append(_Copy(self._residual[:count], self.config.spec.embedding_gain, target))
+            works.append(record(partial(layer.forward, step)))
+        return [*works, record(partial(stream.normed, self.norm))]
 
     def _run(self, works: list[Work]) -> None:
         for layer in works[:-1]:

@@ -6,18 +6,13 @@ import torch
 from torch import Tensor
 
 from seriatim.workers.config.worker import WorkerConfig
-from seriatim.workers.devices.base import Device
-from seriatim.workers.models.causal_lm import CausalLM
 from seriatim.workers.protocol.scheduler_output import DraftCounts, SchedulerOutput
 from seriatim.workers.runner.sampler import Sampler
 from seriatim.workers.runner.sequence_states import SequenceState, SequenceStates
 from seriatim.workers.runner.staging import IntBuffer
-from seriatim.workers.spec_decode.proposer import DraftRequest
-from seriatim.workers.spec_decode.registry import PROPOSERS
-
-
-def _request(seq: SequenceState, most: int) -> DraftRequest:
-    return DraftRequest(seq.new_seq.seq_index, seq.tokens, seq.draft_room(most))
+from seriatim.workers.spec_decode.draft_length import ROW_COST, DraftLength
+from seriatim.workers.spec_decode.proposer import DraftRequest, Target
+from seriatim.workers.spec_decode.registry import proposer_class
 
 
 class Drafts:
@@ -29,15 +24,17 @@ class Drafts:
     """
 
     def __init__(
-        self, config: WorkerConfig, model: CausalLM, states: SequenceStates, sampler: Sampler, device: Device
+        self, config: WorkerConfig, target: Target, states: SequenceStates, sampler: Sampler
     ) -> None:
         self._states = states
         self._sampler = sampler
         self._max_rows = config.max_draft_rows
-        self._longest = config.speculation.num_tokens if config.speculation else 0
         speculation = config.speculation
-        self._proposer = PROPOSERS[speculation.method](speculation, model) if speculation else None
-        self._rows = IntBuffer(self._max_rows, device)
+        self._longest = speculation.num_tokens if speculation else 0
+        self._proposer = proposer_class(speculation.method)(speculation, target) if speculation else None
+        self._token_cost = ROW_COST[config.device] + (self._proposer.cost if self._proposer else 0)
+        self._lengths: dict[int, DraftLength] = {}  # By sequence index.
+        self._rows = IntBuffer(self._max_rows, target.device)
         self._open: tuple[Tensor, list[tuple[SequenceState, int]]] | None = None
         self.counts = DraftCounts()
 
@@ -49,12 +46,24 @@ class Drafts:
         if self._proposer:
             for new_seq in plan.new_seqs:
                 self._proposer.start(new_seq.seq_index)
+                self._lengths[new_seq.seq_index] = DraftLength(self._token_cost)
+
+    def observe(self, spans: Sequence[tuple[int, int, int]]) -> None:
+        """Call it after each pass is launched."""
+        if self._proposer:
+            self._proposer.observe(spans)
+
+    def _request(self, seq: SequenceState, most: int) -> DraftRequest:
+        seq_index = seq.new_seq.seq_index
+        return DraftRequest(
+            seq_index, seq.tokens, self._lengths[seq_index].choose(seq.tokens, seq.draft_room(most))
+        )
 
     def are_likely(self, shares: Sequence[tuple[SequenceState, int]]) -> bool:
         """Whether it is worth waiting for the last pass's tokens, without which there can be no draft."""
         if self._proposer is None or self._room(shares) <= 0:
             return False
-        requests = (_request(seq, 1) for seq, _ in shares)
+        requests = (self._request(seq, 1) for seq, _ in shares)
         return any(request.most and self._proposer.is_promising(request) for request in requests)
 
     def add(self, shares: Sequence[tuple[SequenceState, int]]) -> None:
@@ -62,9 +71,15 @@ class Drafts:
         if self._proposer is None or (room := self._room(shares)) <= 0:
             return
         most = min(room, self._longest)
-        takers = [seq for seq, _ in shares if seq.num_launched < len(seq.tokens) and seq.draft_room(most)]
-        proposals = self._proposer.propose([_request(seq, most) for seq in takers]) if takers else []
-        for seq, proposal in zip(takers, proposals, strict=True):
+        if self._proposer.cost:  # It would draft tokens for which the pass has no room.
+            most = min(most, max(1, room // len(shares or [0])))
+        asked = ((seq, self._request(seq, most)) for seq, _ in shares if seq.num_launched < len(seq.tokens))
+        takers = [(seq, request) for seq, request in asked if request.most][
+            : room if self._proposer.cost else None
+        ]
+        proposals = self._proposer.propose([request for _, request in takers]) if takers else []
+        for (seq, request), proposal in zip(takers, proposals, strict=True):
+            self._lengths[request.seq_index].note(len(seq.tokens), proposal)
             if draft := proposal[: seq.draft_room(min(room, most))]:
                 self._states.set_draft(seq, draft)
                 room -= len(draft)

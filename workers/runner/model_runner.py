@@ -24,6 +24,7 @@ from seriatim.workers.runner.graph_runner import GraphRunner, Span
 from seriatim.workers.runner.sampler import Sampler
 from seriatim.workers.runner.sequence_states import SequenceState, SequenceStates
 from seriatim.workers.runner.staging import IntBuffer
+from seriatim.workers.spec_decode.proposer import Target
 
 
 class ModelRunner:
@@ -46,7 +47,12 @@ class ModelRunner:
         self.embeddings = self._states.embeddings
         self._graph_runner = GraphRunner(config, self.model, self._states, device, communicator)
         self._sampler = Sampler(config, self._states.sampling, device, communicator)
-        self._drafts = Drafts(config, self.model, self._states, self._sampler, device)
+        self._drafts = Drafts(
+            config,
+            Target(self.model, self._states.sampling, device, communicator),
+            self._states,
+            self._sampler,
+        )
         self._logit_rows = IntBuffer(config.max_logit_rows, device)
         self.num_blocks = 0
         self._open_plan: SchedulerOutput | None = None  # Its first pass has been launched.
@@ -128,7 +134,9 @@ class ModelRunner:
             seq.num_launched = seq.num_launched + count
             work.append((seq, Span(seq.new_seq.seq_index, start, seq.num_launched + len(seq.draft))))
         if work:  # Decodes lead the batch.
-            self._graph_runner.launch([span for _, span in work], any(seq.draft for seq, _ in work))
+            spans = [span for _, span in work]
+            self._graph_runner.launch(spans, any(seq.draft for seq, _ in work))
+            self._drafts.observe(spans)
         self._settle()
         self._unsettled = [(seq, seq.num_launched) for seq, _ in work if not seq.finished]
         self._report(work)

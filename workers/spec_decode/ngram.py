@@ -3,20 +3,16 @@
 import sys
 from collections.abc import Sequence
 from itertools import cycle, islice
-from typing import TYPE_CHECKING
 
 from seriatim.workers.config.worker import Speculation
-from seriatim.workers.spec_decode.proposer import DraftRequest, Proposer
-
-if TYPE_CHECKING:
-    from seriatim.workers.models.causal_lm import CausalLM
+from seriatim.workers.spec_decode.proposer import DraftRequest, Proposer, Target
 
 
 class NgramProposer(Proposer):
     """Proposes from each sequence's own tokens, and needs no model."""
 
-    def __init__(self, speculation: Speculation, model: "CausalLM") -> None:
-        self._speculation = speculation
+    def __init__(self, speculation: Speculation, target: Target) -> None:
+        super().__init__(speculation, target)
         self._searches: dict[int, NgramSearch] = {}
 
     def start(self, seq_index: int) -> None:

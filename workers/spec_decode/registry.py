@@ -1,13 +1,18 @@
 """The table of proposers, by the `method` of --speculative-config."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from importlib import import_module
 
-from seriatim.workers.config.worker import Speculation
-from seriatim.workers.spec_decode.ngram import NgramProposer
 from seriatim.workers.spec_decode.proposer import Proposer
 
-if TYPE_CHECKING:
-    from seriatim.workers.models.causal_lm import CausalLM
+# Each is a module of this package, and a class in it. Those that run a model load torch.
+PROPOSERS = {
+    "ngram": "ngram.NgramProposer",
+    "draft_model": "draft_model.DraftModelProposer",
+    "eagle3": "eagle3.Eagle3Proposer",
+}
 
-PROPOSERS: dict[str, Callable[[Speculation, "CausalLM"], Proposer]] = {"ngram": NgramProposer}
+
+def proposer_class(method: str) -> type[Proposer]:
+    module, _, name = PROPOSERS[method].rpartition(".")
+    kind: type[Proposer] = getattr(import_module(f"{__package__}.{module}"), name)
+    return kind

@@ -73,15 +73,18 @@ class CpuStartup(Startup):
         neighbours: int,
         weights: Weights | None = None,
     ) -> None:
-        from seriatim.kernels.cpu.backend import CpuKernels  # A GPU worker need not load Numba.
+        from seriatim.kernels.cpu.choice import choose_kernels  # A GPU worker need not load Numba.
 
         super().__init__()
         communicator = group.over_gloo() if group.size > 1 else SingleRank()
-        kernels = CpuKernels(threads)
+        kernels, warning = choose_kernels(threads, config.matrix_instructions and config.dtype == "bfloat16")
+        self.warnings += [warning] if warning else []
         torch.set_num_threads(kernels.threads)  # They share a pool, which is rebuilt if its size changes.
         self.runner = ModelRunner(config, Host(kernels), communicator, weights)
         self._neighbours = neighbours
         self.description = f"{kernels.threads} CPU thread(s)"
+        if instructions := kernels.identity().get("instructions"):
+            self.description += f" and {instructions}"
 
     def count_cached_kernels(self) -> int:
         from seriatim.kernels.cpu.jit import code_dir

@@ -13,9 +13,9 @@ from seriatim.workers.protocol.images import BadImage, ImageFile, Options
 
 
 def _yield_to_steps() -> None:
-    """This thread, and those that it starts, run when a core is free, and otherwise get a small share.
+    """This thread, and those that it starts, run only when a core is free.
 
-    A step's threads meet hundreds of times a token, so on equal terms it would keep waiting for one of them.
+    `CoreSharing` frees them in turn.
     """
     with contextlib.suppress(OSError):  # Some sandboxes refuse it.
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))

@@ -129,7 +129,7 @@ class ChoicesHandler(Handler, ABC):
         for delta in deltas:
             self._count(delta)
             choice, text, _, finish_reason, _, prompt, parts, _ = delta
-            is_only_text = self._lists_nothing and finish_reason is prompt is parts is None
+            is_only_text = self._lists_nothing and finish_reason is None and prompt is None and parts is None
             if not (is_only_text or self._shows(delta)):
                 continue
             cached = 0 if choice % self.choices_per_prompt else self.reply.num_cached_tokens[choice]

@@ -12,13 +12,12 @@ from pydantic import ValidationError
 
 from seriatim.cluster.api.common.auth import key_variable
 from seriatim.cluster.cli.serve.vllm_flags import (
-    DRAFT_MODEL_METHODS,
+    ABSENT_DRAFT_METHODS,
     IDLE_FLAGS,
     IDLE_VALUES,
     REMEDIES,
     SHORT_FLAGS,
 )
-from seriatim.cluster.config.setting_types import NGRAM_MODELS
 from seriatim.cluster.config.settings import Settings, flag_of
 from seriatim.workers.errors import StartupError
 
@@ -74,19 +73,19 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, const="that is the only way here", **idle)
 
 
-def _without_draft_model(arguments: argparse.Namespace) -> None:
+def _without_absent_draft_method(arguments: argparse.Namespace) -> None:
     """No draft changes a result, so a method that is not here costs only its speed."""
     with suppress(ValueError, TypeError, AttributeError):  # `Settings` names what is wrong with it.
         config = json.loads(arguments.speculative_config)
-        method = config.get("method") or ("ngram" if config.get("model") in NGRAM_MODELS else "draft_model")
-        if method in DRAFT_MODEL_METHODS or method.endswith("mtp"):
-            reason = f"the only method is ngram, and {method} would change no result"
+        method = config.get("method") or ""
+        if method in ABSENT_DRAFT_METHODS or method.endswith("mtp"):
+            reason = f"the method {method} is not here, and would change no result"
             arguments.notices = [*arguments.notices, f"--speculative-config has no effect: {reason}"]
             arguments.speculative_config = None
 
 
 def read_settings(arguments: argparse.Namespace) -> Settings:
-    _without_draft_model(arguments)
+    _without_absent_draft_method(arguments)
     given = {name: getattr(arguments, name) for name in Settings.model_fields}
     if given["model"] and arguments.named_model not in (None, given["model"]):
         raise StartupError(f"two models are named: {arguments.named_model} and {given['model']}")

@@ -158,4 +158,4 @@ SHORT_FLAGS = {
     "-r": "--node-rank",
 }
 # Of --speculative-config, beside those whose names end in mtp.
-DRAFT_MODEL_METHODS = ("draft_model", "eagle", "eagle3", "medusa", "mlp_speculator", "dflash", "suffix")
+ABSENT_DRAFT_METHODS = ("eagle", "medusa", "mlp_speculator", "dflash", "suffix")

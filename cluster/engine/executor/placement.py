@@ -30,7 +30,7 @@ def with_device(settings: Settings, resources: Mapping[str, float], has_gpu: boo
 
 def idle_settings(settings: Settings) -> list[str]:
     """Those that were given, and mean nothing on the device that serves."""
-    idle = ("threads_per_worker",) if settings.device == "cuda" else _GPU_SETTINGS
+    idle = ("threads_per_worker", "cpu_instructions") if settings.device == "cuda" else _GPU_SETTINGS
     return [name for name in idle if name in settings.model_fields_set]
 
 

@@ -119,7 +119,8 @@ class RayExecutor(Executor):
         loaded = await self._load(places)
         if len({rank.fingerprint for rank in loaded}) > 1:
             raise StartupError(
-                "the workers' nodes differ in their weights, CPU architecture, GPU generation or compiler"
+                "the workers' nodes differ in their weights, CPU, GPU generation or compiler. "
+                "--cpu-instructions portable makes all x86-64 CPUs alike"
             )
         tower = await self._encoder.identity() if self._encoder else None
         prepared: list[Prepared] = await self.collective_rpc("prepare")
@@ -191,7 +192,11 @@ class RayExecutor(Executor):
     async def load_image(self, image: ImageFile) -> None:
         if self._encoder is None:
             raise BadImage("is an image, and this engine takes none", image.key)
-        self.collective_rpc("add_image", image.key, await self._encoder.encode(image))
+        self.collective_rpc("share_cores", 1)
+        try:
+            self.collective_rpc("add_image", image.key, await self._encoder.encode(image))
+        finally:
+            self.collective_rpc("share_cores", -1)
 
     async def pulse(self, wait_s: float) -> int:
         if self._encoder and self._encoder.loss:

@@ -131,7 +131,7 @@ def test_a_recipes_script_starts():
         served_model_name="org/m",
         log_level="warning",
         language_model_only=True,
-        speculative_config={"num_speculative_tokens": 4},
+        speculative_config={"method": "ngram", "num_speculative_tokens": 4},
         default_chat_template_kwargs={"enable_thinking": False, "a": {"b_c": "x.y"}},
         override_generation_config={"temperature": 0.5},
         hf_overrides={"architectures": ["A", "B"]},
@@ -148,9 +148,7 @@ def test_a_recipes_script_starts():
     }
 
 
-@pytest.mark.parametrize(
-    "config", ['{"method":"eagle3","model":"a/b"}', '{"model":"a/b"}', '{"method":"qwen3_mtp"}']
-)
+@pytest.mark.parametrize("config", ['{"method":"medusa","model":"a/b"}', '{"method":"qwen3_mtp"}'])
 def test_a_draft_model_gets_a_notice_since_it_changes_no_result(config):
     arguments = parse(f"org/m --speculative-config {config}")
     assert flags.read_settings(arguments) == settings("org/m")
@@ -185,7 +183,7 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, encoding)
         enable_prefix_caching=False,
         async_scheduling=False,
         max_model_len="auto",
-        speculative_config={"num_speculative_tokens": 3, "prompt_lookup_min": 2},
+        speculative_config={"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2},
     )
     assert settings(f"--config={path}").model == "org/other"
 
@@ -222,7 +220,7 @@ def test_replicas_take_vllms_spellings_and_serves_keys():
 
 def test_speculation_takes_vllms_keys():
     def resolved(config):
-        return astuple(settings(f"org/m --speculative-config {config}").speculative_config.resolved)
+        return astuple(settings(f"org/m --speculative-config {config}").speculative_config.resolved)[:4]
 
     assert resolved("{}") == ("ngram", 7, 3, 8)
     assert resolved('{"method":"ngram","num_speculative_tokens":5,"prompt_lookup_max":2}') == (
@@ -233,7 +231,8 @@ def test_speculation_takes_vllms_keys():
     )
     assert resolved('{"model":"[ngram]","prompt_lookup_min":9}') == ("ngram", 7, 9, 9)
     for config, said in [
-        ('{"method":"ngarm"}', "the only method is ngram"),
+        ('{"method":"ngarm"}', "the methods are ngram, draft_model, eagle3"),
+        ('{"method":"eagle3"}', "eagle3 needs a model"),
         ('{"method":"ngram","model":"org/small"}', "no draft model"),
         ('{"prompt_lookup_min":4,"prompt_lookup_max":3}', "is above"),
         ('{"num_speculative_tokens":0}', "num_speculative_tokens: Input should be greater"),

@@ -6,6 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from seriatim.kernels.cpu.backend import CpuKernels
+from seriatim.kernels.cpu.features import matrix_instructions
 from seriatim.kernels.reference.backend import ReferenceKernels
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.devices.host import Host
@@ -59,6 +61,13 @@ def test_a_checkpoint_that_contradicts_itself_is_read_as_transformers_reads_it(o
     save_file(weights | head, own_tiny / "changed", metadata={"format": "pt"})
     (own_tiny / "changed").replace(own_tiny / "model.safetensors")
     assert errors(own_tiny, random_prompt(), dtype="float32").max() < 1e-4
+
+
+def test_smollm2_agrees_with_its_inputs_rounded_for_the_matrix_instructions(smollm2):
+    """A CPU that has none computes what AVX512-BF16 would."""
+    kernels = CpuKernels(2, matrix_instructions() or "emulated")
+    prompt = AutoTokenizer.from_pretrained(smollm2).encode(PASSAGE * 2)
+    assert errors(smollm2, prompt, Host(kernels)).mean() < 0.022
 
 
 def test_the_comparison_sees_a_wrong_rope_base(tiny):

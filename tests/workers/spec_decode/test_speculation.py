@@ -1,19 +1,14 @@
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.protocol.request import Choice, EngineRequest
 from seriatim.workers.config.worker import Speculation
-from seriatim.workers.distributed.collectives import SingleRank
-from seriatim.workers.loader.reader import WeightReader
-from seriatim.workers.models.causal_lm import CausalLM
-from seriatim.workers.models.whole_sequence import logits_of
 from seriatim.workers.protocol.sampling_params import SamplingParams
+from seriatim.workers.spec_decode import ngram
 from seriatim.workers.spec_decode.ngram import NgramSearch
 from seriatim.workers.spec_decode.proposer import Proposer
-from seriatim.workers.spec_decode.registry import PROPOSERS
 from tests.support import simulated_gpu
 from tests.support.in_process import InProcess, local_engine
 from tests.system import matrix
@@ -53,9 +48,6 @@ class Seer(Proposer):
 
     answers = []
 
-    def __init__(self, speculation, model):
-        pass
-
     def start(self, seq_index):
         pass
 
@@ -77,7 +69,7 @@ def test_right_drafts_save_passes_and_change_no_byte(tiny, monkeypatch, device):
     monkeypatch.setattr(scheduler, "_end", lambda each: (answers.append(each.tokens), end(each)))
     expected = matrix.alone(plain)
     monkeypatch.setattr(Seer, "answers", answers)
-    monkeypatch.setitem(PROPOSERS, "ngram", Seer)
+    monkeypatch.setattr(ngram, "NgramProposer", Seer)
 
     settings = {"speculative_config": {}, "max_num_seqs": 2, **matrix.SHARED}
     with simulated_gpu.installed(cpu_kernels=True):
@@ -108,27 +100,3 @@ def test_passes_that_drafts_left_over_stay_within_the_sequences_blocks(tiny, mon
     assert [record.token_id for record in records] == [5] * 32
     assert engine.scheduler.draft_counts.num_accepted > 0
     assert max(stops) == 3 * 16
-
-
-class SelfDrafting(Seer):
-    """It runs a model of its own, which is a second copy of the target, so a greedy draft is always right."""
-
-    def __init__(self, speculation, model):
-        weights = WeightReader(model.config.source.weight_files(), torch.bfloat16)
-        self._model = CausalLM(model.config, weights, model.kernels, SingleRank())
-
-    def _draft(self, tokens, most):
-        draft = []
-        for _ in range(most):
-            draft.append(int(logits_of(self._model, tokens + draft)[-1].argmax()))
-        return draft
-
-
-def test_a_proposer_can_run_a_model(tiny, monkeypatch):
-    monkeypatch.setitem(PROPOSERS, "ngram", SelfDrafting)
-    request = EngineRequest("r", (Choice((5, 6, 7), SamplingParams(30, logprobs=1)),))
-    plain = local_engine(Settings(model=str(tiny), max_model_len=64))
-    drafting = local_engine(Settings(model=str(tiny), max_model_len=64, speculative_config={}))
-    assert repr(drafting.generate([request])) == repr(plain.generate([request]))
-    counts = drafting.scheduler.draft_counts
-    assert counts.num_accepted == counts.num_drafted > 15
