@@ -60,7 +60,6 @@ _IDLE = {
     "RAY_raylet_check_gc_period_milliseconds": "2000",
     "RAY_object_manager_timer_freq_ms": "1000",
     "RAY_kill_idle_workers_interval_ms": "2000",
-    "RAY_idle_worker_killing_time_threshold_ms": "10000",
     "RAY_local_fs_monitor_interval_ms": "2000",
     "RAY_memory_monitor_refresh_ms": "1000",
     "RAY_report_worker_backlog_interval_ms": "5000",

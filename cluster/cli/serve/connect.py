@@ -19,8 +19,6 @@ from seriatim.workers.distributed.sharding import shard
 from seriatim.workers.errors import StartupError
 from seriatim.workers.startup.host_memory import free_memory
 
-_SERVE_PROCESSES = 5
-
 
 @contextlib.contextmanager
 def own_ray(settings: Settings, arguments: argparse.Namespace) -> Iterator[None]:
@@ -33,22 +31,7 @@ def own_ray(settings: Settings, arguments: argparse.Namespace) -> Iterator[None]
 
         check_fit(settings, ray.cluster_resources(), machine_has_gpu())
         logger.info("Ray is at %s", address)
-        _import_serve_ahead()
         yield
-
-
-def _import_serve_ahead() -> None:
-    """Serve starts its controller, its proxy and our replicas one after another, and each first imports it.
-
-    Ray makes actors of idle processes, so these tasks let them all do that at once.
-    """
-    import ray
-
-    def load() -> None:
-        import ray.serve  # noqa: F401
-
-    for _ in range(_SERVE_PROCESSES):
-        ray.remote(num_cpus=0)(load).remote()
 
 
 @contextlib.contextmanager
