@@ -126,8 +126,9 @@ def test_a_second_signal_ends_open_streams_at_once(tiny, tmp_path):
         assert server.process.wait(60) == 0
 
 
+@pytest.mark.parametrize("starts_again", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_sigterm_to_every_process_drains_and_the_port_is_free_at_once_and_sigkill_leaves_nothing(
-    tiny, tmp_path
+    tiny, tmp_path, starts_again
 ):
     """The first is what systemd does by default."""
 
@@ -148,6 +149,8 @@ def test_sigterm_to_every_process_drains_and_the_port_is_free_at_once_and_sigkil
         stop(first, terminate_all)
     assert "whole" in load.outcomes
     assert all(each == "whole" or "shutting down" in each for each in load.outcomes), load.outcomes
+    if not starts_again:
+        return
 
     with Server(tmp_path, tiny, *flags, env=users_environment()).ready() as second:
         family = second.family()

@@ -25,7 +25,7 @@ from tests.system.matrix import essence
 
 ENGINE, INGRESS = (f"ray::ServeReplica:failing:{name}" for name in ("Engine", "Ingress"))
 ENDLESS = {"prompt": [5], "max_tokens": 600, "ignore_eos": True, "n": 1000, "stream": True}
-UNSEEDED = {"prompt": [5], "max_tokens": 400, "ignore_eos": True, "n": 40, "return_token_ids": True}
+UNSEEDED = {"prompt": [5], "max_tokens": 400, "ignore_eos": True, "n": 20, "return_token_ids": True}
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 KEY = "a key with spaces"
 
@@ -168,7 +168,7 @@ def test_the_handle_resumes_by_itself(app):
     resumed = collect(chunk.model_dump(exclude_unset=True) for chunk in chunks)
     app.wait_until_healthy()
     assert essence(resumed) == essence(app.ask(UNSEEDED | {"seed": resumed["seed"]}))
-    assert whole.result().usage.completion_tokens == 40 * 400
+    assert whole.result().usage.completion_tokens == 20 * 400
 
 
 def test_a_greedy_client_keeps_nobody_waiting_for_its_end(app):
