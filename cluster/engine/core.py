@@ -145,6 +145,7 @@ class EngineCore:
             cache_tokens=cache_tokens if self._settings.enable_prefix_caching else 0,
             num_prompts=self._num_prompts,
             prefixes=tuple(islice(reversed(self._prefixes), num_new))[::-1],
+            longest_output=max((each.num_records for each in scheduler.running.values()), default=0),
             **asdict(scheduler.draft_counts),
         )
 

@@ -49,6 +49,7 @@ class EngineStatus:
     cache_tokens: int  # How much its prefix cache can hold.
     num_prompts: int  # That it has ever taken.
     prefixes: tuple[PrefixHashes, ...]  # Of those that the caller has not heard of.
+    longest_output: int = 0  # The most records that a running sequence has.
     num_drafts: int = 0
     num_drafted: int = 0
     num_accepted: int = 0

@@ -101,10 +101,10 @@ class TextPipeline:
         """`feed` for as many leading records as need no holding and end nothing, which is the usual case."""
         if self._held or self._parser or self._options.stop:
             return []
-        texts = self._vocabulary.plain_texts
+        text_of = self._vocabulary.plain_text
         deltas = []
         for record in records:
-            if record.finish or (text := texts.get(record.token_id)) is None:
+            if record.finish or (text := text_of(record.token_id)) is None:
                 break
             token = _new(Token, (record, self._vocabulary.pieces[record.token_id], self._length, "content"))
             deltas.append(_new(Delta, (self._choice, text, (token,), None, None, None, None, False)))

@@ -4,7 +4,8 @@ import codecs
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
 from seriatim.workers.errors import StartupError
@@ -25,18 +26,23 @@ class Vocabulary:
     special_ids: frozenset[int] = frozenset()
     # SentencePiece puts a space before the first word, and takes it off again when decoding.
     has_dummy_prefix: bool = False
-    # The text of each ordinary token that holds only whole characters.
-    plain_texts: dict[int, str] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def piece(self, token: int) -> bytes:
         """A model's padding ids, past the tokenizer's, stand for nothing."""
         return self.pieces[token] if token < len(self.pieces) else b""
 
-    def __post_init__(self) -> None:
-        texts = ((token, piece.decode(errors="replace")) for token, piece in enumerate(self.pieces))
-        self.plain_texts.update(
-            each for each in texts if "\ufffd" not in each[1] and each[0] not in self.special_ids
-        )
+    @cached_property
+    def plain_text(self) -> Callable[[int], str | None]:
+        """Gives a token's text if it is an ordinary one with only whole characters, and remembers it."""
+
+        @cache
+        def text_of(token: int) -> str | None:
+            if not 0 <= token < len(self.pieces) or token in self.special_ids:
+                return None
+            text = self.pieces[token].decode(errors="replace")
+            return None if "\ufffd" in text else text
+
+        return text_of
 
     def decode(self, tokens: Iterable[int]) -> tuple[str, list[int]]:
         """A whole text, control tokens included, and the character at which each token starts."""

@@ -82,7 +82,7 @@ def last_event_after(client, harm):
     body = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True, "n": 100, "stream": True}
     options = {"headers": client.headers, "timeout": 120, "trust_env": False}
     with httpx.stream("POST", client.url + COMPLETIONS, json=body, **options) as response:
-        lines = filter(None, response.iter_lines())
+        lines = (line for line in response.iter_lines() if line.startswith("data: "))
         assert "choices" in next(lines)
         harm()
         *_, last, done = lines

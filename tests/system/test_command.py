@@ -267,7 +267,14 @@ def test_a_wheel_serves_from_outside_the_checkout(tiny, tmp_path):
     find = [python, "-c", "import seriatim.workers.runner.model_runner as runner; print(runner.__file__)"]
     assert subprocess.check_output(find, cwd=tmp_path, text=True).startswith(str(packages))
     with Server(
-        tmp_path, tiny, "--port", 0, command=python.with_name("seriatim"), env=users_environment()
+        tmp_path,
+        tiny,
+        "--port",
+        0,
+        "--shutdown-timeout",
+        0,
+        command=python.with_name("seriatim"),
+        env=users_environment(),
     ) as server:
         assert server.ready().ask({"prompt": "a", "ignore_eos": True})["usage"]["completion_tokens"] == 16
         event = last_event_after(server, lambda: os.killpg(server.process.pid, signal.SIGTERM))

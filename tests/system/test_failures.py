@@ -53,14 +53,14 @@ def app(cluster, node, tiny):
 
 
 def hold_while_busy(app):
-    """Stop the workers at a moment when both engines are running requests, and return them.
+    """Stop the workers at a moment when both engines are in the middle of a stream, and return them.
 
-    Routing by prefix can leave an engine idle for a while, and harm done to it then would interrupt nothing.
+    That both are running is not enough: that first holds just as a request starts, with no token yet.
     """
     workers = descendants("ray::Worker")
     for worker in workers:
         worker.suspend()
-    if [each.num_running > 1 for each in app.statuses().values()] == [True, True]:
+    if [each.longest_output >= 4 for each in app.statuses().values()] == [True, True]:
         return workers
     for worker in workers:
         worker.resume()

@@ -7,6 +7,7 @@ from typing import Any
 
 from seriatim.cluster.cli.gpu_check.faults import TENSOR_CORES, machine_faults, source_faults
 from seriatim.cluster.cli.gpu_check.machine_code import disassemble
+from seriatim.cluster.cli.gpu_check.models import is_toy
 from seriatim.cluster.cli.gpu_check.offline import (
     CHIPS,
     MOST_ROWS,
@@ -38,7 +39,8 @@ _BETWEEN = [
     PassShape(777, 15, 1),
     PassShape(5001, 0, 7),
 ]
-# Where the tiles were chosen so that none spills. Elsewhere a spill is reported, and costs only time.
+# Where the tiles were chosen so that none spills, at real sizes. Elsewhere a spill is reported, and costs
+# only time.
 _TUNED_FOR = 90
 
 
@@ -56,13 +58,15 @@ def _launch_the_rest(model: OfflineModel, spec: ModelSpec) -> None:
         kernels.add_subtrees(ints(4, 1, spec.hidden_size).float(), ints(4), row)
 
 
-def _inspect(launch: Launch, compiled: Any, chip: Chip, dtype: str, report: Report) -> list[str]:
+def _inspect(
+    launch: Launch, compiled: Any, chip: Chip, dtype: str, is_tuned: bool, report: Report
+) -> list[str]:
     code = disassemble(compiled.asm["cubin"])
     faults = [
         *source_faults(launch.name, compiled.asm, dtype, launch.options.get("launch_pdl", False)),
         *machine_faults(code, compiled.metadata.shared, chip),
     ]
-    if code.spilled_bytes and chip.capability == _TUNED_FOR and dtype != "float32":
+    if code.spilled_bytes and is_tuned:
         faults.append("spills registers")
     report.row(
         kernel=str(launch),
@@ -98,8 +102,9 @@ def _check(spec: ModelSpec, dtype: str, chip: Chip, ptx_dir: Path | None, report
         built.setdefault(compiled.hash, (launch, compiled))
 
     counts = Counter[str]()
+    is_tuned = chip.capability == _TUNED_FOR and dtype != "float32" and not is_toy(spec)
     for launch, compiled in sorted(built.values(), key=lambda each: str(each[0])):
-        faults += _inspect(launch, compiled, chip, dtype, report)
+        faults += _inspect(launch, compiled, chip, dtype, is_tuned, report)
         counts[launch.name] += 1
         if ptx_dir:
             name = f"sm_{chip.capability}-{dtype}-{launch.name}-{counts[launch.name]}.ptx"
