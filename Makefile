@@ -55,6 +55,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	mkdir -p $(VENV)/mypy/seriatim
 	for part in cluster workers kernels; do ln -sfn "$(CURDIR)/$$part" $(VENV)/mypy/seriatim/$$part; done
+	ln -sf "$(CURDIR)"/public/*.py $(VENV)/mypy/seriatim/
 	cd $(VENV)/mypy && ../bin/mypy --config-file ../../pyproject.toml -p seriatim
 	cd $(VENV)/mypy && ../bin/lint-imports --no-cache ../../pyproject.toml
 

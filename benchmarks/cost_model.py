@@ -21,7 +21,8 @@ from seriatim.cluster.cli.gpu_check.models import MODELS, busy_experts, experts_
 from seriatim.cluster.cli.gpu_check.offline import CHIPS, OfflineModel, absent_kernels, build
 from seriatim.cluster.cli.gpu_check.report import Table
 from seriatim.cluster.cli.gpu_check.workloads import Workload, workloads
-from seriatim.kernels.interface import Kernels, Linear
+from seriatim.kernels.interface import Kernels
+from seriatim.kernels.matrices import Linear
 from seriatim.kernels.triton import attention, four_bit, linear
 from seriatim.kernels.triton.backend import TritonKernels
 from seriatim.kernels.triton.launcher import Launch, cdiv

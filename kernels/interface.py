@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from seriatim.kernels.expert_tree import EXPERT_RANGES
-from seriatim.kernels.matrices import Matrix
+from seriatim.kernels.matrices import Linear, Matrix
 
 # Raise this with any change that can move a bit of any result or mask. It is part of the fingerprint.
 NUMERICS_VERSION = 2
@@ -27,32 +27,6 @@ SAMPLING_WINDOW = 20.0
 TOP_P_BITS = 32
 # What `sample` writes for a row that has no finite, unmasked logit.
 NO_TOKEN = -1
-
-
-@dataclass(frozen=True)
-class Linear:
-    """A weight matrix in the layout of the back end that packed it.
-
-    For a layer's experts, every tensor has one more dimension in front.
-    """
-
-    packed: Tensor
-    bias: Tensor | None
-    out_features: int
-    in_features: int
-    # These are set for four-bit weights, and mean what they do in `FourBit`.
-    scales: Tensor | None = None
-    group_size: int = 0
-    order: Tensor | None = None
-    is_mxfp4: bool = False
-    widens_in_pairs: bool = False  # Only the Triton kernels do.
-    # These are set for bfloat16 weights that a CPU has compressed. All of a layer's experts share `escapes`.
-    headers: Tensor | None = None
-    escapes: Tensor | None = None
-
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
 @dataclass(frozen=True)
@@ -174,7 +148,7 @@ def check_experts(x: Tensor, weight: Linear, routing: Routing, gate: SwiGLU | No
     held = len(weight.packed)
     columns = weight.out_features
     depth = weight.in_features
-    rows = len(routing.ids) if gate else len(routing.pairs)
+    rows = len(routing.ids) if len(x) == len(routing.ids) else len(routing.pairs)
     wanted = (rows, depth), (len(routing.pairs), columns // 2 if gate else columns), held + 1
     if (x.shape, out.shape, len(routing.starts)) != wanted:
         shapes = f"{tuple(x.shape)} to {tuple(out.shape)} for {len(routing.pairs)} pairs"
@@ -315,8 +289,8 @@ class Kernels(ABC):
     ) -> None:
         """Row p of `out` is pair p's linear layer. Rows of experts that are not held are left alone.
 
-        With no gate, x has a row for each pair. With one, x has a row for each token, the weight's outputs
-        alternate between gate and up, and `out` is half as wide.
+        x has a row for each token or for each pair. With a gate, the weight's outputs alternate between gate
+        and up, and `out` is half as wide.
         """
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Weight matrices on their way from a checkpoint to a back end, in no back end's layout."""
+"""Weight matrices: on their way from a checkpoint, and as a back end has packed them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -84,3 +84,29 @@ def unpack_codes(words: Tensor) -> Tensor:
     """[..., n] words to [..., 8 n] codes."""
     shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)
     return (words[..., None] >> shifts & 15).flatten(-2)
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A weight matrix in the layout of the back end that packed it.
+
+    For a layer's experts, every tensor has one more dimension in front.
+    """
+
+    packed: Tensor
+    bias: Tensor | None
+    out_features: int
+    in_features: int
+    # These are set for four-bit weights, and mean what they do in `FourBit`.
+    scales: Tensor | None = None
+    group_size: int = 0
+    order: Tensor | None = None
+    is_mxfp4: bool = False
+    widens_in_pairs: bool = False  # Only the Triton kernels do.
+    # These are set for bfloat16 weights that a CPU has compressed. All of a layer's experts share `escapes`.
+    headers: Tensor | None = None
+    escapes: Tensor | None = None
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

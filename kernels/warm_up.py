@@ -6,15 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import (
-    AttentionMetadata,
-    Kernels,
-    Linear,
-    Logprobs,
-    Rope,
-    Routing,
-    SamplingState,
-)
+from seriatim.kernels.interface import AttentionMetadata, Kernels, Logprobs, Rope, Routing, SamplingState
+from seriatim.kernels.matrices import Linear
 
 _WIDTH = 16
 

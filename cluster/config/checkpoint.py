@@ -5,14 +5,14 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from seriatim.cluster.config.quantization import read_quantized_spec
 from seriatim.cluster.config.settings import Settings
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.config.source import ModelSource, read_json
 from seriatim.workers.config.worker import Speculation, WorkerConfig
 from seriatim.workers.distributed.sharding import shard
 from seriatim.workers.errors import StartupError
-from seriatim.workers.loader.quantization.registry import METHODS
-from seriatim.workers.models.read_spec import optional_keys, read_spec
+from seriatim.workers.models.read_spec import optional_keys
 from seriatim.workers.models.read_vision import flatten
 from seriatim.workers.protocol.sampling_params import MAX_SCALE
 from seriatim.workers.spec_decode.checkpoints import open_draft
@@ -52,7 +52,7 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
     """Reads only the small JSON files. A device that is still `auto` is taken for the CPU."""
     source = ModelSource(settings.model, settings.revision, settings.download_dir).pinned()
     model_config = _override(flatten(read_json(source.require("config.json"))), settings.hf_overrides)
-    spec = _read_spec(source, model_config, settings.quantization)
+    spec = read_quantized_spec(source, model_config, settings.quantization)
     shard(spec, settings.tensor_parallel_size, settings.enable_expert_parallel)
     max_model_len = settings.max_model_len if isinstance(settings.max_model_len, int) else spec.max_positions
     if max_model_len > spec.max_positions:
@@ -96,17 +96,6 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
             "tokenizer_config.json"
         )
     return Checkpoint(config, _defaults(settings, generation), eos_token_ids, tokenizer)
-
-
-def _read_spec(source: ModelSource, config: dict[str, Any], wanted: str | None) -> ModelSpec:
-    """Older checkpoints keep their quantization_config in a file of its own."""
-    own_file = wanted and not config.get("quantization_config") and METHODS[wanted].config_file
-    if own_file and (path := source.find(own_file)):
-        config = {**config, "quantization_config": {"quant_method": wanted, **read_json(path)}}
-    spec = read_spec(config)
-    if wanted and wanted != (found := spec.quantization.method if spec.quantization else "not quantised"):
-        raise StartupError(f"--quantization is {wanted}, but the checkpoint's weights are {found}")
-    return spec
 
 
 def _speculation(settings: Settings, spec: ModelSpec) -> Speculation | None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from seriatim.cluster.config.parser_names import ReasoningParserName, ToolParserName
 from seriatim.cluster.config.setting_types import (
     AS_JSON_TEXT,
     Autoscaling,
@@ -75,8 +76,8 @@ class Settings(BaseModel):
     )
     quantization: Annotated[Text, AfterValidator(method_named)] | None = Field(
         None,
-        description="The format that the weights must have: gptq or mxfp4. By default, the checkpoint's own. "
-        "Nothing is quantised at load.",
+        description="The format that the weights must have: one that [Models](models.md) lists. By "
+        "default, the checkpoint's own. `fp8` also quantises a 16-bit checkpoint as it loads.",
     )
     chat_template: Text | None = Field(
         None,
@@ -93,14 +94,14 @@ class Settings(BaseModel):
     allow_control_tokens_in_messages: bool = Field(
         False, description="Read a control token's spelling in a message as that token, and not as text."
     )
-    reasoning_parser: Literal["auto", "none", "openai_gptoss", "qwen3", "deepseek_r1"] = Field(
+    reasoning_parser: ReasoningParserName = Field(
         "auto",
-        description="How the model marks its reasoning: openai_gptoss, qwen3, deepseek_r1 or none. "
+        description="How the model marks its reasoning: a parser that [Tools](tools.md) lists, or none. "
         "`auto` tells from its template and tokens.",
     )
-    tool_call_parser: Literal["auto", "none", "openai", "hermes", "llama3_json", "granite"] = Field(
+    tool_call_parser: ToolParserName = Field(
         "auto",
-        description="How the model calls tools: openai, hermes, llama3_json, granite or none. "
+        description="How the model calls tools: a parser that [Tools](tools.md) lists, or none. "
         "`auto` tells from its template and tokens.",
     )
     enable_auto_tool_choice: bool = Field(True, description="Let the model decide whether to call a tool.")

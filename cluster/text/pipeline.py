@@ -42,7 +42,7 @@ class Delta(NamedTuple):
     choice: int
     text: str = ""  # Of the content.
     tokens: tuple[Token, ...] = ()
-    finish_reason: FinishReason | Literal["tool_calls"] | None = None
+    finish_reason: FinishReason | Literal["tool_calls", "abort"] | None = None
     stop_reason: str | int | None = None
     # Set on a choice's first event, and only there: the prompt's records, if it was scored.
     prompt: tuple[TokenRecord, ...] | None = None
@@ -144,6 +144,10 @@ class TextPipeline:
             count = index if held.whole else count
         return self._release([self._held.popleft() for _ in range(count)]) if count else None
 
+    def abort(self) -> Delta:
+        """End the choice where it stands, with all that is held."""
+        return self._release(self._held, Delta(self._choice, finish_reason="abort", is_cut=True))
+
     def _piece(self, record: TokenRecord) -> bytes:
         if record.finish == "stop" and not self._options.include_stop:
             return b""
@@ -199,7 +203,7 @@ class TextPipeline:
             parts += (last := parser.feed([*tail, FINISH]))
             if tokens and any(part.kind == "reasoning" for part in last):
                 tokens[-1] = tokens[-1]._replace(section="reasoning")
-            if parser.num_whole_calls < parser.num_calls:
+            if parser.num_whole_calls < parser.num_calls and delta.finish_reason != "abort":
                 delta = delta._replace(finish_reason="length")
             elif parser.is_done or (parser.num_calls and delta.finish_reason == "stop"):
                 delta = delta._replace(finish_reason="tool_calls")

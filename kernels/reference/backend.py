@@ -14,32 +14,15 @@ from seriatim.kernels.interface import (
     HeadNorm,
     Kernels,
     KVCache,
-    Linear,
     Logprobs,
     Rope,
     Routing,
     SamplingState,
     SwiGLU,
 )
-from seriatim.kernels.matrices import ZERO_POINT_MASK, FourBit, Matrix, unpack_codes
+from seriatim.kernels.matrices import Linear, Matrix
 from seriatim.kernels.reference import sampling
-
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-
-
-def widen(weight: Linear) -> Tensor:
-    """[..., out, in] in float32."""
-    if weight.scales is None:
-        return weight.packed.float()
-    codes = unpack_codes(weight.packed)
-    scales = weight.scales[..., torch.arange(weight.in_features) // weight.group_size]
-    if weight.is_mxfp4:
-        values = torch.tensor([*_E2M1, *(-value for value in _E2M1)])[codes] * (scales - 127.0).exp2()
-    else:
-        values = (codes - (scales & ZERO_POINT_MASK)) * (scales & ~ZERO_POINT_MASK).view(torch.float32)
-    if weight.order is None:
-        return values
-    return values.scatter(-1, weight.order[..., None, :].long().expand_as(values), values)
+from seriatim.kernels.reference.weights import pack, widen
 
 
 def _tree_sum(leaves: Tensor) -> Tensor:
@@ -68,17 +51,7 @@ class ReferenceKernels(Kernels):
         return {"device": "reference", "torch": torch.__version__}
 
     def pack_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        if isinstance(weight, FourBit):
-            return Linear(
-                weight.words,
-                bias,
-                *weight.shape,
-                weight.scales,
-                weight.group_size,
-                weight.order,
-                weight.is_mxfp4,
-            )
-        return Linear(weight[:], bias, weight.shape[0], weight.shape[1])
+        return pack(weight, bias)
 
     def new_cache(
         self, num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype
@@ -175,7 +148,7 @@ class ReferenceKernels(Kernels):
             pairs = routing.pairs[start:end]
             own = replace(weight, **{name: each[expert] for name, each in weight.tensors.items()})  # type: ignore[arg-type]
             y = torch.empty(len(pairs), weight.out_features)
-            self.linear(x[pairs // routing.ids.shape[1] if gate else pairs], own, y)
+            self.linear(x[pairs // (len(routing.pairs) // len(x))], own, y)
             if gate:
                 g = y[:, ::2].clamp(max=gate.limit)
                 u = y[:, 1::2].clamp(-gate.limit, gate.limit)

@@ -8,7 +8,8 @@ import math
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import AttentionMetadata, HeadNorm, KVCache, Linear, Rope, row_stride
+from seriatim.kernels.interface import AttentionMetadata, HeadNorm, KVCache, Rope, row_stride
+from seriatim.kernels.matrices import Linear
 from seriatim.kernels.triton import attention, rowwise, tiles, toolchain
 from seriatim.kernels.triton.expert_calls import ExpertCalls
 from seriatim.kernels.triton.launcher import ROW_TILE_ELEMENTS, cdiv

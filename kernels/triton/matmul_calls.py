@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from seriatim.kernels.interface import Linear, Routing, SwiGLU, check_experts, check_linear, row_stride
-from seriatim.kernels.matrices import FourBit, Matrix, in_chunks
+from seriatim.kernels.interface import Routing, SwiGLU, check_experts, check_linear, row_stride
+from seriatim.kernels.matrices import FourBit, Linear, Matrix, in_chunks
 from seriatim.kernels.triton import four_bit, grouped, linear
 from seriatim.kernels.triton.launcher import Launcher, cdiv
 from seriatim.kernels.triton.tile_set import Matmul
@@ -176,7 +176,7 @@ class MatmulCalls(Launcher):
             *((routing.starts, routing.pairs) if routing else (None, None)),
             *(out, *map(float, astuple(gate)), rows, held, weight.out_features, weight.in_features),
             *(row_stride(x), row_stride(out)),
-            REUSE=routing.ids.shape[1] if routing and gate_name else 1,
+            REUSE=len(out) // len(x),
             GATE=gate_name,
             MXFP4=weight.is_mxfp4,
             PAIRED=weight.widens_in_pairs,

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from seriatim.kernels.matrices import FourBit, int4_scales
-from seriatim.kernels.reference.backend import widen
+from seriatim.kernels.reference.weights import widen
 from tests.support.bits import assert_same_bits, poisoned
 from tests.support.quantized import random_matrix
 

@@ -25,8 +25,7 @@ def main(cpu, cache):
     import torch
 
     from seriatim.kernels.cpu.backend import CpuKernels
-    from seriatim.kernels.interface import Linear
-    from seriatim.kernels.matrices import FourBit
+    from seriatim.kernels.matrices import FourBit, Linear
     from seriatim.kernels.warm_up import warm_up, warm_up_weights
 
     compiled = {}

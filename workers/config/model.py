@@ -20,7 +20,7 @@ class Quantization(Protocol):
 class ExpertSpec:
     """The sizes and routing of a model's experts."""
 
-    layout: str  # How a checkpoint names and arranges them: a key of `loader.experts.LAYOUTS`.
+    layout: str  # How a checkpoint names and arranges them: a key of `loader.expert_layouts.LAYOUTS`.
     count: int
     per_token: int
     intermediate_size: int

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import Kernels, Linear
+from seriatim.kernels.interface import Kernels
+from seriatim.kernels.matrices import Linear
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.distributed.sharding import Sharding
 from seriatim.workers.errors import StartupError

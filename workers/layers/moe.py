@@ -12,7 +12,7 @@ from seriatim.workers.layers.buffers import ColumnBuffer
 from seriatim.workers.layers.context import ForwardContext
 from seriatim.workers.layers.loader import LayerLoader
 from seriatim.workers.layers.residual import ExpertOutputs
-from seriatim.workers.loader.experts import LAYOUTS
+from seriatim.workers.loader.expert_layouts import LAYOUTS
 
 # Up to this many rows, every rank gathers every sum, in one exchange. Past it the bytes matter more, and
 # each rank finishes a share of the rows. The sums are the same.

@@ -50,7 +50,7 @@ def _alternated(halves: Matrix) -> Matrix:
     return halves[rows] if isinstance(halves, FourBit) else halves[:][rows]
 
 
-class _Qwen(StoredExperts):
+class QwenExperts(StoredExperts):
     """Three plain linear layers an expert, so any method for those applies."""
 
     router = "mlp.gate"
@@ -81,7 +81,7 @@ class _Qwen(StoredExperts):
             ignore_projection(self._weights, self._quantization, self._name(expert, part))
 
 
-class _Granite(StoredExperts):
+class GraniteExperts(StoredExperts):
     """[experts, out, in], with every gate before every up."""
 
     router = "block_sparse_moe.router.layer"
@@ -119,7 +119,7 @@ class _GptOssStack:
         return Projection(matrix, self._bias[expert, own])
 
 
-class _GptOss(StoredExperts):
+class GptOssExperts(StoredExperts):
     """Stacks whose outputs alternate between gate and up already."""
 
     router = "mlp.router"
@@ -138,6 +138,3 @@ class _GptOss(StoredExperts):
 
     def down(self, expert: int, rows: range) -> Projection:
         return self._down.read(expert, slice(rows.start, rows.stop))
-
-
-LAYOUTS: dict[str, type[StoredExperts]] = {"gpt-oss": _GptOss, "granite": _Granite, "qwen": _Qwen}

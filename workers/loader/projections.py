@@ -52,7 +52,7 @@ def read_projection(
     bias = weights.take(f"{name}.bias", shape[:1])[rows.start : rows.stop] if biased else None
     if method and (matrix := method.read_linear(weights, name, shape, rows)) is not None:
         # Some quantisers store a bias of zeros for every layer that has none.
-        if weights.has(f"{name}.bias") and weights.take(f"{name}.bias", shape[:1])[:].any():
+        if not biased and weights.has(f"{name}.bias") and weights.take(f"{name}.bias", shape[:1])[:].any():
             raise StartupError(f"the checkpoint has a tensor {name}.bias, which its config does not call for")
         return Projection(matrix, bias)
     if weights.has(f"{name}.qweight"):

@@ -15,9 +15,10 @@ from seriatim.workers.config.source import check_safetensors
 from seriatim.workers.errors import StartupError
 from seriatim.workers.loader.digest import weights_digest
 
-Index = int | slice | tuple[int | slice, ...]
+Index = int | slice | tuple[int | slice, ...]  # A scalar is read with ().
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_TYPES = {**_FLOATS, "U8": torch.uint8, "I32": torch.int32, "I64": torch.int64}
+_TYPES = {**_FLOATS, "U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+_TYPES["F8_E4M3"] = torch.float8_e4m3fn
 _CARRIERS = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64}
 
 
@@ -38,9 +39,13 @@ class Weights(Protocol):
 
     def digest(self) -> str: ...
     def take(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Stored:
-        """Floats are converted to `dtype`, or to the model's. Integers must be stored as `dtype`."""
+        """Floats are converted to `dtype`, or to the model's. Integers and FP8 must be stored as `dtype`."""
 
     def has(self, name: str) -> bool: ...
+
+    def stored_as(self, name: str) -> tuple[tuple[int, ...], torch.dtype | None]:
+        """The shape and type of a tensor that it has."""
+
     def ignore(self, name: str) -> None: ...
     def ignore_under(self, prefixes: tuple[str, ...]) -> None: ...
     def check_nothing_left(self) -> None: ...
@@ -57,8 +62,8 @@ class _InFile:
     def __getitem__(self, index: Index) -> Tensor:
         """The mapping ends with the call. One that lasted would count every page read as resident memory."""
         stored = _TYPES[self.stored_type]
-        mapped = np.memmap(self.path, _CARRIERS[stored.itemsize], "r", self.offset, self.shape)
-        return torch.from_numpy(np.array(mapped[index])).view(stored).to(self.dtype)
+        mapped = np.memmap(self.path, _CARRIERS[stored.itemsize], "r", self.offset, self.shape or 1)
+        return torch.from_numpy(np.array(mapped.reshape(self.shape)[index])).view(stored).to(self.dtype)
 
 
 def _list_tensors(path: Path, dtype: torch.dtype) -> Iterator[tuple[str, _InFile]]:
@@ -103,12 +108,15 @@ class WeightReader:
             raise StartupError(
                 f"the tensor {name} has shape {tensor.shape}, but the config calls for {shape}"
             )
-        if _TYPES.get(tensor.stored_type) not in (_FLOATS.values() if dtype.is_floating_point else [dtype]):
+        if _TYPES.get(tensor.stored_type) not in (_FLOATS.values() if dtype in _FLOATS.values() else [dtype]):
             raise StartupError(f"the tensor {name} is of type {tensor.stored_type}, which is not supported")
         return replace(tensor, dtype=dtype)
 
     def has(self, name: str) -> bool:
         return name in self._unread
+
+    def stored_as(self, name: str) -> tuple[tuple[int, ...], torch.dtype | None]:
+        return self._unread[name].shape, _TYPES.get(self._unread[name].stored_type)
 
     def ignore(self, name: str) -> None:
         self._unread.pop(name, None)

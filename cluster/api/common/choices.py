@@ -209,7 +209,7 @@ class ChoicesHandler(Handler, ABC):
         return {
             "id": self._id,
             "created": self.context.origin.created,
-            "model": self._model.names[0],
+            "model": self.model_name,
             "system_fingerprint": self._fingerprint(),
             "seed": self._choices[0].params.seed,
         }

@@ -59,6 +59,7 @@ class Handler:
         if context.resumed and not request.stream:
             raise bad_field(HEADER, "resumes a stream, so stream must be true")
         self.form = form
+        self.model_name = model.names[0]
         self.context = context
         self.log_id = request_id()
         self._budget = budget

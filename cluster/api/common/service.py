@@ -14,13 +14,13 @@ from seriatim.cluster.api.common.auth import ApiKeys
 from seriatim.cluster.api.common.event_ids import cannot_resume, digest_of
 from seriatim.cluster.api.common.handler import Handler
 from seriatim.cluster.api.common.limits import ConcurrencyLimiter
+from seriatim.cluster.api.common.reply_check import check_reply
 from seriatim.cluster.api.common.reply_memory import ReplyMemory
 from seriatim.cluster.api.common.request_stats import RequestStats
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.fields import ImageLink, ModelRequest
 from seriatim.cluster.api.inputs.parsing import is_heavy, parse
 from seriatim.cluster.api.inputs.served_model import ServedModel
-from seriatim.cluster.grammar.constraint import Constraint
 from seriatim.cluster.media.urls import as_data_url, fetch_all, is_data_url
 from seriatim.cluster.metrics.console import RefusalLog
 from seriatim.cluster.metrics.server_metrics import ServerMetrics
@@ -186,29 +186,12 @@ class Service:
                     if delta.finish_reason in (None, "length") or delta.is_cut:
                         continue
                     try:
-                        await self._check(handler, join(said[delta.choice]))
+                        await check_reply(self.model.grammars, handler, join(said[delta.choice]))
                     except RequestError:
                         yield deltas[:index]
                         raise
                     said[delta.choice].clear()
                 yield deltas
-
-    async def _check(self, handler: Handler, whole: Delta) -> None:
-        """JSON in a framed reply is judged as the client will get it, after parsing."""
-        _, constraint, rules = handler.form
-        check = self.model.grammars.check
-        if constraint is None or (grammar := handler.reply.request.grammar) is None:
-            return
-        text = b"".join(token.piece for token in whole.tokens[:-1]).decode(errors="replace")
-        await check(constraint, grammar, text, [token.record.token_id for token in whole.tokens])
-        if rules is None:
-            return
-        calls = [part for part in whole.parts or () if part.kind == "call"]
-        schemas = {tool.name: Constraint("json", tool.schema, param=tool.param) for tool in rules.tools}
-        for call in calls:
-            await check(schemas[str(call.name)], grammar, call.text, ())
-        if rules.answer and rules.answer.kind in ("json", "choice") and not calls:
-            await check(rules.answer, grammar, whole.text, ())
 
 
 async def _by_deadline(events: Events, arrived: float, seconds: float) -> Events:

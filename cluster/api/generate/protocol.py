@@ -113,7 +113,7 @@ class GenerateChoice(BaseModel):
     index: int
     token_ids: list[int]
     logprobs: GenerateLogprobs | None = None
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: Literal["stop", "length", "abort"] | None = None
     stop_reason: str | int | None = None
 
 

@@ -277,7 +277,7 @@ class ReplyChoice(BaseModel):
     """The fields that every endpoint's choice has."""
 
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+    finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None = None
     stop_reason: str | int | None = None
     token_ids: list[int] | None = None
 

@@ -11,7 +11,7 @@ from seriatim.cluster.config.hashes import config_hash_of
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.grammar.compiler import GrammarCompiler
 from seriatim.cluster.protocol.errors import RequestError, bad_field
-from seriatim.cluster.text.parsers.config import CALL, RETURN, read_parser_config
+from seriatim.cluster.text.parsers.config import read_parser_config
 from seriatim.cluster.text.tokenizer import Tokenizer
 from seriatim.workers.config.fingerprint import fingerprint_of
 from seriatim.workers.config.worker import WorkerConfig
@@ -47,11 +47,15 @@ class ServedModel:
             if token < self.vocab_size
         }
         self.parsers = read_parser_config(
-            template.text if template else "", added, settings.reasoning_parser, settings.tool_call_parser
+            template.text if template else "",
+            added,
+            settings.reasoning_parser,
+            settings.tool_call_parser,
+            checkpoint.config.spec.architecture,
         )
         named = checkpoint.eos_token_ids | {
             self.tokenizer.eos_token_id,
-            *map(self.parsers.markers.get, (CALL, RETURN)),
+            *self.parsers.end_token_ids,
         }
         self.eos_token_ids = frozenset(t for t in named if t is not None and 0 <= t < self.vocab_size)
         alphabet = Alphabet.of(self.vocabulary.pieces[: self.vocab_limit], self.vocabulary.special_ids)

@@ -12,7 +12,8 @@ from seriatim.cluster.cli.gpu_check import inputs
 from seriatim.cluster.cli.gpu_check.models import all_scaled, expert_model, experts_of, linear_shapes, scaled
 from seriatim.cluster.cli.gpu_check.report import Report
 from seriatim.kernels.expert_tree import EXPERT_RANGES
-from seriatim.kernels.interface import HeadNorm, Kernels, Linear, SwiGLU
+from seriatim.kernels.interface import HeadNorm, Kernels, SwiGLU
+from seriatim.kernels.matrices import Linear
 from seriatim.kernels.reference.backend import ReferenceKernels
 from seriatim.kernels.triton.tile_set import Matmul
 from seriatim.workers.config.model import ModelSpec

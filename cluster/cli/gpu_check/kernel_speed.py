@@ -12,7 +12,8 @@ from seriatim.cluster.cli.gpu_check import inputs
 from seriatim.cluster.cli.gpu_check.comparison import Comparison, compare
 from seriatim.cluster.cli.gpu_check.models import all_scaled, linear_shapes, scaled
 from seriatim.cluster.cli.gpu_check.report import Report
-from seriatim.kernels.interface import HeadNorm, Linear
+from seriatim.kernels.interface import HeadNorm
+from seriatim.kernels.matrices import Linear
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.devices.timing import copies_past_l2

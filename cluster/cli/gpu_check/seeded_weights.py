@@ -65,6 +65,9 @@ class SeededWeights:
     def has(self, name: str) -> bool:
         return self._packed_suffix is not None and name.endswith(self._packed_suffix)
 
+    def stored_as(self, name: str) -> tuple[tuple[int, ...], torch.dtype | None]:
+        return (), None
+
     def ignore(self, name: str) -> None:
         """Nothing is stored, so nothing can be left over."""
 

@@ -61,6 +61,11 @@ class ParserConfig:
     markers: Mapping[str, int] = field(default_factory=dict)
 
     @property
+    def end_token_ids(self) -> list[int]:
+        """Those that end a reply, beside the checkpoint's own."""
+        return [self.markers[marker] for marker in (CALL, RETURN) if marker in self.markers]
+
+    @property
     def is_harmony(self) -> bool:
         return self.tools == "openai"
 
@@ -97,7 +102,11 @@ def _detect_tools(template: str, added_tokens: Mapping[str, int]) -> str | None:
 
 
 def read_parser_config(
-    template: str, added_tokens: Mapping[str, int], reasoning: str = "auto", tools: str = "auto"
+    template: str,
+    added_tokens: Mapping[str, int],
+    reasoning: str = "auto",
+    tools: str = "auto",
+    architecture: str = "",
 ) -> ParserConfig:
     missing = [marker for marker in HARMONY_MARKERS if marker not in added_tokens]
     for flag, name, own in [

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from seriatim.kernels.interface import Kernels, Linear
-from seriatim.kernels.matrices import FourBit, int4_scales
-from seriatim.kernels.reference.backend import widen
+from seriatim.kernels.interface import Kernels
+from seriatim.kernels.matrices import FourBit, Linear, int4_scales
+from seriatim.kernels.reference.weights import widen
 from seriatim.kernels.triton import tiles
 from seriatim.kernels.triton.tile_set import Matmul, TileSet
 from tests.support import interpreter

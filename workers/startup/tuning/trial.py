@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import Linear, Routing, SwiGLU
+from seriatim.kernels.interface import Routing, SwiGLU
+from seriatim.kernels.matrices import Linear
 from seriatim.kernels.triton.backend import TritonKernels
 from seriatim.kernels.triton.tile_set import Matmul
 from seriatim.kernels.triton.tiles import LinearTile

@@ -1,0 +1,24 @@
+"""The last check of a constrained choice, before its finish is sent."""
+
+from seriatim.cluster.api.common.handler import Handler
+from seriatim.cluster.grammar.compiler import GrammarCompiler
+from seriatim.cluster.grammar.constraint import Constraint
+from seriatim.cluster.text.pipeline import Delta
+
+
+async def check_reply(grammars: GrammarCompiler, handler: Handler, whole: Delta) -> None:
+    """JSON in a framed reply is judged as the client will get it, after parsing."""
+    _, constraint, rules = handler.form
+    check = grammars.check
+    if constraint is None or (grammar := handler.reply.request.grammar) is None:
+        return
+    text = b"".join(token.piece for token in whole.tokens[:-1]).decode(errors="replace")
+    await check(constraint, grammar, text, [token.record.token_id for token in whole.tokens])
+    if rules is None:
+        return
+    calls = [part for part in whole.parts or () if part.kind == "call"]
+    schemas = {tool.name: Constraint("json", tool.schema, param=tool.param) for tool in rules.tools}
+    for call in calls:
+        await check(schemas[str(call.name)], grammar, call.text, ())
+    if rules.answer and rules.answer.kind in ("json", "choice") and not calls:
+        await check(rules.answer, grammar, whole.text, ())

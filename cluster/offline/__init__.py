@@ -1,0 +1,1 @@
+"""Generation with no server: `LLM`, batch files and Ray Data."""

@@ -1,0 +1,1 @@
+"""Seriatim: same request, same bytes."""
