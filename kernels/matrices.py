@@ -1,5 +1,6 @@
 """Weight matrices: on their way from a checkpoint, and as a back end has packed them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -50,8 +51,20 @@ def in_chunks(matrix: Rows, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
         yield start, matrix[start : start + step]
 
 
+class Quantized(ABC):
+    """An [out, in] matrix of codes and scales."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def __getitem__(self, rows: slice | Tensor) -> "Quantized":
+        """Some of its outputs, by a slice or by their indices."""
+
+
 @dataclass(frozen=True)
-class FourBit:
+class FourBit(Quantized):
     """Codes of four bits, with a scale for each group of inputs.
 
     Int4 has int32 scales, made by `int4_scales`, and a weight is (code - zero point) * scale.
@@ -72,7 +85,7 @@ class FourBit:
         return replace(self, words=self.words[rows], scales=self.scales[rows])
 
 
-Matrix = Rows | FourBit
+Matrix = Rows | Quantized
 
 
 def int4_scales(scales: Tensor, zero_points: Tensor) -> Tensor:
