@@ -19,6 +19,15 @@ from seriatim.cluster.api.generate.protocol import GenerateRequest, GenerateResp
 from seriatim.cluster.api.generate.render import render_chat, render_completions
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.fields import Fields
+from seriatim.cluster.api.messages.handler import MessagesHandler
+from seriatim.cluster.api.messages.prompt import count_tokens
+from seriatim.cluster.api.messages.protocol import (
+    CountTokensRequest,
+    MessageEvent,
+    MessageReply,
+    MessagesRequest,
+    TokenCountReply,
+)
 from seriatim.cluster.api.responses.protocol import Response, ResponseEvent, ResponsesRequest
 from seriatim.cluster.api.responses.service import ResponsesService
 from seriatim.cluster.api.tokenization import (
@@ -98,6 +107,13 @@ async def _accept_response(services: Services, given: Any, context: RequestConte
     return Accepted(ignored, partial(services.responses.whole, handler), stream)
 
 
+async def _accept_message(services: Services, given: Any, context: RequestContext) -> Accepted:
+    handler, unknown = await services.core.accept(MessagesRequest, MessagesHandler, given, context)
+    events = services.core.events(handler)
+    stream = partial(handler.stream, events) if handler.streamed else None
+    return Accepted([*unknown, *handler.unhonoured_fields], partial(handler.whole, events), stream)
+
+
 async def _accept_tokenize(services: Services, given: Any, context: RequestContext) -> Accepted:
     is_chat = isinstance(given, dict) and given.get("messages") is not None
     accept = _computed(TokenizeChatRequest if is_chat else TokenizeTextRequest, tokenize)
@@ -127,6 +143,22 @@ ENDPOINTS = (
         Response,
         ResponseEvent,
         names_events=True,
+    ),
+    Endpoint(
+        "/v1/messages",
+        "messages",
+        (MessagesRequest,),
+        _accept_message,
+        MessageReply,
+        MessageEvent,
+        names_events=True,
+    ),
+    Endpoint(
+        "/v1/messages/count_tokens",
+        "count_tokens",
+        (CountTokensRequest,),
+        _computed(CountTokensRequest, count_tokens),
+        TokenCountReply,
     ),
     Endpoint(
         "/v1/chat/completions/render",

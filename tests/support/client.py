@@ -7,6 +7,7 @@ import re
 
 import httpx
 
+from tests.support.comments import without_comments
 from tests.support.responses import RESPONSES, events_in, final_of
 from tests.support.strict_json import strict_json
 
@@ -29,7 +30,7 @@ def events_of(response):
     """A stream's chunks, having checked its framing."""
     assert response.status_code == 200, response.text
     assert response.headers["content-type"].startswith("text/event-stream")
-    *events, done, rest = response.text.split("\n\n")
+    *events, done, rest = without_comments(response.text).split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     return [strict_json(re.fullmatch(r"(?:id: \S+\n)?data: (.*)", event)[1]) for event in events]
 

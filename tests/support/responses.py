@@ -5,6 +5,7 @@ import re
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from tests.support.comments import without_comments
 from tests.support.strict_json import strict_json
 
 RESPONSES = "/v1/responses"
@@ -22,7 +23,7 @@ _ORDER = re.compile(rf"created (queued )?in_progress ({_ITEM})+(completed|incomp
 def events_in(response):
     assert response.status_code == 200, response.text
     assert response.headers["content-type"].startswith("text/event-stream")
-    *blocks, rest = response.text.split("\n\n")
+    *blocks, rest = without_comments(response.text).split("\n\n")
     assert rest == ""
     return [event_of(*block.split("\n")) for block in blocks]
 

@@ -7,12 +7,13 @@ import re
 import httpx
 
 from tests.support.client import route_of
+from tests.support.comments import without_comments
 from tests.support.on_ray import wait_until
 
 
 def blocks_of(response):
     assert response.status_code == 200, response.text
-    return response.text.split("\n\n")[:-1]
+    return without_comments(response.text).split("\n\n")[:-1]
 
 
 def id_of(block):

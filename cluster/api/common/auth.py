@@ -34,16 +34,22 @@ class ApiKeys:
     def __len__(self) -> int:
         return len(set(self._digests))
 
-    def tenant_of(self, authorization: bytes) -> str:
-        """A name for the key that is the same on every replica. It raises unless the key is one of ours."""
+    def tenant_of(self, authorization: bytes, api_key: bytes = b"") -> str:
+        """A name for the key that is the same on every replica. It raises unless a key is one of ours.
+
+        The arguments are the headers Authorization and X-Api-Key. Anthropic's clients may send both.
+        """
         if not self._digests:
             return ""
         scheme, _, token = authorization.strip().partition(b" ")
-        digest = hashlib.sha256(token.strip()).digest()
-        matches = sum(hmac.compare_digest(digest, each) for each in self._digests)
-        if scheme.lower() != b"bearer":
-            problem = "this server needs an API key, in the header Authorization: Bearer KEY"
+        given = ([token] if scheme.lower() == b"bearer" else []) + ([api_key] if api_key.strip() else [])
+        if not given:
+            problem = (
+                "this server needs an API key, in the header Authorization: Bearer KEY or X-Api-Key: KEY"
+            )
             raise RequestError(problem, status=401, code="invalid_api_key")
-        if not matches:
-            raise RequestError("the API key is wrong", status=401, code="invalid_api_key")
-        return hashlib.sha256(b"tenant" + digest).hexdigest()[:16]
+        for key in given:
+            digest = hashlib.sha256(key.strip()).digest()
+            if sum(hmac.compare_digest(digest, each) for each in self._digests):
+                return hashlib.sha256(b"tenant" + digest).hexdigest()[:16]
+        raise RequestError("the API key is wrong", status=401, code="invalid_api_key")

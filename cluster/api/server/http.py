@@ -6,8 +6,9 @@ import re
 import zlib
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -22,6 +23,9 @@ from seriatim.cluster.api.common.service import as_request_error
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.fields import Fields
 from seriatim.cluster.api.inputs.parsing import MAX_BODY_BYTES, decode_json
+from seriatim.cluster.api.messages.errors import PATH as MESSAGES_PATH
+from seriatim.cluster.api.messages.errors import anthropic_error
+from seriatim.cluster.api.server.keep_alive import StreamWriter
 from seriatim.cluster.protocol.errors import CLIENT_LEFT, RequestError, bad_field
 from seriatim.cluster.protocol.json_text import Json, dumps, pieces_of
 from seriatim.cluster.runtime.proxy.direct_server import IS_DIRECT
@@ -100,6 +104,16 @@ def json_reply(body: Json, headers: Mapping[str, str] | None = None, status: int
     return Response(dumps(body), status, headers, "application/json")
 
 
+def is_anthropic(scope: Scope) -> bool:
+    """Whether the request is one of Anthropic's clients', which name their version on every route."""
+    path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+    return path.startswith(MESSAGES_PATH) or any(name == b"anthropic-version" for name, _ in scope["headers"])
+
+
+def error_body(scope: Scope, error: RequestError) -> Json:
+    return anthropic_error(error) if is_anthropic(scope) else error.body()
+
+
 async def error_response(http: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         failure = _no_such_route(http, error)
@@ -108,7 +122,7 @@ async def error_response(http: Request, error: Exception) -> Response:
     else:
         failure = as_request_error(error)
     http.scope["failure"] = failure  # For the log.
-    return json_reply(failure.body(), getattr(error, "headers", None), failure.status)
+    return json_reply(error_body(http.scope, failure), getattr(error, "headers", None), failure.status)
 
 
 def _no_such_route(http: Request, error: HTTPException) -> RequestError:
@@ -117,6 +131,8 @@ def _no_such_route(http: Request, error: HTTPException) -> RequestError:
         problem = f"{path} does not take {http.method}; it takes {(error.headers or {}).get('Allow')}"
         return RequestError(problem, status=405, code="method_not_allowed")
     hint = "" if "/v1/" in path else ". An OpenAI client's base URL ends in /v1"
+    if f"/v1{MESSAGES_PATH}" in path:
+        hint = ". An Anthropic client's base URL does not end in /v1"
     return RequestError(f"there is no route {path}{hint}", status=error.status_code, code="unknown_url")
 
 
@@ -153,7 +169,8 @@ class LargeJson(Response):
 class EventStream(Response):
     """Server-sent events. The status waits for the first chunk, so an early failure is not inside a 200.
 
-    Those of Responses are `named` by their type, and have a last event of their own in place of [DONE].
+    It waits no longer than the first keep-alive comment does. The events of Responses and Messages are
+    `named` by their type, and have a last one of their own in place of [DONE].
     """
 
     media_type = "text/event-stream"
@@ -169,19 +186,21 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_ids = scope["app"].state.has_event_ids
-
-        async def write(events: list[Event]) -> None:
-            await _send_body(send, self._pieces(events, has_ids), is_last=False)
-
-        async with aclosing(self._batches):  # Serve cancels us on a disconnect, and this frees the request.
-            first = await anext(self._batches)
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            await write(first)
+        begin = partial(send, {"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        # Serve cancels us on a disconnect, and closing the batches frees the request.
+        with closing(StreamWriter(begin, partial(_send_body, send, is_last=False), has_ids)) as writer:
             try:
-                async for events in self._batches:
-                    await write(events)
+                async with aclosing(self._batches):
+                    async for events in self._batches:
+                        await writer.write(self._pieces(events, has_ids) if events else None)
             except Exception as error:
-                await write([Event(None, as_request_error(error).body())])
+                await writer.stop_comments()
+                if not writer.has_begun:
+                    raise
+                failure = Event(None, error_body(scope, as_request_error(error)))
+                await writer.write(self._pieces([failure], has_ids))
+            await writer.stop_comments()
+            await writer.write(None)
         await _send_body(send, [] if self._named else [b"data: [DONE]\n\n"], is_last=True)
 
     def _pieces(self, events: list[Event], has_ids: bool) -> Iterator[bytes]:

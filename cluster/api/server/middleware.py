@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from seriatim.cluster.api.common.service import Service, as_request_error
-from seriatim.cluster.api.server.http import check_size, json_reply
+from seriatim.cluster.api.server.http import check_size, error_body, is_anthropic, json_reply
 from seriatim.cluster.api.server.uploads import Uploads
 from seriatim.cluster.protocol.errors import CLIENT_LEFT
-from seriatim.cluster.runtime.log import logger, set_request_id
+from seriatim.cluster.runtime.log import logger, request_id, set_request_id
 
 _OPEN = ("/health", "/ping")
 
@@ -42,12 +42,15 @@ class RequestMiddleware:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         headers = dict(scope["headers"])
         set_request_id(headers.get(b"x-request-id", b"").decode("latin-1"))  # The client's, or Serve's.
+        # Anthropic's clients look for the id under this name.
+        own_headers = [(b"request-id", request_id().encode())] if is_anthropic(scope) else []
         has_begun = False
 
         async def counted(message: Message) -> None:
             nonlocal has_begun
             if message["type"] == "http.response.start":
                 has_begun = True
+                message["headers"] = [*message.get("headers", ()), *own_headers]
                 if path not in (*_OPEN, "/metrics"):
                     self._count(scope, message["status"])
             await send(message)
@@ -61,10 +64,12 @@ class RequestMiddleware:
             failure = scope["failure"] = as_request_error(error)
             if has_begun:
                 raise ConnectionAbortedError("the reply could not be finished") from None
-            await json_reply(failure.body(), failure.headers, failure.status)(scope, receive, counted)
+            reply = json_reply(error_body(scope, failure), failure.headers, failure.status)
+            await reply(scope, receive, counted)
 
     def _let_in(self, scope: Scope, headers: dict[bytes, bytes], stack: ExitStack) -> None:
-        scope["tenant"] = self._service.keys.tenant_of(headers.get(b"authorization", b""))
+        given = headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")
+        scope["tenant"] = self._service.keys.tenant_of(*given)
         if (length := headers.get(b"content-length", b"")).isdigit():
             check_size(int(length[:30]))
         # A full server must still let a background response be cancelled, deleted or polled.

@@ -68,7 +68,7 @@ def build_routes(services: Services, scrape: Callable[[], Awaitable[bytes]]) -> 
         allow_headers=settings.allowed_headers,
         allow_credentials=settings.allow_credentials,
         allow_private_network=True,
-        expose_headers=["X-Request-ID", "Retry-After", "X-Should-Retry", IGNORED_FIELDS_HEADER],
+        expose_headers=["X-Request-ID", "Request-ID", "Retry-After", "X-Should-Retry", IGNORED_FIELDS_HEADER],
     )
 
     for endpoint in ENDPOINTS:

@@ -35,7 +35,9 @@ class Pacer:
             await self._app(scope, receive, send)
             return
         turn = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(dict(scope["headers"]).get(b"authorization", b""), deque()).append(turn)
+        headers = dict(scope["headers"])
+        key = headers.get(b"authorization", b"") + headers.get(b"x-api-key", b"")
+        self._waiting.setdefault(key, deque()).append(turn)
         self._let_in()
         if self._waiting and (self._probing is None or self._probing.done()):
             self._probing = asyncio.create_task(self._probe_while_any_wait(dict(scope)))
