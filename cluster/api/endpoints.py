@@ -15,6 +15,7 @@ from seriatim.cluster.api.common.service import Service
 from seriatim.cluster.api.completions.handler import CompletionHandler
 from seriatim.cluster.api.completions.protocol import Completion, CompletionRequest
 from seriatim.cluster.api.generate.handler import GenerateHandler
+from seriatim.cluster.api.generate.offline import OfflineChat, OfflineHandler, OfflinePrompt
 from seriatim.cluster.api.generate.protocol import GenerateRequest, GenerateResponse
 from seriatim.cluster.api.generate.render import render_chat, render_completions
 from seriatim.cluster.api.inputs.context import RequestContext
@@ -59,9 +60,9 @@ Accept = Callable[[Services, Any, RequestContext], Awaitable[Accepted]]
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A POST route. On the handle it is `method`, and `method`_stream too if it has a `chunk` type."""
+    """A POST route at `path`. On the handle it is `method`, and `method`_stream if it has a `chunk` type."""
 
-    path: str
+    path: str | None
     method: str | None
     bodies: tuple[type[Fields], ...]
     accept: Accept
@@ -120,6 +121,20 @@ async def _accept_tokenize(services: Services, given: Any, context: RequestConte
     return await accept(services, given, context)
 
 
+async def _accept_offline(services: Services, given: Any, context: RequestContext) -> Accepted:
+    kind: Any = OfflineChat if isinstance(given, dict) and "messages" in given else OfflinePrompt
+    handler, ignored = await services.core.accept(kind, OfflineHandler, given, context)
+
+    async def whole() -> Any:
+        if not handler.request.check_only:
+            return await handler.whole(services.core.events(handler))
+        services.core.reply_memory.check(handler.size.expected_bytes)
+        await services.core.compile(handler)
+        return {}
+
+    return Accepted(ignored, whole)
+
+
 ENDPOINTS = (
     _generating(
         "/v1/chat/completions", "chat", ChatRequest, ChatHandler, ChatCompletion, ChatCompletionChunk
@@ -176,4 +191,6 @@ ENDPOINTS = (
     ),
     Endpoint("/tokenize", None, (TokenizeTextRequest, TokenizeChatRequest), _accept_tokenize),
     Endpoint("/detokenize", None, (DetokenizeRequest,), _computed(DetokenizeRequest, detokenize)),
+    Endpoint(None, "offline", (OfflinePrompt, OfflineChat), _accept_offline, dict),
 )
+ROUTES = {endpoint.path: endpoint for endpoint in ENDPOINTS if endpoint.path}

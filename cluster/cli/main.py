@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
+from seriatim.cluster.cli import run_batch
 from seriatim.cluster.cli.bench import command as bench
 from seriatim.cluster.cli.gpu_check import command as check_gpu
 from seriatim.cluster.cli.serve import command as serve
@@ -27,6 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module, summary in (
         ("serve", serve, "serve a model behind the OpenAI API"),
+        ("run-batch", run_batch, "answer a file of requests in OpenAI's batch format, with no server"),
         ("bench", bench, "measure any OpenAI-compatible server"),
         ("verify", verify, "test any OpenAI-compatible server for same request, same bytes"),
         ("check-gpu", check_gpu, "check and time this machine's GPUs, with a report to paste into a bug"),
@@ -40,7 +42,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def parse(given: Sequence[str]) -> argparse.Namespace:
-    words = serve.plain_words(given[1:]) if given[:1] == ["serve"] else list(map(dashed, given[1:]))
+    respell = {"serve": serve.plain_words, "run-batch": run_batch.plain_words}.get("".join(given[:1]))
+    words = respell(given[1:]) if respell else list(map(dashed, given[1:]))
     arguments, unknown = make_parser().parse_known_args([*given[:1], *words])
     if unknown:
         raise StartupError(flags.explain_unknown(unknown, arguments))

@@ -13,7 +13,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from seriatim.cluster.api.endpoints import ENDPOINTS, Endpoint, Services
+from seriatim.cluster.api.endpoints import ROUTES, Endpoint, Services
 from seriatim.cluster.api.server.http import (
     IGNORED_FIELDS_HEADER,
     REFERENCE,
@@ -31,7 +31,7 @@ from seriatim.cluster.api.server.responses_routes import add_response_routes
 from seriatim.cluster.protocol.errors import RequestError
 
 
-def _add_endpoint(app: FastAPI, services: Services, endpoint: Endpoint) -> None:
+def _add_endpoint(app: FastAPI, services: Services, path: str, endpoint: Endpoint) -> None:
     async def route(http: Request) -> Response:
         accepted = await endpoint.accept(services, await read_json(http), context_of(http))
         headers = naming(accepted.ignored_fields)
@@ -43,10 +43,8 @@ def _add_endpoint(app: FastAPI, services: Services, endpoint: Endpoint) -> None:
         # A rendered tool's schema may hold integers that orjson cannot write.
         return Response(await asyncio.to_thread(json.dumps, reply), 200, headers, "application/json")
 
-    name = endpoint.method or endpoint.path.strip("/")
-    post = app.post(
-        endpoint.path, name=name, response_model=endpoint.reply, openapi_extra=takes(*endpoint.bodies)
-    )
+    name = endpoint.method or path.strip("/")
+    post = app.post(path, name=name, response_model=endpoint.reply, openapi_extra=takes(*endpoint.bodies))
     post(route)
 
 
@@ -71,8 +69,8 @@ def build_routes(services: Services, scrape: Callable[[], Awaitable[bytes]]) -> 
         expose_headers=["X-Request-ID", "Request-ID", "Retry-After", "X-Should-Retry", IGNORED_FIELDS_HEADER],
     )
 
-    for endpoint in ENDPOINTS:
-        _add_endpoint(app, services, endpoint)
+    for path, endpoint in ROUTES.items():
+        _add_endpoint(app, services, path, endpoint)
     add_response_routes(app, services.responses)
 
     @app.get("/v1/models")
@@ -104,7 +102,7 @@ def build_routes(services: Services, scrape: Callable[[], Awaitable[bytes]]) -> 
         return Response(await scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     if documented:
-        kinds = dict.fromkeys(kind for endpoint in ENDPOINTS for kind in endpoint.bodies)
+        kinds = dict.fromkeys(kind for endpoint in ROUTES.values() for kind in endpoint.bodies)
         _, bodies = models_json_schema([(kind, "validation") for kind in kinds], ref_template=REFERENCE)
         app.openapi()["components"]["schemas"].update(bodies["$defs"])
     return app
