@@ -47,7 +47,9 @@ def main() -> None:
             with paused(process):
                 offline.append(_offline_rate(llm, BATCH, prompts))
     print("| `LLM.generate`, tokens/s | Server, tokens/s | Ratio (range) |\n|---|---|---|")
-    print(f"| {statistics.median(offline):.0f} | {statistics.median(served):.0f} | {ratio(offline, served)} |")
+    print(
+        f"| {statistics.median(offline):.0f} | {statistics.median(served):.0f} | {ratio(offline, served)} |"
+    )
 
 
 if __name__ == "__main__":

@@ -87,7 +87,7 @@ def _decoded(line: Line) -> Json:
 
 def _method_of(request: Json) -> str:
     """The URL may have a host before its path, or lack the /v1, as Azure's does."""
-    if str(request.get("method") or "POST").upper() != "POST":
+    if str(request.get("method") or "POST").strip().upper() != "POST":
         raise bad_field("method", "must be POST")
     path = "/" + re.sub(r"^\w+://[^/]*|\?.*", "", str(request.get("url")).strip()).strip("/")
     if (method := _METHODS.get(path) or _METHODS.get(f"/v1{path}")) is None:

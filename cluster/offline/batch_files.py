@@ -10,6 +10,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import sqlite3
 from collections.abc import Iterator
@@ -138,7 +139,9 @@ class BatchFiles:
         self._index.close()
 
     def _read_input(self, file: io.BufferedReader, model: str) -> None:
-        for number, text in read_lines(file):
+        for index, (number, text) in enumerate(read_lines(file)):
+            if not index and re.match(rb"\[\s*($|\{)", text):
+                raise StartupError("the input is a JSON list.\nWrite one request a line, as jq -c '.[]' does")
             try:
                 request = decode_json(text)
                 custom_id = json.dumps(request["custom_id"])

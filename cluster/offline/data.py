@@ -97,10 +97,10 @@ def generate_dataset(
         batch_size=batch_size,
         batch_format="pyarrow",
         # An actor has two batches open, so its engine stays full while one's longest rows finish.
-        compute=ActorPoolStrategy(size=concurrency, enable_true_multi_threading=True),
-        max_concurrency=2,
+        compute=ActorPoolStrategy(
+            size=concurrency, max_concurrent_calls_per_actor=2, enable_true_multi_threading=True
+        ),
         num_cpus=own.cpus_per_worker if own else 0.01,
-        scheduling_strategy="SPREAD",
         num_gpus=own.gpus_per_worker if own and on_gpu else 0,
     )
 

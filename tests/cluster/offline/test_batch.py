@@ -180,6 +180,8 @@ def test_an_output_that_is_not_this_batchs_is_left_as_it_is(batch, capsys):
     assert "has the version 2" in refusal()
     batch.target.write_text("my notes")
     assert "no result of run-batch" in refusal()
+    batch.write("[", line("a"), "]")
+    assert "a JSON list" in refusal()
     batch.source.unlink()
     assert "in.jsonl" in refusal()
     batch.source = batch.target
