@@ -110,9 +110,7 @@ def main() -> None:
         print(f"| {number} | {total:,} | {new:,} | {1000 * first_token_s:,.0f} | {1000 * reading_s:.1f} |")
     seconds = [turn.first_token_s for turn in turns]
     steadier = statistics.median(seconds[-3:]) / statistics.median(seconds[1:4])
-    print(
-        f"\nLast against second: {seconds[-1] / seconds[1]:.2f}×. By the medians of three turns: {steadier:.2f}×"
-    )
+    print(f"\nLast against second: {seconds[-1] / seconds[1]:.2f}×. By medians of three: {steadier:.2f}×")
 
 
 if __name__ == "__main__":
