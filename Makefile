@@ -57,6 +57,7 @@ lint: $(INSTALLED)
 	for part in cluster workers kernels; do ln -sfn "$(CURDIR)/$$part" $(VENV)/mypy/seriatim/$$part; done
 	ln -sf "$(CURDIR)"/public/*.py $(VENV)/mypy/seriatim/
 	cd $(VENV)/mypy && ../bin/mypy --config-file ../../pyproject.toml -p seriatim
+	rm $(VENV)/mypy/seriatim/__init__.py # import-linter takes the three as roots only inside a namespace package.
 	cd $(VENV)/mypy && ../bin/lint-imports --no-cache ../../pyproject.toml
 
 bench: $(INSTALLED)

@@ -15,8 +15,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from seriatim.kernels.elementwise import Elementwise
 from seriatim.kernels.expert_tree import EXPERT_RANGES
+from seriatim.kernels.lora import Groups, Lora
 from seriatim.kernels.matrices import Linear, Matrix
+from seriatim.kernels.recurrent import DeltaWeights, RecurrentState
 
 # Raise this with any change that can move a bit of any result or mask. It is part of the fingerprint.
 NUMERICS_VERSION = 2
@@ -51,6 +54,20 @@ class Routing:
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """How a router departs from a plain softmax.
+
+    With a `bias`, scores are sigmoids, and experts are ranked by score plus bias. They are picked only from
+    the `top_groups` equal groups whose two best add up to the most.
+    """
+
+    gains: Tensor  # [experts], float32, on the weights
+    bias: Tensor | None = None
+    num_groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
 class KVCache:
     """One layer's keys and values, in the layout of the back end that made it."""
 
@@ -59,13 +76,18 @@ class KVCache:
     num_kv_heads: int
     head_dim: int
     block_size: int
+    latent_dim: int = 0  # If set, a value is the last so many elements of its key, and `values` is empty.
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
 
 @dataclass(frozen=True)
 class Rope:
     """The cosine and sine tables of rotary embeddings."""
 
-    cos: Tensor  # [max_model_len, head_dim / 2], float32
+    cos: Tensor  # [max_model_len, pairs], float32. A head's elements past those pairs are not turned.
     sin: Tensor
     rows: Tensor | None = None  # [tokens]: each one's row of those tables, if that is not its position.
 
@@ -97,6 +119,9 @@ class AttentionMetadata:
     max_decodes: int
     max_prompts: int  # The most sequences after the decodes.
     max_length: int | None = None  # Of any sequence, if that is less than a block table holds.
+    # [tokens, 3], if there are recurrent layers: the slot that a sequence's first token starts from, and two
+    # that take the state after the token. NO_SLOT is a state of zeros, or nowhere.
+    state_slots: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -207,6 +232,9 @@ class Kernels(ABC):
                 stacks[name][index].copy_(tensor)
         return replace(packed, **stacks)  # type: ignore[arg-type]
 
+    def forget_weights(self) -> None:  # noqa: B027
+        """Let go of whatever would keep weights in memory that their model has dropped."""
+
     def _pack_expert(self, weight: Matrix, bias: Tensor | None) -> Linear:
         """It lives only until it is copied to its stack."""
         return self.pack_linear(weight, bias)
@@ -216,9 +244,18 @@ class Kernels(ABC):
 
     @abstractmethod
     def new_cache(
-        self, num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype
+        self,
+        num_blocks: int,
+        block_size: int,
+        num_kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        latent_dim: int = 0,
     ) -> KVCache:
-        """An uninitialised cache. No kernel lets a slot that was never written reach a result."""
+        """An uninitialised cache. No kernel lets a slot that was never written reach a result.
+
+        An FP8 one takes values as they are, and saturates.
+        """
 
     @abstractmethod
     def embed(self, tokens: Tensor, table: Linear, first_id: int, out: Tensor) -> None:
@@ -253,7 +290,10 @@ class Kernels(ABC):
         cache: KVCache,
         queries: Tensor,
     ) -> None:
-        """Rotate the heads of [tokens, q | k | v], store keys and values, and write the queries out."""
+        """Rotate the heads of [tokens, q | k | v], store keys and values, and write the queries out.
+
+        For a latent cache there is no v. Input that is only q stores nothing.
+        """
 
     @abstractmethod
     def attention(
@@ -277,7 +317,38 @@ class Kernels(ABC):
         """out = silu(gate) * up, from [tokens, gate | up]."""
 
     @abstractmethod
-    def route(self, logits: Tensor, normalize: bool, out: Routing) -> None:
+    def elementwise(self, operation: Elementwise, a: Tensor, b: Tensor | None, out: Tensor) -> None:
+        """In float32, on views of 2 or 3 dimensions. Operands are broadcast, and either may be `out`."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        """Over the last dimension of such views."""
+
+    @abstractmethod
+    def gated_delta(
+        self,
+        x: Tensor,
+        gates: Tensor,
+        weights: DeltaWeights,
+        batch: AttentionMetadata,
+        state: RecurrentState,
+        out: Tensor,
+    ) -> None:
+        """A causal convolution and SiLU of [tokens, q | k | v], and then the gated delta rule.
+
+        `gates` is [tokens, b | a], with one of each for a value head. Rows may be strided.
+        """
+
+    @abstractmethod
+    def add_lora(self, x: Tensor, lora: Lora, groups: Groups, out: Tensor, /) -> None:
+        """Add to each row of `out` what its unit makes of x, which has a row for each token or each pair."""
+
+    @abstractmethod
+    def group_by_adapter(self, slots: Tensor, routing: Routing, out: Groups) -> None:
+        """Group the held experts' pairs by slot * held + expert. A token with no adapter has the slot -1."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, normalize: bool, out: Routing, scoring: Scoring | None = None) -> None:
         """Pick each token's experts from [tokens, experts] float32 logits, and group the pairs by expert.
 
         Ties go to the lower id. Weights are a softmax over all experts, or over the picked if `normalize`.

@@ -12,7 +12,7 @@ from seriatim.kernels.matrices import Linear
 _WIDTH = 16
 
 
-def warm_up(kernels: Kernels, dtype: torch.dtype) -> None:
+def warm_up(kernels: Kernels, dtype: torch.dtype, cache_dtype: torch.dtype | None = None) -> None:
     """One token through a one-head toy. It needs no weights and no other rank."""
 
     def zeros(kind: torch.dtype, *shape: int) -> Tensor:
@@ -24,7 +24,7 @@ def warm_up(kernels: Kernels, dtype: torch.dtype) -> None:
     zero_and_one = torch.cat([index, index + 1])
     batch = AttentionMetadata(index, index, zero_and_one, zeros(torch.int32, 1), zero_and_one, 0, 1)
     weight = kernels.pack_linear(torch.zeros(_WIDTH, _WIDTH, dtype=dtype))
-    cache = kernels.new_cache(1, _WIDTH, 1, _WIDTH, dtype)
+    cache = kernels.new_cache(1, _WIDTH, 1, _WIDTH, cache_dtype or dtype)
     kernels.embed(index, weight, 0, x)
     kernels.add_rms_norm(x, None, zeros(torch.float32, _WIDTH)[0], 1.0, y)
     kernels.linear(x, weight, y)

@@ -4,6 +4,8 @@ import itertools
 import os
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +17,7 @@ from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.core_sharing import CoreSharing
 from seriatim.workers.garbage import collect_rarely
 from seriatim.workers.protocol.scheduler_output import ModelRunnerOutput, SchedulerOutput
+from seriatim.workers.protocol.tensors import WeightSet
 from seriatim.workers.worker import WorkerBase
 
 if TYPE_CHECKING:
@@ -78,19 +81,25 @@ class Worker(WorkerBase):
         gpus = ray.get_gpu_ids() if self._config.device == "cuda" else []
         return Place(str(ray.get_runtime_context().get_node_id()), str(gpus[0]) if gpus else None)
 
-    def load(self, group_name: str, places: list[Place], threads: int, neighbours: int) -> Loaded:
+    def load(
+        self,
+        group_name: str,
+        places: list[Place],
+        threads: int,
+        neighbours: int,
+        version: WeightSet | None = None,
+    ) -> Loaded:
         """`group_name` is unique to these ranks, and `neighbours` ranks of all engines share this node."""
-        import torch
-
         from seriatim.workers.distributed.rendezvous import RayStore
-        from seriatim.workers.loader.reader import WeightReader
+        from seriatim.workers.models.weight_set import open_weights
         from seriatim.workers.startup.base import CpuStartup, Group
+        from seriatim.workers.startup.live_weights import LiveWeights
 
         own = places[self._rank]
         timeout_s = self._timeout_s + _GRACE_S
         self._store = RayStore(group_name, timeout_s)
         group = Group(self._rank, self._size, self._store, ray.util.get_node_ip_address(), timeout_s)
-        self._weights = WeightReader(self._config.source.weight_files(), getattr(torch, self._config.dtype))
+        self._weights = open_weights(self._config, version)
         if own.gpu is None:
             self._startup = CpuStartup(self._config, group, threads, neighbours, self._weights)
         else:
@@ -99,16 +108,18 @@ class Worker(WorkerBase):
             crowded = len(set(places)) < len(places)
             self._startup = GpuStartup(self._config, group, visible_index(own.gpu), crowded, self._weights)
         runner = self.runner = self._startup.runner
+        self.weights = LiveWeights(runner, version, neighbours)
         return Loaded(runner.fingerprint, self._startup.description, runner.config.max_num_batched_tokens)
 
     def prepare(self) -> Prepared:
+        self._weights = None  # It would keep this version in the object store.
         self._store.clear()  # Every rank has loaded, so every rank has joined.
-        with self.runner.communicator.watched(self._timeout_s + _GRACE_S):
+        with self._watched(self._timeout_s + _GRACE_S):
             num_blocks = self._startup.count_blocks()
         return Prepared(self.runner.fingerprint, num_blocks, self._startup.warnings)
 
     def allocate_cache(self, num_blocks: int) -> None:
-        with self.runner.communicator.watched(self._timeout_s + _GRACE_S):
+        with self._watched(self._timeout_s + _GRACE_S):
             self._startup.allocate_cache(num_blocks)
         collect_rarely()
 
@@ -156,10 +167,15 @@ class Worker(WorkerBase):
             raise
 
     def execute(self, plan: SchedulerOutput | None) -> ModelRunnerOutput | None:
-        """Every rank reaches the same result, so only rank 0 sends it."""
-        with self._turns.taken(), self.runner.communicator.watched(self._timeout_s):
+        """The last stage's ranks all reach the same result, so only the last one sends it."""
+        with self._turns.taken(), self._watched(self._timeout_s):
             result = super().execute(plan)
-        return result if self._rank == 0 else None
+        return result if self._rank == self._size - 1 else None
+
+    @contextmanager
+    def _watched(self, timeout_s: float) -> Iterator[None]:
+        with self.runner.communicator.watched(timeout_s), self.runner.stages.watched(timeout_s):
+            yield
 
 
 def visible_index(gpu: str) -> int:

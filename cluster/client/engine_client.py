@@ -8,9 +8,11 @@ from seriatim.cluster.client.routing.router import EngineRouter
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.receiver import Receiver
-from seriatim.cluster.protocol.errors import RequestError, unavailable
+from seriatim.cluster.protocol.errors import RequestError, brief, unavailable
 from seriatim.cluster.protocol.json_text import Json
+from seriatim.cluster.protocol.state import Adapter
 from seriatim.cluster.runtime.background import Background
+from seriatim.cluster.runtime.timeouts import answer_to
 from seriatim.cluster.text.output_processor import OutputProcessor
 from seriatim.cluster.text.pipeline import Events
 
@@ -49,13 +51,17 @@ class EngineClient:
             while reply.open_choices:
                 chunks = await (resumable.take_by(outbox.due) if outbox.events else resumable.take())
                 for chunk in chunks:
-                    events += reply.feed(chunk)
+                    if reply.fingerprint not in (None, chunk.fingerprint) and (events or outbox.events):
+                        outbox.add(events)  # They have to leave under the fingerprint that made them.
+                        events = []
+                        yield outbox.empty(outbox.due)
+                    events += (made := reply.feed(chunk))
+                    for event in made:
+                        if event.is_cut:
+                            resumable.close_choice(event.choice)
                     if reply.error:
                         break
                 reply.engine = resumable.engine
-                for event in events:
-                    if event.is_cut:
-                        resumable.close_choice(event.choice)
                 outbox.add(events)
                 events = []
                 if outbox.events and (not chunks or reply.error or now() >= outbox.due):
@@ -67,6 +73,17 @@ class EngineClient:
         finally:
             reply.engine = resumable.engine
             self._requests.pop(resumable).cancel()
+
+    async def check_adapter(self, adapter: Adapter) -> None:
+        """Have an engine load it. It raises RequestError for one that does not fit the model."""
+        replica = await self._router.choose((), None, 0, (), adapter=adapter.key)
+        try:
+            call = self._router.deployment.call(replica.name if replica else "", "check_adapter", adapter)
+            refusal = await answer_to(call)
+        except Exception as error:
+            raise unavailable(f"the engine that was to check the adapter was lost ({brief(error)})") from None
+        if refusal:
+            raise refusal
 
     def refuse(self, error: RequestError) -> None:
         """End every open request, and every later one, with this error."""

@@ -18,12 +18,21 @@ class _Log:
     token_ids: list[int] = field(default_factory=list)  # Of a scored prompt's records too.
     last: TokenRecord | None = None
     num_cached_tokens: int = 0
+    version: int = 0
 
 
 class Failover:
-    """The tokens that a request has received, from which its next attempt is made."""
+    """The tokens that a request has received, from which its next attempt is made.
 
-    def __init__(self, request: EngineRequest, max_failovers: int) -> None:
+    If a trainer controls the server, the weights may change between two records. A resubmission then repeats
+    no record, since that one might rightly differ.
+    """
+
+    def __init__(self, request: EngineRequest, max_failovers: int, is_controlled: bool = False) -> None:
+        self._num_repeated = 0 if is_controlled else 1
+        # Of the weights, once a record has come. With None, no engine with another fingerprint will do.
+        self.version: int | None = None
+        self._follows_updates = is_controlled
         self._request = request
         self._max_failovers = max_failovers
         # Those that still need records. A later attempt leaves out the rest.
@@ -44,16 +53,14 @@ class Failover:
     def _resumed(self, index: int, choice: Choice) -> Choice:
         if (log := self.open_choices.get(index)) is None:
             return replace(choice, has_ended=True)
-        kept = log.token_ids[:-1]
+        kept = log.token_ids[: max(0, len(log.token_ids) - self._num_repeated)]
         return replace(choice, num_records=len(kept), output=tuple(kept[choice.num_prompt_records :]))
 
     def accept(self, chunk: Chunk) -> Chunk | None:
         """What is new in a chunk that the output actor released. It raises IntegrityError."""
         if chunk.attempt != self.attempt or (log := self.open_choices.get(chunk.choice)) is None:
             return None
-        if self.fingerprint not in (None, chunk.fingerprint):
-            raise IntegrityError("its records came from engines with different fingerprints")
-        self.fingerprint = chunk.fingerprint
+        self._check_origin(chunk, log)
         if log.last is None:
             log.num_cached_tokens = chunk.num_cached_tokens
         elif self.attempt:
@@ -72,6 +79,22 @@ class Failover:
         if log.last.is_last:
             del self.open_choices[chunk.choice]
         return chunk
+
+    def pin(self, fingerprint: str) -> None:
+        """For a replay, which only that fingerprint can repeat."""
+        self.fingerprint = fingerprint
+        self._follows_updates = False
+
+    def _check_origin(self, chunk: Chunk, log: _Log) -> None:
+        """Another choice's chunk may have overtaken this one, so it may be of an earlier version."""
+        number = chunk.version.number
+        is_other_version = self.version is not None and number != self.version and number >= log.version
+        if self.fingerprint not in (None, chunk.fingerprint) and not is_other_version:
+            raise IntegrityError("its records came from engines with different fingerprints")
+        log.version = number
+        if number >= (self.version or 0):
+            self.fingerprint = chunk.fingerprint
+            self.version = number if self._follows_updates else None
 
     def redirect(self) -> None:
         """Move on to the next attempt, since this one was turned away unseen."""

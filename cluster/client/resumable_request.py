@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from seriatim.cluster.client.failover import Failover
@@ -21,6 +22,13 @@ from seriatim.cluster.runtime.timeouts import answer_to, is_done_within
 
 # Chunks may trail the engine's word that it has sent them all by this many health timeouts.
 _SHORTFALL = 3
+_UPDATED = partial(
+    RequestError,
+    "the weights have been updated, so the stream cannot be resumed",
+    None,
+    409,
+    "fingerprint_changed",
+)
 
 
 class ResumableRequest:
@@ -49,8 +57,11 @@ class ResumableRequest:
         self._incidents = incidents
         self._log_id = request_id()
         self.engine: str | None = None  # That of the latest attempt.
-        self._failover = Failover(request, settings.max_failovers)
-        self._failover.fingerprint = fingerprint
+        self._adapter = request.adapter_key
+        self._failover = Failover(request, settings.max_failovers, settings.is_controlled)
+        self._is_pinned = fingerprint is not None and settings.is_controlled
+        if fingerprint is not None:
+            self._failover.pin(fingerprint)
         self._chunks: list[Chunk] = []
         self._error: Exception | None = None
         self._news = asyncio.Event()
@@ -100,7 +111,13 @@ class ResumableRequest:
         try:
             while failover.open_choices:
                 replica = await self._router.choose(
-                    self._prefix_hashes, failover.fingerprint, since, full, self._length
+                    self._prefix_hashes,
+                    failover.fingerprint,
+                    since,
+                    full,
+                    self._length,
+                    failover.version,
+                    self._adapter,
                 )
                 if replica is None:
                     raise overloaded("the queue of every engine is full (see --max-queued-seqs)")
@@ -140,7 +157,8 @@ class ResumableRequest:
                     self._chunks.append(new)
                     self._news.set()
             except IntegrityError as error:
-                end(inconsistent(f"choice {chunk.choice}: {error}"))
+                is_updated = self._is_pinned and chunk.fingerprint != failover.fingerprint
+                end(_UPDATED() if is_updated else inconsistent(f"choice {chunk.choice}: {error}"))
             if not failover.open_choices:
                 end(None)
 

@@ -9,7 +9,7 @@ from seriatim.cluster.config.quantization import read_quantized_spec
 from seriatim.cluster.config.settings import Settings
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.config.source import ModelSource, read_json
-from seriatim.workers.config.worker import Speculation, WorkerConfig
+from seriatim.workers.config.worker import LoraLimits, Speculation, WorkerConfig
 from seriatim.workers.distributed.sharding import shard
 from seriatim.workers.errors import StartupError
 from seriatim.workers.models.read_spec import optional_keys
@@ -54,6 +54,7 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
     model_config = _override(flatten(read_json(source.require("config.json"))), settings.hf_overrides)
     spec = read_quantized_spec(source, model_config, settings.quantization)
     shard(spec, settings.tensor_parallel_size, settings.enable_expert_parallel)
+    _check_fit(settings, spec)
     max_model_len = settings.max_model_len if isinstance(settings.max_model_len, int) else spec.max_positions
     if max_model_len > spec.max_positions:
         raise StartupError(
@@ -65,13 +66,13 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
     on_gpu = settings.device == "cuda"
     config = WorkerConfig(
         source=source,
-        spec=spec,
+        spec=spec.for_length(max_model_len),
         dtype=automatic_dtype if settings.dtype == "auto" else settings.dtype,
         max_model_len=max_model_len,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens or (2048 if on_gpu else 512),
         block_size=settings.block_size,
-        max_logprobs=settings.max_logprobs,
+        max_logprobs=spec.vocab_size if settings.max_logprobs < 0 else settings.max_logprobs,
         num_blocks=settings.num_gpu_blocks_override,
         kv_cache_bytes=settings.kv_cache_memory_bytes,
         device="cuda" if on_gpu else "cpu",
@@ -84,6 +85,10 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
         speculation=_speculation(settings, spec),
         matrix_instructions=settings.cpu_instructions == "auto",
         peer_gathers=not settings.disable_custom_all_reduce,
+        fp8_cache=settings.kv_cache_dtype == "fp8",
+        lora=LoraLimits(settings.max_loras, settings.max_lora_rank) if settings.enable_lora else None,
+        returns_routed_experts=settings.enable_return_routed_experts,
+        num_stages=settings.pipeline_parallel_size,
         auto_batched_tokens=on_gpu and settings.max_num_batched_tokens is None,
         auto_model_len=settings.max_model_len == "auto",
     )
@@ -96,6 +101,33 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
             "tokenizer_config.json"
         )
     return Checkpoint(config, _defaults(settings, generation), eos_token_ids, tokenizer)
+
+
+def spec_of(source: ModelSource, config: dict[str, Any], settings: Settings) -> ModelSpec:
+    """Of another config.json, under the same settings."""
+    return read_quantized_spec(
+        source, _override(flatten(config), settings.hf_overrides), settings.quantization
+    )
+
+
+def _check_fit(settings: Settings, spec: ModelSpec) -> None:
+    if settings.enable_return_routed_experts and (not spec.experts or spec.table_windows[0]):
+        raise StartupError(
+            "--enable-return-routed-experts needs a model with experts, and a layer with no window"
+        )
+    if (stages := settings.pipeline_parallel_size) == 1:
+        return
+    obstacles = {
+        f"this model has only {spec.num_layers} layers": stages > spec.num_layers,
+        "this model's layers share inputs or caches": any(
+            map(spec.options.get, ("reads_tokens", "num_shared_layers"))
+        ),
+        "it does not work with --speculative-config": settings.speculative_config,
+        "it does not work with --enable-return-routed-experts": settings.enable_return_routed_experts,
+    }
+    for obstacle, is_met in obstacles.items():
+        if is_met:
+            raise StartupError(f"--pipeline-parallel-size is {stages}, but {obstacle}")
 
 
 def _speculation(settings: Settings, spec: ModelSpec) -> Speculation | None:

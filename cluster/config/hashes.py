@@ -23,4 +23,6 @@ def config_hash_of(config: WorkerConfig, settings: "Settings") -> str:
         max_model_len="auto" if config.auto_model_len else config.max_model_len,  # Each then reports its own.
         max_logprobs=config.max_logprobs,
         takes_images=settings.max_images > 0,
+        takes_adapters=config.lora is not None,
+        returns_routed_experts=config.returns_routed_experts,
     )

@@ -242,6 +242,47 @@ class SpeculativeConfig(BaseModel):
         return Speculation(self.method or "ngram", self.num_speculative_tokens, shortest, longest)
 
 
+class WeightTransferConfig(BaseModel):
+    """The value of --weight-transfer-config. vLLM's other keys only tune its own back ends."""
+
+    model_config = ConfigDict(extra="ignore", frozen=True)
+
+    backend: str = "nccl"
+    allow_partial_updates: bool = False
+
+
+class LoraModule(BaseModel):
+    """One value of --lora-modules."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: Text
+    path: Text
+    base_model_name: str | None = None
+
+
+def lora_module(value: Any) -> Any:
+    """NAME=PATH, or vLLM's JSON object."""
+    if not isinstance(value, str) or value.lstrip().startswith("{"):
+        return json_object(value)
+    name, is_split, path = value.partition("=")
+    if not is_split:
+        raise ValueError("must be NAME=PATH, or a JSON object with a name and a path")
+    return {"name": name, "path": path}
+
+
+LoraModules = Annotated[
+    tuple[Annotated[LoraModule, BeforeValidator(lora_module), _ONE_TEXT], ...],
+    BeforeValidator(lambda v: (v,) if isinstance(v, str) else v),
+    _ONE_TEXT,
+]
+CacheDtype = Annotated[
+    Literal["auto", "fp8"],
+    BeforeValidator(lambda v: "fp8" if v == "fp8_e4m3" else v),
+    spelt_as({"const": "fp8_e4m3"}),
+]
+
+
 def _keys(keys: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
     if not all(re.fullmatch(r"[!-~]([ -~]*[!-~])?", key.get_secret_value()) for key in keys):
         raise ValueError("must be printable ASCII, not empty, and have no space at either end")

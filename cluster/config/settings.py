@@ -9,6 +9,7 @@ from seriatim.cluster.config.parser_names import ReasoningParserName, ToolParser
 from seriatim.cluster.config.setting_types import (
     AS_JSON_TEXT,
     Autoscaling,
+    CacheDtype,
     Count,
     Date,
     Dtype,
@@ -16,6 +17,7 @@ from seriatim.cluster.config.setting_types import (
     Keys,
     Listed,
     LogLevel,
+    LoraModules,
     Media,
     MediaLimits,
     ModelLength,
@@ -24,6 +26,7 @@ from seriatim.cluster.config.setting_types import (
     SpeculativeConfig,
     StructuredOutputsConfig,
     Text,
+    WeightTransferConfig,
     hosts,
     json_object,
     origins,
@@ -148,12 +151,42 @@ class Settings(BaseModel):
         "or -1, as much of that as the KV cache holds.",
     )
     max_logprobs: int = Field(
-        20, ge=0, description="The most alternatives a request may ask for at each token."
+        20,
+        ge=-1,
+        description="The most alternatives a request may ask for at each token, or -1 for no limit.",
     )
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = Field(
         "raw_logprobs",
         description="Which logprobs a sampled token gets: raw_logprobs, the model's own, or "
         "processed_logprobs, those that it was drawn from.",
+    )
+    enable_return_routed_experts: bool = Field(
+        False, description="Give each choice the experts that its tokens went to."
+    )
+    weight_transfer_config: (
+        Annotated[WeightTransferConfig, BeforeValidator(json_object), AS_JSON_TEXT] | None
+    ) = Field(
+        None, description="A JSON object. With it, a trainer can pause the server and update its weights."
+    )
+    enable_sleep_mode: bool = Field(
+        False, description="Let a trainer pause the server, and have it free its memory."
+    )
+    enable_lora: bool = Field(False, description="Serve LoRA adapters beside the model.")
+    lora_modules: LoraModules = Field(
+        (), description="The adapters to start with, each as NAME=PATH. A path is a folder or a hub name."
+    )
+    max_loras: Annotated[Count, Field(le=256)] = Field(
+        8, description="The most adapters in one step. Others take turns. It changes no result."
+    )
+    max_lora_rank: Annotated[Count, Field(le=512)] = Field(
+        16, description="The highest rank that an adapter may have. It changes no result."
+    )
+    max_cpu_loras: Count | None = Field(
+        None, description="The most adapters in a worker's host memory. By default, 4 × `max_loras`."
+    )
+    allow_runtime_lora_updating: bool = Field(
+        False,
+        description="Let clients load and unload adapters, as `VLLM_ALLOW_RUNTIME_LORA_UPDATING=1` does.",
     )
     return_tokens_as_token_ids: bool = Field(
         False, description="Name tokens `token_id:N` in logprobs, unless a request says otherwise."
@@ -190,6 +223,10 @@ class Settings(BaseModel):
     enable_prefix_caching: bool = Field(
         True, description="Reuse the KV blocks of earlier prompts and outputs."
     )
+    kv_cache_dtype: CacheDtype = Field(
+        "auto",
+        description="The type of the KV cache: `auto` for the model's, or fp8, which holds twice the tokens.",
+    )
     block_size: Count = Field(16, description="Tokens in a KV block. Multiples of 16 are fastest.")
     num_gpu_blocks_override: Count | None = Field(
         None, description="The number of KV blocks, on CPUs too. It overrides `kv_cache_memory_bytes`."
@@ -218,6 +255,11 @@ class Settings(BaseModel):
         "result.",
     )
     tensor_parallel_size: Count = Field(1, description="How many workers share the model.")
+    pipeline_parallel_size: Count = Field(
+        1,
+        description="How many stages share the model's layers, each on `tensor_parallel_size` workers. "
+        "It changes no result.",
+    )
     enable_expert_parallel: bool = Field(
         False,
         description="Give each worker some whole experts, in place of some columns of every expert. "
@@ -345,6 +387,30 @@ class Settings(BaseModel):
             )
         return self
 
+    @model_validator(mode="after")
+    def _check_adapters(self) -> "Settings":
+        names = [*self.model_names, *(module.name for module in self.lora_modules)]
+        if (self.lora_modules or self.allow_runtime_lora_updating) and not self.enable_lora:
+            raise ValueError("lora_modules and allow_runtime_lora_updating need enable_lora")
+        if twice := next((each.name for each in self.lora_modules if names.count(each.name) > 1), None):
+            raise ValueError(f"lora_modules has the name {twice!r}, which the model or another adapter has")
+        if self.num_host_adapters < self.max_loras:
+            raise ValueError("max_cpu_loras is below max_loras")
+        return self
+
+    @property
+    def num_host_adapters(self) -> int:
+        return self.max_cpu_loras or 4 * self.max_loras
+
+    @property
+    def is_controlled(self) -> bool:
+        """Whether a trainer may pause it."""
+        return self.weight_transfer_config is not None or self.enable_sleep_mode
+
+    @property
+    def workers_per_engine(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
     @property
     def min_engines(self) -> int:
         return (self.autoscaling_config and self.autoscaling_config.min_replicas) or self.data_parallel_size
@@ -369,4 +435,4 @@ class Settings(BaseModel):
 
     @property
     def plans_in_flight(self) -> int:
-        return 2 if self.async_scheduling else 1
+        return max(self.pipeline_parallel_size, 2 if self.async_scheduling else 1)

@@ -1,6 +1,7 @@
 """The Serve application."""
 
 import os
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from seriatim.cluster.api.common.auth import key_variable
 from seriatim.cluster.api.common.service import GOODBYE_S
 from seriatim.cluster.client.routing.pinned_router import PinnedRouter
 from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.deploy.coordinator import Coordinator
 from seriatim.cluster.deploy.engine import Engine
 from seriatim.cluster.deploy.ingress import Ingress
 from seriatim.cluster.deploy.metrics_ledger import MetricsLedger
@@ -42,6 +44,11 @@ def application(settings: Settings, retry_starts: bool = True) -> serve.Applicat
     """Without retries a refused model is told sooner, but one failure would halt a redeploy for good."""
     if not settings.api_key and (name := key_variable()):  # An ingress's node has its own environment.
         settings = settings.model_copy(update={"api_key": (SecretStr(os.environ[name].strip()),)})
+    if settings.enable_lora and os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in (
+        "1",
+        "true",
+    ):
+        settings = settings.model_copy(update={"allow_runtime_lora_updating": True})
     engine_actor = _ANYWHERE if settings.ingress_on_head else _OFF_THE_HEAD
     if ray.is_initialized():  # Decided once, or an engine that lost its GPU would come back on the CPU.
         settings = with_device(settings, ray.cluster_resources(), machine_has_gpu())
@@ -52,12 +59,21 @@ def application(settings: Settings, retry_starts: bool = True) -> serve.Applicat
     single = {"max_ongoing_requests": _UNLIMITED, "ray_actor_options": place, **shared}
     store: Any = serve.deployment(ResponseStore, name="ResponseStore", **single)
     ledger: Any = serve.deployment(MetricsLedger, name="MetricsLedger", **single)
+    coordinator: Any = serve.deployment(Coordinator, name="Coordinator", **single)
+    deployment_id = secrets.token_hex(
+        8
+    )  # In a redeploy, old and new replicas meet each other's coordinators.
+    followed = (
+        coordinator.bind(settings, deployment_id) if settings.is_controlled or settings.enable_lora else None
+    )
     engine = _engine(settings, ray_actor_options=engine_actor, **shared)
     app: serve.Application = _ingress(settings, **shared).bind(
         settings,
-        engine.bind(settings),
+        engine.bind(settings, followed if settings.is_controlled else None, deployment_id),
         store.bind(settings),
         ledger.bind(settings) if settings.api_server_count > 1 else None,
+        followed,
+        deployment_id,
     )
     return app
 

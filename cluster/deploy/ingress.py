@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from fastapi import FastAPI
@@ -14,39 +15,47 @@ from ray import serve
 
 from seriatim.cluster.api.common.event_ids import Event, context_for
 from seriatim.cluster.api.common.service import Service
+from seriatim.cluster.api.control.service import ROUTES, Controls, Route
 from seriatim.cluster.api.endpoints import ENDPOINTS, Endpoint, Services
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.served_model import ServedModel
 from seriatim.cluster.api.responses.protocol import Response, ResponseEvent
 from seriatim.cluster.api.responses.service import ResponsesService
+from seriatim.cluster.api.server.control_routes import add_control_routes
 from seriatim.cluster.api.server.routes import build_routes
 from seriatim.cluster.client.engine_client import EngineClient
 from seriatim.cluster.client.routing.router import EngineRouter
 from seriatim.cluster.client.routing.serve_replicas import ServeReplicas
 from seriatim.cluster.config.checkpoint import open_checkpoint
 from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.control.follower import Follower, calling
 from seriatim.cluster.deploy.metrics_exporter import Exporter
 from seriatim.cluster.engine.executor.placement import count_cores
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.receiver import RayActors, Receiver
 from seriatim.cluster.protocol.errors import RequestError, bad_field
 from seriatim.cluster.protocol.json_text import Json, dumps
+from seriatim.cluster.protocol.state import ServerState
 from seriatim.cluster.runtime.background import Background
 from seriatim.cluster.runtime.log import logger, withhold_error_text
 from seriatim.cluster.runtime.proxy.direct_server import DirectServer
 from seriatim.cluster.runtime.proxy.installer import GuardInstaller
 from seriatim.cluster.runtime.serve_internals import keep_replica_on_loopback, when_draining
+from seriatim.workers.errors import StartupError
 from seriatim.workers.garbage import collect_rarely
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _STREAMS = {f"{endpoint.method}_stream": endpoint for endpoint in ENDPOINTS if endpoint.chunk}
 _SANDBOX_DELAY_S = 2
+_REFRESH_S = 2
 
 
 class Ingress:
-    """A replica that serves HTTP and the handle. It also has a method for each entry of `ENDPOINTS`."""
+    """A replica that serves HTTP and the handle. It also has a method for each endpoint and control route."""
 
-    async def __init__(self, settings: Settings, engine: Any, store: Any, ledger: Any) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, engine: Any, store: Any, ledger: Any, coordinator: Any, deployment_id: str
+    ) -> None:
         """Serve awaits it."""
         keep_replica_on_loopback()
         logger.setLevel(settings.log_level.upper())
@@ -58,7 +67,8 @@ class Ingress:
         await engine.status.remote()  # It also gives the handle its router, which lists the replicas.
         router = EngineRouter(ServeReplicas(engine), model.config_hash, settings, model.limit_length)
         await router.ready()  # No route is served until the model can answer.
-        self._service = Service(model, EngineClient(router, receiver, incidents, settings, count_cores()))
+        engines = EngineClient(router, receiver, incidents, settings, count_cores())
+        self._service = Service(model, engines)
         name = serve.get_replica_context().replica_tag
         self._exporter = Exporter(name, self._service, router, incidents, ledger)
         self._background = Background()
@@ -68,6 +78,13 @@ class Ingress:
         )
         self._services = Services(self._service, self._responses)
         self._routes = build_routes(self._services, self._exporter.scrape)
+        self._controls = Controls(
+            model, calling(coordinator), engines.check_adapter, partial(router.refresh, _REFRESH_S)
+        )
+        add_control_routes(self._routes, self._controls)
+        if settings.enable_lora:
+            follower = Follower(calling(coordinator), deployment_id, name, settings.health_timeout_s)
+            await _follow_adapters(follower, model, engines, self._background)
         self._direct = DirectServer(self._routes)
         installer = GuardInstaller(serve.get_replica_context().app_name, await self._direct.start())
         await installer.start()
@@ -168,6 +185,25 @@ def _load_model(settings: Settings) -> ServedModel:
         del sys.modules["torch"]
 
 
+async def _follow_adapters(
+    follower: Follower, model: ServedModel, engines: EngineClient, background: Background
+) -> None:
+    """One that the server was started with has to fit, or the start fails."""
+
+    async def take(state: ServerState) -> str:
+        model.adapters = state.adapters
+        return ""
+
+    state = await follower.peek()
+    for adapter in state.adapters.values() if state.revision == 0 else ():
+        try:
+            await engines.check_adapter(adapter)
+        except RequestError as error:
+            raise StartupError(f"--lora-modules: {error}") from None
+    await follower.join(take)
+    background.start(follower.follow())
+
+
 async def _start_sandbox(model: ServedModel) -> None:
     """Not at once, or its imports would compete with the workers' start and the first answer."""
     await asyncio.sleep(_SANDBOX_DELAY_S)
@@ -195,6 +231,22 @@ def _add_handle_methods(endpoint: Endpoint, name: str) -> None:
         setattr(Ingress, method.__name__, method)
 
 
+def _add_control_method(route: Route) -> None:
+    async def method(self: Ingress, body: Any = None, /, **named: Any) -> Any:
+        """It takes the route's arguments by name, or as one dict.
+
+        `update_weights` also takes named tensors.
+        """
+        is_tensors = route.method == "update_weights" and not (body is None or "update_info" in body)
+        given = {"tensors": body} if is_tensors else {"method": body} if isinstance(body, str) else body or {}
+        return await self._controls.run(route, {**given, **named})
+
+    method.__name__ = route.method
+    setattr(Ingress, route.method, method)
+
+
+for _route in ROUTES:
+    _add_control_method(_route)
 for _endpoint in ENDPOINTS:
     if _endpoint.method:
         _add_handle_methods(_endpoint, _endpoint.method)

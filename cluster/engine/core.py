@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from itertools import islice
@@ -12,6 +12,7 @@ from ray.exceptions import RayActorError, RayError
 
 from seriatim.cluster.config.hashes import config_hash_of
 from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.engine.adapter_cache import AdapterCache
 from seriatim.cluster.engine.executor.base import Executor
 from seriatim.cluster.engine.executor.health import watch
 from seriatim.cluster.engine.image_cache import ImageCache
@@ -29,6 +30,7 @@ from seriatim.cluster.protocol.outcome import (
     RetryableFailure,
 )
 from seriatim.cluster.protocol.request import EngineRequest
+from seriatim.cluster.protocol.state import Adapter, PauseMode, Version
 from seriatim.cluster.runtime.background import Background
 from seriatim.cluster.runtime.log import logger
 from seriatim.cluster.runtime.timeouts import beat_s
@@ -70,19 +72,27 @@ class EngineCore:
             config, workers.num_blocks, workers.fingerprint, settings.enable_prefix_caching
         )
         self._calls: dict[str, _Call] = {}
-        self._num_unready = 0  # Sequences that wait for a grammar or an image.
+        self._num_unready = (
+            0  # Sequences that wait for a grammar, an image, an adapter or the end of a pause.
+        )
         self._results: deque[Coroutine[Any, Any, ModelRunnerOutput | None]] = deque()
         self._launched = asyncio.Event()
         self._passes = 1
         self._background = Background()
         self._grammars = GrammarCache(workers, self._background)
-        embedding_bytes = 4 * config.spec.hidden_size
+        self._adapters = AdapterCache(workers, self._background, settings.num_host_adapters)
+        embedding_bytes = 4 * config.spec.vision.width if config.spec.vision else 0
         self._images = ImageCache(workers, self._background, settings.image_cache_bytes, embedding_bytes)
         # Of the latest prompts, so that every ingress learns what the others have sent here.
         self._prefixes: deque[PrefixHashes] = deque(maxlen=_PROMPTS_KEPT)
         self._num_prompts = 0
         self._num_resumed = 0
         self._failure: str | None = None
+        self._is_open = asyncio.Event()  # To new requests.
+        self._is_open.set()
+        self._is_frozen = False
+        self._changed = asyncio.Event()
+        self.is_current: Callable[[], bool] = lambda: True  # Not if it may have missed an update.
         self._tasks = [
             self._background.start(self._or_fail(work))
             for work in (self._run(), watch(workers, settings), self._check_callers())
@@ -113,9 +123,12 @@ class EngineCore:
         call = self._calls[request.request_id] = _Call(request, output, loop.create_future(), loop.time())
         try:
             async with AsyncExitStack() as held:
-                if request.grammar_key is not None or request.images:
+                if request.grammar_key is not None or request.images or request.adapter:
                     with self._counted(request):
                         await self._until_ended(call, self._hold(call, held))
+                while not (self._is_open.is_set() or call.outcome.done()):
+                    with self._counted(request):
+                        await self._until_ended(call, self._is_open.wait())
                 if not call.outcome.done():
                     self._schedule(request, held)
                 return await call.outcome
@@ -147,7 +160,50 @@ class EngineCore:
             prefixes=tuple(islice(reversed(self._prefixes), num_new))[::-1],
             longest_output=max((each.num_records for each in scheduler.running.values()), default=0),
             **asdict(scheduler.draft_counts),
+            version=scheduler.version.number,
+            adapters=self._adapters.keys,
         )
+
+    async def check_adapter(self, adapter: Adapter, *, replica: str | None = None) -> RequestError | None:
+        """Have the workers load it, and return what is wrong with it."""
+        try:
+            async with self._adapters.held(adapter):
+                return None
+        except RequestError as error:
+            return error
+
+    def run_until_failure(
+        self, work: Coroutine[Any, Any, None], then: Callable[[], Coroutine[Any, Any, None]]
+    ) -> None:
+        """If the work raises, that is the engine's failure."""
+        self._tasks.append(self._background.start(self._or_fail(work)))
+        self._tasks[-1].add_done_callback(lambda _: self._failure and self._background.start(then()))
+
+    async def halt(self, mode: PauseMode) -> None:
+        """Return once no plan is in flight, nor will be until `carry_on`. New requests wait meanwhile."""
+        self._is_open.clear()
+        if mode == "wait":
+            await self._until(lambda: self._scheduler.is_idle)
+        self._is_frozen = True
+        await self._until(lambda: not self._scheduler.in_flight)
+        if mode == "abort":
+            self._settle(self._scheduler.abort_all())
+
+    def carry_on(self) -> None:
+        self._is_frozen = False
+        self._is_open.set()
+        self.launch()
+
+    def set_version(self, version: Version, resets_cache: bool) -> None:
+        """To reset the cache, it has to be halted."""
+        self._scheduler.version = version
+        if resets_cache:
+            self._scheduler.reset_cache(self._workers.fingerprint, version)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not (condition() or self._failure):
+            self._changed.clear()
+            await self._changed.wait()
 
     async def check_health(self) -> None:
         """Serve replaces a replica that raises here. Its workers and their placement group go with it."""
@@ -182,7 +238,7 @@ class EngineCore:
         finally:
             self._num_unready -= own
 
-    async def _until_ended(self, call: _Call, work: Coroutine[Any, Any, None]) -> None:
+    async def _until_ended(self, call: _Call, work: Coroutine[Any, Any, Any]) -> None:
         """Do the work, unless the call is ended first, as it is when the engine stops."""
         task: asyncio.Future[Any] = asyncio.create_task(work)
         try:
@@ -193,7 +249,7 @@ class EngineCore:
                 await task
 
     async def _hold(self, call: _Call, held: AsyncExitStack) -> None:
-        """Have the workers hold the request's grammar and images, or end it."""
+        """Have the workers hold the request's grammar, images and adapter, or end it."""
         request = call.request
         try:
             if (key := request.grammar_key) is not None:
@@ -207,11 +263,14 @@ class EngineCore:
                 call.is_loading_grammar = False
             if request.images:
                 await held.enter_async_context(self._images.held(request.images))
+            if request.adapter:
+                await held.enter_async_context(self._adapters.held(request.adapter))
         except RayActorError as error:
             self._fail(error)
         except RayError as error:
             self._end(
-                request.request_id, unavailable(f"the workers could not load the grammar ({brief(error)})")
+                request.request_id,
+                unavailable(f"the workers could not load the grammar or adapter ({brief(error)})"),
             )
         except BadImage as error:  # Another request may have sent the same image first, in another field.
             param = next(image.param for image in request.images if image.key == error.key)
@@ -226,11 +285,11 @@ class EngineCore:
             self._end(request.request_id, RequestError(str(error)))
         else:
             held.callback(self._abort, request.request_id)
-            self._launch()
+            self.launch()
 
     def _abort(self, request_id: str) -> None:
         self._scheduler.abort(request_id)
-        self._launch()  # If it was quarantined, the others were waiting for it.
+        self.launch()  # If it was quarantined, the others were waiting for it.
 
     async def _or_fail(self, work: Coroutine[Any, Any, None]) -> None:
         try:
@@ -248,7 +307,7 @@ class EngineCore:
             started = now()
             progress = self._scheduler.update_from_output(await self._next_result())
             self._fit_passes(len(rows), (now() - started) / max(row.num_passes for row in rows))
-            self._launch()
+            self.launch()
             self._settle(progress)
 
     def _fit_passes(self, num_rows: int, pass_s: float) -> None:
@@ -265,8 +324,12 @@ class EngineCore:
             if result := await self._results.popleft():
                 return result
 
-    def _launch(self) -> None:
+    def launch(self) -> None:
+        """Send as many plans as may be in flight."""
         scheduler = self._scheduler
+        self._changed.set()
+        if self._is_frozen or not self.is_current():
+            return
         try:
             while not self._failure and len(scheduler.in_flight) < self._settings.plans_in_flight:
                 if not (plan := scheduler.schedule(self._passes)):
@@ -314,7 +377,7 @@ class EngineCore:
             if request_id in self._calls and self._calls[request_id].request.attempt == attempt:
                 self._settle(self._scheduler.stop_choice(request_id, choice))
         if unwanted:
-            self._launch()
+            self.launch()
 
     async def _check_callers(self) -> None:
         """A dead ingress cancels nothing. Its output actor goes with it, which an empty message finds out."""
@@ -331,6 +394,7 @@ class EngineCore:
         if self._failure:
             return
         self._failure = f"the engine's workers failed ({brief(error)})"
+        self._changed.set()
         by_workers = isinstance(error, RayError | TimeoutError)
         logger.error("The workers failed: %s", brief(error), exc_info=None if by_workers else error)
         for request_id, blame in self._blame(by_workers).items():

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 from seriatim.cluster.engine.executor.in_process import InProcessExecutor
 from seriatim.cluster.engine.scheduler.scheduler import Progress, Scheduler
+from seriatim.cluster.protocol.errors import unfit_adapter
 from seriatim.cluster.protocol.request import EngineRequest
+from seriatim.cluster.protocol.state import Adapter
 from seriatim.workers.protocol.scheduler_output import SchedulerOutput, TokenRecord
 from seriatim.workers.runner.model_runner import ModelRunner
 
@@ -24,12 +26,15 @@ class LocalEngine:
         max_passes: int = 1,
         prefix_caching: bool = True,
         tower: "Tower | None" = None,
+        max_adapters: int = 32,
     ) -> None:
         self.runner = runner
         self.tower = tower
         self.executor = InProcessExecutor(runner, tower)
         self.fingerprint = self.executor.fingerprint
         self.scheduler = Scheduler(runner.config, runner.num_blocks, self.fingerprint, prefix_caching)
+        self._max_adapters = max_adapters
+        self._adapters: list[str] = []  # Least recently used first.
         self._depth = depth
         self._max_passes = max_passes
         self._unsent: deque[SchedulerOutput] = deque()
@@ -39,7 +44,25 @@ class LocalEngine:
             self.executor.collective_rpc("add_grammar", request.grammar)
         for image in request.images:
             self.executor.encode_image(image)
+        if request.adapter is not None:
+            self.load_adapter(request.adapter)
         self.scheduler.add(request)
+
+    def load_adapter(self, adapter: Adapter) -> None:
+        """Unless it is held already.
+
+        Idle ones make room. It raises RequestError for one that does not fit.
+        """
+        call = self.executor.collective_rpc
+        if adapter.key not in self._adapters:
+            call("add_adapter", adapter.key, adapter.files)
+            if problem := call("adapter_verdict", adapter.key, True).result()[0]:
+                call("drop_adapters", [adapter.key])
+                raise unfit_adapter(adapter.name, problem)
+        self._adapters = [*(key for key in self._adapters if key != adapter.key), adapter.key]
+        if idle := set(self._adapters[: -self._max_adapters]) - self.scheduler.adapters_in_use():
+            call("drop_adapters", list(idle))
+            self._adapters = [key for key in self._adapters if key not in idle]
 
     def step(self) -> Progress | None:
         """Settle one plan, or return None when idle."""

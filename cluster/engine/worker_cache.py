@@ -38,6 +38,9 @@ class WorkerCache:
     def __contains__(self, key: str) -> bool:
         return key in self._entries and not self._entries[key].failed
 
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self._entries if key in self)
+
     def is_pinned(self, key: str) -> bool:
         return key in self._pins
 

@@ -47,8 +47,10 @@ class OrderedOutput:
         unwanted = [(c.request_id, c.attempt, c.choice) for c in chunks if not self._buffer.wants(c)]
         for chunk in chunks:
             try:
-                if ready := self._buffer.put(chunk):
+                ready = self._buffer.put(chunk)
+                while ready:
                     self._ready.append(ready)
+                    ready = self._buffer.more_of(chunk)
             except IntegrityError as error:
                 self._broken[chunk.attempt_id] = f"choice {chunk.choice}: {error}"
                 self._buffer.close(chunk.attempt_id)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from seriatim.cluster.protocol.chunk import AttemptId, Chunk
+from seriatim.cluster.protocol.state import Version
 from seriatim.workers.protocol.scheduler_output import TokenRecord
 
 
@@ -31,6 +32,7 @@ class _Log:
     first: int  # The position at which this attempt starts.
     released: "array[int]" = field(default_factory=lambda: array("q"))
     early: dict[int, TokenRecord] = field(default_factory=dict)  # Past a gap.
+    origins: dict[int, tuple[str, Version]] = field(default_factory=dict)  # Of each of those.
     is_finished: bool = False
 
     @property
@@ -47,17 +49,21 @@ class _Log:
         self.released.extend(map(_digest, records))
         self.is_finished = records[-1].is_last
 
-    def add(self, position: int, record: TokenRecord) -> None:
+    def add(self, position: int, record: TokenRecord, origin: tuple[str, Version]) -> None:
         if position < self.first:
             raise IntegrityError(f"record {position} came, and the attempt starts at {self.first}")
         if position < self.end:
             check_repeat(position, self.released[position - self.first], record)
         else:
             check_repeat(position, self.early.setdefault(position, record), record)
+            self.origins.setdefault(position, origin)
 
     def release(self) -> tuple[TokenRecord, ...]:
+        """Those that follow on, as far as the same weights made them."""
         ready = []
-        while self.end in self.early:
+        origin = self.origins.get(self.end)
+        while self.end in self.early and self.origins.get(self.end) == origin:
+            self.origins.pop(self.end, None)
             if self.is_finished:
                 raise IntegrityError(f"record {self.end} came after the finish")
             ready.append(self.early.pop(self.end))
@@ -98,9 +104,16 @@ class ReorderBuffer:
             return chunk
         num_known = len(log.early)
         for position, record in enumerate(chunk.records, chunk.start):
-            log.add(position, record)
+            log.add(position, record, (chunk.fingerprint, chunk.version))
         self.num_repeated += len(log.early) - num_known < len(chunk.records)
         self.num_reordered += chunk.start > log.end and len(log.early) > num_known
+        return self.more_of(chunk)
+
+    def more_of(self, chunk: Chunk) -> Chunk | None:
+        """Call it after a chunk was released. More of its choice is ready only if other weights made that."""
+        log = self._logs[chunk.attempt_id][chunk.choice]
+        if log.end not in log.early:
+            return None
         start = log.end
-        ready = log.release()
-        return chunk._replace(start=start, records=ready) if ready else None
+        fingerprint, version = log.origins.get(start, (chunk.fingerprint, chunk.version))
+        return chunk._replace(start=start, records=log.release(), fingerprint=fingerprint, version=version)

@@ -42,6 +42,10 @@ def bad_field(param: str, problem: str, code: str = "invalid_value") -> RequestE
     return RequestError(f"{param}: {problem}", param, code=code)
 
 
+def unfit_adapter(name: str, problem: str) -> RequestError:
+    return RequestError(f"the adapter {name!r} cannot be used: {problem}", "model", code="invalid_adapter")
+
+
 def unavailable(reason: str) -> RequestError:
     return RequestError(reason, status=503, code="engine_unavailable")
 

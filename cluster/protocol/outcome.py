@@ -53,6 +53,8 @@ class EngineStatus:
     num_drafts: int = 0
     num_drafted: int = 0
     num_accepted: int = 0
+    version: int = 0  # Of its weights.
+    adapters: frozenset[str] = frozenset()  # The keys of those that its workers hold.
 
     @property
     def cache_usage(self) -> float:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from seriatim.cluster.protocol.state import Adapter
 from seriatim.workers.config.model import VisionSpec
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.protocol.grammar import CompiledGrammar
@@ -51,15 +52,22 @@ class EngineRequest:
     tenant: str = ""  # Stands for its API key. Tenants share the engine equally, and share no cached block.
     is_resumed: bool = False  # It has had its turn in a queue already.
     is_suspect: bool = False  # Engines have failed under it, so it starts alone.
+    adapter: Adapter | None = None
 
     @property
     def grammar_key(self) -> str | None:
         return self.choices[0].params.grammar if self.choices else None
 
+    @property
+    def adapter_key(self) -> str | None:
+        return self.adapter.key if self.adapter else None
+
     def check(self, config: WorkerConfig) -> None:
         """Raise ValueError unless every id, number and length is in range."""
         vocab_size = config.spec.vocab_size
         max_model_len = config.max_model_len
+        if self.adapter and config.lora is None:
+            raise ValueError("this engine takes no adapters")
         # Choices share their long parts, which are walked once however large n is.
         for prompt in {id(choice.prompt): choice.prompt for choice in self.choices}.values():
             if not prompt or min(prompt) < 0 or max(prompt) >= vocab_size:

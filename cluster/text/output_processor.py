@@ -1,16 +1,31 @@
 """A request's chunks, already in order, turned into its events."""
 
 import math
+from typing import NamedTuple
 
 from seriatim.cluster.protocol.chunk import Chunk, Waits
-from seriatim.cluster.protocol.errors import RequestError, bad_field
+from seriatim.cluster.protocol.errors import RequestError, bad_field, unavailable
 from seriatim.cluster.protocol.request import EngineRequest
+from seriatim.cluster.protocol.state import Version
 from seriatim.cluster.text.pipeline import Delta, TextOptions, TextPipeline
 from seriatim.cluster.text.vocabulary import Vocabulary
 from seriatim.workers.protocol.scheduler_output import Failure, TokenRecord
 
 
+class Stretch(NamedTuple):
+    """From this output token of a choice on, other weights made it.
+
+    A scored prompt's tokens count below 0.
+    """
+
+    start: int
+    version: Version
+    fingerprint: str
+
+
 def _explain(failure: Failure, constrained_by: str | None) -> RequestError:
+    if failure == "aborted":
+        return unavailable("a pause aborted the request while its prompt was being scored")
     if failure == "overflow":
         problem = "the model's logits are not finite; if it runs in float16, try --dtype bfloat16"
         return RequestError(problem, status=500)
@@ -55,6 +70,8 @@ class OutputProcessor:
         self.num_cached_tokens = [0] * len(choices)
         self.waits: dict[int, Waits] = {}
         self.fingerprint: str | None = None
+        self.stretches: list[list[Stretch]] = [[] for _ in choices]
+        self.is_mixed = False  # The weights changed during it.
         self.engine: str | None = None  # The last that it was sent to.
         self.is_direct = False  # Its messages to the client cost little.
         self.deadline = math.inf  # On the event loop's clock.
@@ -98,7 +115,12 @@ class OutputProcessor:
             raise RuntimeError(
                 f"choice {index} got record {chunk.start} when {self.num_records[index]} was due"
             )
+        self.is_mixed |= self.fingerprint != chunk.fingerprint and any(self.stretches)
         self.fingerprint = chunk.fingerprint
+        own = self.stretches[index]
+        if not own or own[-1][1:] != (chunk.version, chunk.fingerprint):
+            start = chunk.start - self.request.choices[index].num_prompt_records
+            own.append(Stretch(start, chunk.version, chunk.fingerprint))
         self.num_cached_tokens[index] = chunk.num_cached_tokens
         if chunk.waits:
             self.waits.setdefault(index, chunk.waits)
@@ -113,6 +135,14 @@ class OutputProcessor:
                 continue
             record = chunk.records[position]
             position += 1
+            num_output = self.num_records[index] - self.request.choices[index].num_prompt_records
+            if record.failure == "aborted" and num_output >= 0:
+                self.open_choices.remove(index)
+                return [
+                    *events,
+                    *([] if num_output else [self._opening(index)]),
+                    self._pipelines[index].abort(),
+                ]
             if record.failure is not None:
                 self.error = _explain(record.failure, self._constrained_by)
                 break

@@ -1,6 +1,7 @@
 """Paged attention, with one code path for prefill and decode.
 
 Keys are stored as [kv head, slot / 16, head_dim, 16] and values as [kv head, slot, padded head_dim].
+A latent cache has no values: each is the end of its key.
 
 The context is cut into splits of a fixed length, aligned to absolute position. Each is copied out of its
 blocks into scratch, which is the only place where the block size matters. A query row takes a softmax
@@ -21,6 +22,7 @@ from seriatim.kernels.cpu.simd import (
     lane_sum,
     load,
     load_first,
+    load_strided,
     prefetch,
     read,
     splat,
@@ -72,7 +74,7 @@ def _stage_split(
                 prefetch(keys, later * head_dim + d)
                 prefetch(values, later * width + d)
                 store(panel, d, keep_first(load(keys, slot * head_dim + d), live - j, 0.0))
-            for i in range(min(LANES, live - j)):
+            for i in range(min(LANES, live - j) if values.size else 0):
                 for d in range(0, width, LANES):
                     store(v, d * SPLIT + (j + i) * LANES, load(values, (slot + i) * width + d))
         else:
@@ -80,12 +82,16 @@ def _stage_split(
                 store(panel, d * LANES, splat(0.0))
     for j in range(live if is_aligned else skip, live):
         slot = int64(table[index]) * block_size + offset
-        for d in range(0, width, LANES):
+        for d in range(0, width if values.size else 0, LANES):
             store(v, d * SPLIT + j * LANES, load(values, slot * width + d))
         for d in range(head_dim):
             source = (slot // LANES * head_dim + d) * LANES + slot % LANES
             k[(j // LANES * head_dim + d) * LANES + j % LANES] = read(keys, source)
         index, offset = (index + 1, 0) if offset + 1 == block_size else (index, offset + 1)
+    for j in range(live if values.size else skip, live):
+        key = at(k, (j // LANES * head_dim + head_dim - width) * LANES + j % LANES)
+        for d in range(0, width, LANES):
+            store(v, d * SPLIT + j * LANES, load_strided(key, d * LANES, LANES, width - d))
 
 
 @routine
@@ -173,6 +179,7 @@ def _attend(
     queries: Pointer,
     out: Pointer,
     token_stride: int,
+    out_stride: int,
     num_tokens: int,
     position: int,
     group: int,
@@ -188,11 +195,12 @@ def _attend(
     """Consecutive tokens of one sequence, from `position`, for the `group` heads of one KV head."""
     head_dim = keys.shape[1]
     rows = num_tokens * group
-    width = head_dim + -head_dim % TILE_COLUMNS
+    value_dim = head_dim if values.size else values.shape[1]
+    width = value_dim + -value_dim % TILE_COLUMNS
     stride = rows + LANES
     k = at(scratch, 0)
-    v = at(scratch, SPLIT * width)
-    scores = at(scratch, 2 * SPLIT * width)
+    v = at(scratch, SPLIT * (head_dim + -head_dim % TILE_COLUMNS))
+    scores = at(v, SPLIT * width)
     q = at(scores, SPLIT)
     part = at(scores, rows * ROW_STRIDE)
     running = at(part, rows * width)
@@ -236,13 +244,13 @@ def _attend(
 
     for token in range(num_tokens):
         for head in range(group):
-            target = at(out, token * token_stride + head * head_dim)
+            target = at(out, token * out_stride + head * value_dim)
             row = token * group + head
             total = splat(stats[stride + row])
             if len(sinks):
                 total = total + exp(splat(sinks[head] - stats[row]))
-            for d in range(0, head_dim, LANES):
-                store_first(target, d, head_dim - d, load(running, row * width + d) / total)
+            for d in range(0, value_dim, LANES):
+                store_first(target, d, value_dim - d, load(running, row * width + d) / total)
 
 
 @routine
@@ -277,7 +285,7 @@ def _run_items(
                 if item == mine:
                     offset = t * stride + head * group * head_dim
                     q = at(queries, offset)
-                    y = at(out, offset)
+                    y = at(out, t * out.shape[1] + head * (out.shape[1] // kv_heads))
                     table = block_tables[seq_indices[t]]
                     position = int64(positions[t])
                     k = keys[head]
@@ -286,6 +294,7 @@ def _run_items(
                         q,
                         y,
                         stride,
+                        out.shape[1],
                         end - t,
                         position,
                         group,

@@ -10,21 +10,28 @@ from torch import Tensor
 
 from seriatim.kernels.cpu import (
     attention,
+    elementwise,
     logprobs,
+    lora,
+    recurrent,
     router,
     rowwise,
     sampling,
 )
+from seriatim.kernels.cpu.arena import Arena
+from seriatim.kernels.cpu.jit import Array
 from seriatim.kernels.cpu.launcher import (
     NO_MATRIX,
     NO_VECTOR,
     array_of,
     arrays_of,
+    spanned_array,
     stored_array,
     strided_array,
 )
 from seriatim.kernels.cpu.matmul_calls import MatmulCalls
 from seriatim.kernels.cpu.simd import LANES
+from seriatim.kernels.elementwise import Elementwise, in_groups
 from seriatim.kernels.interface import (
     AttentionMetadata,
     HeadNorm,
@@ -33,14 +40,23 @@ from seriatim.kernels.interface import (
     Rope,
     Routing,
     SamplingState,
+    Scoring,
     check_masks,
 )
+from seriatim.kernels.lora import Groups, Lora, check_lora
+from seriatim.kernels.recurrent import DeltaWeights, RecurrentState
 
 _NO_WINDOW = 1 << 40
 
 
+def _layout(views: list[Tensor]) -> Array:
+    return np.array([views[0].shape, *(view.stride() for view in views)], np.int64)
+
+
 class CpuKernels(MatmulCalls):
     """The back end for CPUs. Use it on the thread that made it: Numba keeps its thread count per thread."""
+
+    _convolved = NO_VECTOR
 
     def identity(self) -> dict[str, str]:
         return {
@@ -49,8 +65,17 @@ class CpuKernels(MatmulCalls):
             "llvm": llvmlite.__version__,
         } | ({"instructions": self._matrix_instructions} if self._matrix_instructions else {})
 
+    def forget_weights(self) -> None:
+        self._arena = Arena()
+
     def new_cache(
-        self, num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype
+        self,
+        num_blocks: int,
+        block_size: int,
+        num_kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        latent_dim: int = 0,
     ) -> KVCache:
         if head_dim > attention.MAX_HEAD_DIM:
             raise ValueError(
@@ -58,14 +83,66 @@ class CpuKernels(MatmulCalls):
             )
         slots = num_blocks * block_size
         keys = torch.empty(num_kv_heads, -(-slots // LANES), head_dim, LANES, dtype=dtype)
-        values = torch.empty(num_kv_heads, slots, head_dim + -head_dim % LANES, dtype=dtype)
-        return KVCache(keys, values, num_kv_heads, head_dim, block_size)
+        shape = (0, latent_dim) if latent_dim else (slots, head_dim + -head_dim % LANES)
+        values = torch.empty(num_kv_heads, *shape, dtype=dtype)
+        return KVCache(keys, values, num_kv_heads, head_dim, block_size, latent_dim)
 
-    def route(self, logits: Tensor, normalize: bool, out: Routing) -> None:
+    def elementwise(self, operation: Elementwise, a: Tensor, b: Tensor | None, out: Tensor) -> None:
+        views = in_groups(out, a, a if b is None else b)
+        target, *operands = map(spanned_array, views)
+        numbers = np.array(operation.numbers, np.float32)
+        self._run(elementwise.elementwise, int(operation.kind), numbers, _layout(views), *operands, target)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        views = in_groups(out, x)
+        target, source = map(spanned_array, views)
+        self._run(elementwise.rms_norm, _layout(views), source, array_of(weight), eps, target)
+
+    def gated_delta(
+        self,
+        x: Tensor,
+        gates: Tensor,
+        weights: DeltaWeights,
+        batch: AttentionMetadata,
+        state: RecurrentState,
+        out: Tensor,
+    ) -> None:
+        if batch.state_slots is None:
+            raise ValueError("a recurrent layer needs the batch's state slots")
+        if self._convolved.size < x.numel():  # A repeatable pass keeps the one that it used.
+            self._convolved = np.empty(2 * x.numel(), np.float32)
+        mixed = self._convolved[: x.numel()].reshape(x.shape)
+        places = arrays_of(batch.query_starts, batch.state_slots)
+        scratch = self._scratch(recurrent.scratch_floats(*weights.conv.shape, *state.matrices.shape[2:]))
+        conv, inputs = arrays_of(weights.conv, state.inputs)
+        self._run(recurrent.convolve, *strided_array(x), conv, *places, inputs, mixed, scratch)
+        self._run(
+            recurrent.delta_rule,
+            *(mixed, *strided_array(gates), *arrays_of(weights.log_rates, weights.step_bias)),
+            *(*places, *arrays_of(state.matrices, out), scratch),
+        )
+
+    def add_lora(self, x: Tensor, adapters: Lora, groups: Groups, out: Tensor, /) -> None:
+        check_lora(x, adapters, groups, out)
+        self._run(
+            lora.add_lora,
+            *(*arrays_of(x, *groups), stored_array(adapters.a), stored_array(adapters.b)),
+            *arrays_of(adapters.scales, adapters.ranks, adapters.tiles, out),
+            self._scratch(lora.scratch_floats(adapters.scales.shape[1])),
+        )
+
+    def group_by_adapter(self, slots: Tensor, routing: Routing, out: Groups) -> None:
+        held = (routing.first_expert, len(routing.starts) - 1)
+        self._run(lora.group_by_adapter, *arrays_of(slots, routing.ids), *held, *arrays_of(*out))
+
+    def route(self, logits: Tensor, normalize: bool, out: Routing, scoring: Scoring | None = None) -> None:
         self._run(
             router.route,
             array_of(logits),
             normalize,
+            array_of(scoring.gains) if scoring else NO_VECTOR,
+            array_of(scoring.bias) if scoring and scoring.bias is not None else NO_VECTOR,
+            *((scoring.num_groups, scoring.top_groups) if scoring else (1, 1)),
             out.first_expert,
             *arrays_of(out.ids, out.weights, out.pairs, out.starts),
             *[self._scratch(router.scratch_floats(out.num_experts))[0]],

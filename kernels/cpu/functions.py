@@ -37,6 +37,11 @@ def exp(x: Vector) -> Vector:
 
 
 @routine
+def sigmoid(x: Vector) -> Vector:
+    return splat(1.0) / (splat(1.0) + exp(splat(0.0) - x))
+
+
+@routine
 def log(x: float) -> float:
     """For a positive float64, by the series of 2 atanh((m - 1) / (m + 1))."""
     mantissa, exponent = math.frexp(x)

@@ -16,6 +16,7 @@ from seriatim.kernels.interface import Kernels, row_stride
 _CARRIERS = {
     torch.bfloat16: torch.uint16,
     torch.float16: torch.int16,
+    torch.float8_e4m3fn: torch.uint8,
 }
 NO_VECTOR = np.empty(0, np.float32)
 NO_MATRIX = np.empty((0, 0), np.float32)
@@ -38,6 +39,12 @@ def strided_array(matrix: Tensor) -> tuple[Array, int]:
     """All the memory that a matrix spans, and the distance between its rows."""
     span = (len(matrix) - 1) * row_stride(matrix) + matrix.shape[1]
     return matrix.as_strided((span,), (1,)).numpy(), matrix.stride(0)
+
+
+def spanned_array(view: Tensor) -> Array:
+    """All the memory that a view of any strides spans."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+    return view.as_strided((span,), (1,)).numpy()
 
 
 def stored_array(tensor: Tensor) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from seriatim.kernels.cpu.functions import exp, largest
+from seriatim.kernels.cpu.functions import exp, largest, sigmoid
 from seriatim.kernels.cpu.jit import Array, int64, kernel, routine
 from seriatim.kernels.cpu.simd import (
     LANES,
@@ -21,7 +21,7 @@ from seriatim.kernels.expert_tree import EXPERT_RANGES
 
 
 def scratch_floats(num_experts: int) -> int:
-    return num_experts + EXPERT_RANGES * LANES
+    return 3 * num_experts + EXPERT_RANGES * LANES
 
 
 @routine
@@ -59,10 +59,82 @@ def _weigh(logits: Array, ids: Array, normalize: bool, weights: Array, terms: Po
         weights[place] = terms[place if normalize else ids[place]] / total
 
 
+@routine
+def _keep_top_groups(ranked: Array, num_groups: int, top_groups: int, sums: Array) -> None:
+    size = len(ranked) // num_groups
+    for group in range(num_groups):
+        best = second = np.float32(-np.inf)
+        for value in ranked[group * size : (group + 1) * size]:
+            second = max(second, min(best, value))
+            best = max(best, value)
+        sums[group] = best + second
+    for group in range(num_groups):
+        ahead = 0
+        for other in range(num_groups):
+            ahead += sums[other] > sums[group] or (sums[other] == sums[group] and other < group)
+        for expert in range(group * size, (group + 1) * size if ahead >= top_groups else 0):
+            ranked[expert] = -np.inf
+
+
+@routine
+def _pick_by_sigmoid(
+    logits: Array,
+    bias: Array,
+    num_groups: int,
+    top_groups: int,
+    normalize: bool,
+    ids: Array,
+    weights: Array,
+    scratch: Array,
+) -> None:
+    count = len(logits)
+    scores = scratch[:count]
+    ranked = scratch[count : 2 * count]
+    for first in range(0, count, LANES):
+        own = sigmoid(load_first(logits, first, count - first, 0.0))
+        store_first(scores, first, count - first, own)
+        store_first(ranked, first, count - first, own + load_first(bias, first, count - first, 0.0))
+    if top_groups < num_groups:
+        _keep_top_groups(ranked, num_groups, top_groups, scratch[2 * count :])
+    _pick(ranked, ids)
+    total = np.float32(1e-20)
+    for place in range(len(ids)):
+        total += scores[ids[place]]
+    for place in range(len(ids)):
+        weights[place] = scores[ids[place]] / total if normalize else scores[ids[place]]
+
+
+@routine
+def group_pairs(ids: Array, first: int, pairs: Array, starts: Array) -> None:
+    """A counting sort.
+
+    Each group's count becomes its end, and falls to its start as it is filled from there.
+    """
+    held = len(starts) - 1
+    k = ids.shape[1]
+    for group in range(held + 1):
+        starts[group] = 0
+    for pair in range(len(pairs)):
+        group = ids[pair // k, pair % k] - first
+        if 0 <= group < held:
+            starts[group] += 1
+    for group in range(held):
+        starts[group + 1] += starts[group]
+    for pair in range(len(pairs) - 1, -1, -1):
+        group = ids[pair // k, pair % k] - first
+        if 0 <= group < held:
+            starts[group] -= 1
+            pairs[starts[group]] = pair
+
+
 @kernel
 def route(
     logits: Array,
     normalize: bool,
+    gains: Array,
+    bias: Array,
+    num_groups: int,
+    top_groups: int,
     first_expert: int,
     ids: Array,
     weights: Array,
@@ -70,26 +142,18 @@ def route(
     starts: Array,
     scratch: Array,
 ) -> None:
-    held = len(starts) - 1
-    k = ids.shape[1]
     for token in range(len(ids)):
-        _pick(logits[token], ids[token])
-        _weigh(logits[token], ids[token], normalize, weights[token], at(scratch, 0))
-
-    # A counting sort. Each expert's count becomes its end, and falls to its start as it is filled from there.
-    for expert in range(held + 1):
-        starts[expert] = 0
-    for pair in range(len(pairs)):
-        expert = ids[pair // k, pair % k] - first_expert
-        if 0 <= expert < held:
-            starts[expert] += 1
-    for expert in range(held):
-        starts[expert + 1] += starts[expert]
-    for pair in range(len(pairs) - 1, -1, -1):
-        expert = ids[pair // k, pair % k] - first_expert
-        if 0 <= expert < held:
-            starts[expert] -= 1
-            pairs[starts[expert]] = pair
+        own = ids[token]
+        if len(bias):
+            _pick_by_sigmoid(
+                logits[token], bias, num_groups, top_groups, normalize, own, weights[token], scratch
+            )
+        else:
+            _pick(logits[token], own)
+            _weigh(logits[token], own, normalize, weights[token], at(scratch, 0))
+        for place in range(len(own) if len(gains) else 0):
+            weights[token, place] *= gains[own[place]]
+    group_pairs(ids, first_expert, pairs, starts)
 
 
 @routine

@@ -12,16 +12,17 @@ from seriatim.kernels.cpu.simd import (
     lane_sum,
     load_first,
     splat,
+    stack_floats,
     store_first,
     write,
 )
 
 # Below this many tokens, waking the other threads costs more than they save.
-_PARALLEL_ROWS = 16
+PARALLEL_ROWS = 16
 
 
 @routine
-def _rms_norm(x: Pointer, weight: Pointer, width: int, eps: float, out: Pointer) -> None:
+def normalize(x: Pointer, weight: Pointer, width: int, eps: float, out: Pointer) -> None:
     squares = splat(0.0)
     for i in range(0, width, LANES):
         values = load_first(x, i, width - i, 0.0)
@@ -43,12 +44,12 @@ def _add_rms_norm_row(
             left = width - i
             added = load_first(delta, row * width + i, left, 0.0) * splat(gain)
             store_first(x, i, left, load_first(x, i, left, 0.0) + added)
-    _rms_norm(x, at(weight, 0), width, eps, at(out, row * width))
+    normalize(x, at(weight, 0), width, eps, at(out, row * width))
 
 
 @kernel
 def add_rms_norm(residual: Array, delta: Array, gain: float, weight: Array, eps: float, out: Array) -> None:
-    if len(out) < _PARALLEL_ROWS:
+    if len(out) < PARALLEL_ROWS:
         for row in range(len(out)):
             _add_rms_norm_row(residual, delta, gain, weight, eps, out, row)
     else:
@@ -68,7 +69,7 @@ def _silu_and_mul_row(gate_up: Array, out: Array, row: int) -> None:
 
 @kernel
 def silu_and_mul(gate_up: Array, out: Array) -> None:
-    if len(out) < _PARALLEL_ROWS:
+    if len(out) < PARALLEL_ROWS:
         for row in range(len(out)):
             _silu_and_mul_row(gate_up, out, row)
     else:
@@ -105,19 +106,24 @@ def _rope_row(
 ) -> None:
     kv_heads, _, head_dim, _ = keys.shape
     heads = len(queries) // head_dim
-    half = head_dim // 2
+    key_buffer = stack_floats()
+    num_keys = kv_heads if len(qkv) > len(queries) else 0
     slot = int64(block_table[position // block_size]) * block_size + position % block_size
-    for head in range(heads + kv_heads):
+    for head in range(heads + num_keys):
         x = at(qkv, head * head_dim)
+        turned = at(queries, head * head_dim) if head < heads else key_buffer
         if len(query_norm):
-            _rms_norm(x, at(query_norm, 0) if head < heads else at(key_norm, 0), head_dim, eps, x)
-        rotated = at(queries, head * head_dim) if head < heads else x
-        _rotate(x, at(cos, 0), at(sin, 0), half, rotated)
-    for head in range(kv_heads):
-        key = at(keys, (head * keys.shape[1] + slot // LANES) * head_dim * LANES + slot % LANES)
+            normalize(x, at(query_norm, 0) if head < heads else at(key_norm, 0), head_dim, eps, turned)
+            x = turned
+        _rotate(x, at(cos, 0), at(sin, 0), len(cos), turned)
+        for d in range(2 * len(cos), head_dim):
+            turned[d] = x[d]
+        if head >= heads:
+            key = at(keys, ((head - heads) * keys.shape[1] + slot // LANES) * head_dim * LANES + slot % LANES)
+            for d in range(head_dim):
+                write(key, d * LANES, turned[d])
+    for head in range(num_keys if values.size else 0):
         value = at(values, (head * values.shape[1] + slot) * values.shape[2])
-        for d in range(head_dim):
-            write(key, d * LANES, qkv[(heads + head) * head_dim + d])
         for d in range(head_dim):
             write(value, d, qkv[(heads + kv_heads + head) * head_dim + d])
 
@@ -139,7 +145,7 @@ def rope_and_cache(
     values: Array,
     queries: Array,
 ) -> None:
-    if len(qkv) < _PARALLEL_ROWS:
+    if len(qkv) < PARALLEL_ROWS:
         for t in range(len(qkv)):
             x = qkv[t]
             position = positions[t]

@@ -4,7 +4,7 @@ The width is the same on every CPU. LLVM splits a vector over as many registers 
 AVX-512 and NEON do the same arithmetic in the same order.
 
 NumPy has no bfloat16 and Numba no float16, so 16-bit floats travel as integers: uint16 holds bfloat16
-and int16 holds float16.
+and int16 holds float16. uint8 holds the FP8 of a KV cache.
 """
 
 import operator
@@ -22,8 +22,10 @@ Pointer = Any
 Value = Any
 
 LANES = 16
+MAX_STACK_FLOATS = 2048
 BFLOAT16 = types.uint16
 FLOAT16 = types.int16
+FLOAT8 = types.uint8
 
 I8 = ir.IntType(8)
 I16 = ir.IntType(16)
@@ -94,7 +96,36 @@ def emit_read(builder: Any, pointer: Value, kind: Any) -> Value:
     return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2)
 
 
+def _emit_widened_float8(builder: Any, codes: Value) -> Value:
+    """An E4M3 code's bits, at their places in a float16, are 2^-8 of its value."""
+    shorts = ir.VectorType(I16, LANES)
+    moved = builder.shl(builder.sext(codes, shorts), shorts([7] * LANES))
+    halves = builder.bitcast(
+        builder.and_(moved, shorts([-0x4080] * LANES)), ir.VectorType(ir.HalfType(), LANES)
+    )
+    return builder.fmul(builder.fpext(halves, FLOATS), FLOATS([256.0] * LANES))
+
+
+def _emit_float8(builder: Any, value: Value) -> Value:
+    """The nearest E4M3 code. A sum with 2^14 has a subnormal's code in its lowest bits."""
+    kind = ir.FloatType()
+    size = emit_call(builder, "llvm.fabs.f32", kind, value)
+    size = builder.select(builder.fcmp_ordered("<", size, kind(448)), size, kind(448))
+    bits = builder.bitcast(size, I32)
+    half = builder.add(builder.and_(builder.lshr(bits, I32(20)), I32(1)), I32(0x7FFFF))
+    normal = builder.sub(builder.lshr(builder.add(bits, half), I32(20)), I32(120 << 3))
+    subnormal = builder.bitcast(builder.fadd(size, kind(2**14)), I32)
+    code = builder.select(builder.fcmp_ordered("<", size, kind(2**-6)), subnormal, normal)
+    sign = builder.and_(builder.lshr(builder.bitcast(value, I32), I32(24)), I32(0x80))
+    return builder.trunc(builder.or_(code, sign), I8)
+
+
 def emit_load(builder: Any, dtype: Any, pointer: Value) -> Value:
+    if dtype == FLOAT8:
+        kind = ir.VectorType(I8, LANES)
+        return _emit_widened_float8(
+            builder, builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
+        )
     if dtype == BFLOAT16:
         words = builder.zext(emit_read(builder, pointer, ir.VectorType(I16, LANES)), WORDS)
         return builder.bitcast(builder.shl(words, WORDS([16] * LANES)), FLOATS)
@@ -126,6 +157,12 @@ def at(builder: Any, kinds: Any, base: Value, offset: Value) -> Value:
     return builder.gep(base, [offset])
 
 
+@primitive(types.CPointer(types.float32))
+def stack_floats(builder: Any, kinds: Any) -> Value:
+    """Room for MAX_STACK_FLOATS, until the caller returns."""
+    return cgutils.alloca_once(builder, ir.FloatType(), MAX_STACK_FLOATS)
+
+
 @primitive(VECTOR, None, types.int64)
 def load(builder: Any, kinds: Any, base: Value, offset: Value) -> Value:
     """Sixteen elements, widened to float32."""
@@ -139,6 +176,20 @@ def load_first(builder: Any, kinds: Any, base: Value, offset: Value, count: Valu
     mask = _first_lanes(builder, count)
     rest = emit_splat(builder, fill)
     return emit_call(builder, "llvm.masked.load.v16f32.p0", FLOATS, pointer, I32(4), mask, rest)
+
+
+@primitive(VECTOR, None, types.int64, types.int64, types.int64)
+def load_strided(builder: Any, kinds: Any, base: Value, offset: Value, stride: Value, count: Value) -> Value:
+    """Up to `count` floats that lie `stride` apart. Further lanes repeat the first."""
+    vector = FLOATS(ir.Undefined)
+    for lane in range(LANES):
+        step = builder.select(
+            builder.icmp_signed("<", I64(lane), count), builder.mul(I64(lane), stride), I64(0)
+        )
+        vector = builder.insert_element(
+            vector, builder.load(builder.gep(base, [builder.add(offset, step)])), I32(lane)
+        )
+    return vector
 
 
 @primitive(types.void, None, types.int64, VECTOR)
@@ -163,6 +214,8 @@ def store_first(builder: Any, kinds: Any, base: Value, offset: Value, count: Val
 def read(builder: Any, kinds: Any, base: Value, offset: Value) -> Value:
     """One element, widened to float32."""
     value = builder.load(builder.gep(base, [offset]))
+    if kinds[0].dtype == FLOAT8:
+        return builder.extract_element(_emit_widened_float8(builder, emit_splat(builder, value)), I32(0))
     if kinds[0].dtype == BFLOAT16:
         return builder.bitcast(builder.shl(builder.zext(value, I32), I32(16)), ir.FloatType())
     if kinds[0].dtype == FLOAT16:
@@ -180,6 +233,8 @@ def write(builder: Any, kinds: Any, base: Value, offset: Value, value: Value) ->
         value = builder.select(builder.fcmp_unordered("uno", value, value), I16(0x7FC0), rounded)
     elif kinds[0].dtype == FLOAT16:
         value = builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
+    elif kinds[0].dtype == FLOAT8:
+        value = _emit_float8(builder, value)
     builder.store(value, builder.gep(base, [offset]))
 
 

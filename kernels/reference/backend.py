@@ -1,12 +1,13 @@
 """Every kernel in plain torch. Torch's sums move with the batch, so this is an oracle and never serves."""
 
 import math
-from dataclasses import replace
+from dataclasses import astuple, replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from seriatim.kernels.elementwise import Elementwise, Kind
 from seriatim.kernels.expert_tree import EXPERT_RANGES, experts_in
 from seriatim.kernels.interface import (
     NO_TOKEN,
@@ -18,10 +19,13 @@ from seriatim.kernels.interface import (
     Rope,
     Routing,
     SamplingState,
+    Scoring,
     SwiGLU,
 )
+from seriatim.kernels.lora import RANK_TILE, Groups, Lora
 from seriatim.kernels.matrices import Linear, Matrix
-from seriatim.kernels.reference import sampling
+from seriatim.kernels.recurrent import NO_SLOT, DeltaWeights, RecurrentState
+from seriatim.kernels.reference import formulas, sampling
 from seriatim.kernels.reference.weights import pack, widen
 
 
@@ -31,8 +35,10 @@ def _tree_sum(leaves: Tensor) -> Tensor:
     return leaves[0]
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+def _group(ids: Tensor, starts: Tensor, pairs: Tensor) -> None:
+    groups = [(ids.flatten() == each).nonzero().flatten() for each in range(len(starts) - 1)]
+    starts.copy_(torch.tensor([0, *map(len, groups)]).cumsum(0))
+    pairs[: starts[-1]] = torch.cat(groups)
 
 
 def _slots(batch: AttentionMetadata, seq_indices: Tensor, positions: Tensor, block_size: int) -> Tensor:
@@ -54,10 +60,16 @@ class ReferenceKernels(Kernels):
         return pack(weight, bias)
 
     def new_cache(
-        self, num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype
+        self,
+        num_blocks: int,
+        block_size: int,
+        num_kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        latent_dim: int = 0,
     ) -> KVCache:
         keys, values = torch.empty(2, num_blocks * block_size, num_kv_heads, head_dim, dtype=dtype)
-        return KVCache(keys, values, num_kv_heads, head_dim, block_size)
+        return KVCache(keys, values, num_kv_heads, head_dim, block_size, latent_dim)
 
     def embed(self, tokens: Tensor, table: Linear, first_id: int, out: Tensor) -> None:
         held = (tokens >= first_id) & (tokens < first_id + table.out_features)
@@ -72,7 +84,7 @@ class ReferenceKernels(Kernels):
     ) -> None:
         if delta is not None:
             residual += delta * gain
-        out.copy_(_rms_norm(residual, weight, eps))
+        out.copy_(formulas.rms_norm(residual, weight, eps))
 
     def rope_and_cache(
         self,
@@ -83,22 +95,17 @@ class ReferenceKernels(Kernels):
         cache: KVCache,
         queries: Tensor,
     ) -> None:
-        heads = qkv.unflatten(1, (-1, cache.head_dim))
-        q, k, v = heads.tensor_split([-2 * cache.num_kv_heads, -cache.num_kv_heads], dim=1)
-        if norm:
-            q = _rms_norm(q, norm.query, norm.eps)
-            k = _rms_norm(k, norm.key, norm.eps)
-        cos = rope.cos[rope.rows_for(batch), None]
-        sin = rope.sin[rope.rows_for(batch), None]
-
-        def rotate(x: Tensor) -> Tensor:
-            a, b = x.chunk(2, dim=-1)
-            return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
-
-        slots = _slots(batch, batch.seq_indices, batch.positions, cache.block_size)
-        cache.keys[slots] = rotate(k).to(cache.keys.dtype)
-        cache.values[slots] = v.to(cache.values.dtype)
-        queries.copy_(rotate(q).flatten(1))
+        cos = rope.cos[rope.rows_for(batch)]
+        sin = rope.sin[rope.rows_for(batch)]
+        q, kv = qkv.tensor_split([queries.shape[1]], dim=1)
+        q = q.unflatten(1, (-1, cache.head_dim))
+        q = formulas.rms_norm(q, norm.query, norm.eps) if norm else q
+        queries.copy_(formulas.rotated(q, cos, sin).flatten(1))
+        if kv.numel():
+            k, v = formulas.keys_and_values(kv, norm, cos, sin, cache)
+            slots = _slots(batch, batch.seq_indices, batch.positions, cache.block_size)
+            cache.keys[slots] = formulas.stored_in(cache.keys.dtype, k)
+            cache.values[slots, :, : cache.value_dim] = formulas.stored_in(cache.keys.dtype, v)
 
     def attention(
         self,
@@ -117,27 +124,72 @@ class ReferenceKernels(Kernels):
             earliest = (own - window + 1).clamp(min=0) if window else torch.zeros_like(own)
             context = torch.arange(int(earliest[0]), int(own[-1]) + 1)
             slots = _slots(batch, batch.seq_indices[start], context, cache.block_size)
-            q = queries[start:end].view(end - start, cache.num_kv_heads, -1, cache.head_dim)
-            scores = torch.einsum("thgd,jhd->hgtj", q, cache.keys[slots].float()) * scale
-            scores.masked_fill_((context < earliest) | (context > own), -math.inf)
-            if sinks is not None:
-                scores = torch.cat([scores, sinks.view(*q.shape[1:3], 1, 1).expand(-1, -1, len(q), 1)], -1)
-            weights = scores.softmax(-1)[..., : len(context)]
-            mixed = torch.einsum("hgtj,jhd->thgd", weights, cache.values[slots].float())
-            out[start:end] = mixed.flatten(1)
+            k, v = cache.keys[slots].float(), cache.values[slots, :, : cache.value_dim].float()
+            hidden = (context < earliest) | (context > own)
+            out[start:end] = formulas.attended(queries[start:end], k, v, hidden, scale, sinks)
 
     def silu_and_mul(self, gate_up: Tensor, out: Tensor) -> None:
         gate, up = gate_up.chunk(2, dim=1)
         out.copy_(torch.nn.functional.silu(gate) * up)
 
-    def route(self, logits: Tensor, normalize: bool, out: Routing) -> None:
-        ids = logits.argsort(dim=1, descending=True, stable=True)[:, : out.ids.shape[1]].sort().values
+    def elementwise(self, operation: Elementwise, a: Tensor, b: Tensor | None, out: Tensor) -> None:
+        out.copy_(formulas.elementwise(operation, a, b))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        out.copy_(formulas.rms_norm(x, weight, eps))
+
+    def gated_delta(
+        self,
+        x: Tensor,
+        gates: Tensor,
+        weights: DeltaWeights,
+        batch: AttentionMetadata,
+        state: RecurrentState,
+        out: Tensor,
+    ) -> None:
+        slots = [] if batch.state_slots is None else batch.state_slots.tolist()
+        for start, end in pairwise(batch.query_starts.tolist()):
+            if start == end:
+                continue
+            first = slots[start][0]
+            before, matrix = (
+                torch.zeros(each.shape[1:]) if first == NO_SLOT else each[first].clone()
+                for each in (state.inputs, state.matrices)
+            )
+            inputs = torch.cat([before, x[start:end]])
+            mixed = formulas.convolved(inputs, weights.conv)
+            out[start:end], matrices = formulas.delta_rule(
+                mixed, gates[start:end], weights.log_rates, weights.step_bias, matrix
+            )
+            for index, (_, *targets) in enumerate(slots[start:end]):
+                for slot in set(targets) - {NO_SLOT}:
+                    state.inputs[slot] = inputs[index + 1 :][: len(before)]
+                    state.matrices[slot] = matrices[index]
+
+    def add_lora(self, x: Tensor, lora: Lora, groups: Groups, out: Tensor) -> None:
+        for unit, (start, end) in enumerate(pairwise(groups.starts.tolist())):
+            rows = groups.pairs[start:end].long()
+            for tile, (part, first, beyond) in enumerate(lora.tiles.tolist() if len(rows) else ()):
+                rank = int(lora.ranks[unit, part])
+                a = lora.a[unit, part * lora.max_rank // RANK_TILE :].transpose(0, 1).flatten(1)[:, :rank]
+                low = (
+                    x[rows // (len(out) // len(x))]
+                    @ a.float()
+                    * lora.scales[unit, part * lora.max_rank :][:rank]
+                )
+                out[rows, first:beyond] += low @ lora.b[unit, tile, :rank, : beyond - first].float()
+
+    def group_by_adapter(self, slots: Tensor, routing: Routing, out: Groups) -> None:
+        held = len(routing.starts) - 1
+        experts = routing.ids - routing.first_expert
+        is_adapted = (slots[:, None] >= 0) & (experts >= 0) & (experts < held)
+        _group(torch.where(is_adapted, slots[:, None] * held + experts, -1), out.starts, out.pairs)
+
+    def route(self, logits: Tensor, normalize: bool, out: Routing, scoring: Scoring | None = None) -> None:
+        ids = formulas.picked_experts(logits, out.ids.shape[1], scoring)
         out.ids.copy_(ids)
-        out.weights.copy_(logits.gather(1, ids).softmax(1) if normalize else logits.softmax(1).gather(1, ids))
-        held = range(out.first_expert, out.first_expert + len(out.starts) - 1)
-        groups = [(ids.flatten() == expert).nonzero().flatten() for expert in held]
-        out.starts.copy_(torch.tensor([0, *map(len, groups)]).cumsum(0))
-        out.pairs[: out.starts[-1]] = torch.cat(groups)
+        out.weights.copy_(formulas.expert_weights(logits, ids, normalize, scoring))
+        _group(ids - out.first_expert, out.starts, out.pairs)
 
     def expert_linear(
         self, x: Tensor, weight: Linear, routing: Routing, gate: SwiGLU | None, out: Tensor
@@ -150,9 +202,7 @@ class ReferenceKernels(Kernels):
             y = torch.empty(len(pairs), weight.out_features)
             self.linear(x[pairs // (len(routing.pairs) // len(x))], own, y)
             if gate:
-                g = y[:, ::2].clamp(max=gate.limit)
-                u = y[:, 1::2].clamp(-gate.limit, gate.limit)
-                y = g * torch.sigmoid(gate.gain * g) * (u + gate.shift)
+                y = formulas.elementwise(Elementwise(Kind.GLU, *astuple(gate)), y[:, ::2], y[:, 1::2])
             out[pairs] = y
 
     def mix_experts(self, outputs: Tensor, routing: Routing, ranges: range, out: Tensor) -> None:

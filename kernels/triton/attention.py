@@ -3,6 +3,9 @@
 Every row does the same arithmetic: an online softmax over the tiles of each split, then the splits merged
 in order. `prefill` does both in one program. `decode_splits` spreads a token's splits over the GPU, and
 `decode_merge` joins them. A softmax state is (peak score, sum of weights, weighted sum of values).
+
+A key of a latent cache is LEAD elements and then its value. Its one head is read by every group of query
+heads.
 """
 
 import math
@@ -11,6 +14,7 @@ import triton
 import triton.language as tl
 
 from seriatim.kernels.triton.dependent_launch import wait_for_inputs
+from seriatim.kernels.triton.float8 import from_cache
 from seriatim.kernels.triton.sums import sum_by_halves
 
 KV_TILE = tl.constexpr(64)
@@ -48,9 +52,30 @@ def _look_up(table: tl.tensor, start: int, first: int, last: int, BLOCK_SIZE: tl
     return blocks
 
 
+@triton.constexpr_function
+def _lead_tile(lead: int) -> int:
+    return max(16, 1 << max(lead - 1, 0).bit_length())
+
+
+@triton.jit
+def _load_queries(
+    heads: tl.tensor, live: tl.tensor, HEAD_DIM: tl.constexpr, LEAD: tl.constexpr, DIMS: tl.constexpr
+) -> tl.tensor:
+    """From [rows, 1] pointers: what meets the values' elements of a key, and what meets its leading ones."""
+    dims = tl.arange(0, DIMS)[None, :]
+    q = tl.load(heads + LEAD + dims, live & (dims < HEAD_DIM), 0.0)
+    if LEAD > 0:
+        leading = tl.arange(0, _lead_tile(LEAD))[None, :]
+        q_lead = tl.load(heads + leading, live & (leading < LEAD), 0.0)
+    else:
+        q_lead = q
+    return q, q_lead
+
+
 @triton.jit
 def _attend(
     q: tl.tensor,
+    q_lead: tl.tensor,
     own: tl.tensor,
     split: int,
     oldest: int,
@@ -61,12 +86,14 @@ def _attend(
     scale: float,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    LEAD: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> tl.tensor:
     """One split's state. Each row's view ends at its `own` position, from `oldest` to `last`."""
     peak, total, mixed = _empty(q.shape[0], q.shape[1])
     dims = tl.arange(0, q.shape[1])
+    HEADS: tl.constexpr = 1 if LEAD > 0 else KV_HEADS
     first = _earliest(oldest, WINDOW)
     begin = tl.maximum(split * SPLIT, first // KV_TILE * KV_TILE)
     blocks = _look_up(table, begin, first, last, BLOCK_SIZE)
@@ -76,14 +103,19 @@ def _attend(
         if WINDOW:
             held &= at >= first
         within = (tl.arange(0, KV_TILE) if KV_TILE % BLOCK_SIZE == 0 else at) % BLOCK_SIZE
-        slots = (blocks.to(tl.int64) * (KV_HEADS * BLOCK_SIZE) + within)[:, None] * HEAD_DIM + dims[None, :]
+        rows = (blocks.to(tl.int64) * (HEADS * BLOCK_SIZE) + within)[:, None] * (LEAD + HEAD_DIM)
+        slots = rows + LEAD + dims[None, :]
         live = held[:, None] & (dims < HEAD_DIM)[None, :]
-        k = tl.load(keys + slots, live, 0.0)
-        v = tl.load(values + slots, live, 0.0)
+        k = from_cache(tl.load(keys + slots, live, 0), q.dtype)
+        v = k if LEAD > 0 else from_cache(tl.load(values + slots, live, 0), q.dtype)
         # A turn early, or Triton would pass the table through shared memory too.
         blocks = _look_up(table, start + KV_TILE, first, last, BLOCK_SIZE)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if LEAD > 0:
+            leading = tl.arange(0, q_lead.shape[1])[None, :]
+            k_lead = from_cache(tl.load(keys + rows + leading, held[:, None] & (leading < LEAD), 0), q.dtype)
+            scores = tl.dot(q_lead, tl.trans(k_lead), scores, input_precision="ieee")
         if (start + KV_TILE - 1 > oldest) | (start < _earliest(last, WINDOW)):  # Some row sees only a part.
             seen = at[None, :] <= own[:, None]
             if WINDOW:
@@ -141,6 +173,7 @@ def prefill(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    LEAD: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
@@ -176,19 +209,35 @@ def prefill(
     heads = kv_head * GROUP + rows % GROUP
     columns = (heads * HEAD_DIM)[:, None] + dims[None, :]
     live = (rows < count * GROUP)[:, None] & (dims < HEAD_DIM)[None, :]
-    q = tl.load(queries + tokens * query_stride + columns, live, 0.0)
+    firsts = queries + tokens * query_stride + (heads * (LEAD + HEAD_DIM))[:, None]
+    q, q_lead = _load_queries(firsts, (rows < count * GROUP)[:, None], HEAD_DIM, LEAD, DIMS)
     origin = tl.load(positions + first_token)
     own = origin + rows // GROUP
     last = origin + tl.minimum((first_row + ROWS - 1) // GROUP, count - 1)
     table = block_tables + tl.load(seq_indices + first_token).to(tl.int64) * table_stride
-    keys += kv_head * BLOCK_SIZE * HEAD_DIM
-    values += kv_head * BLOCK_SIZE * HEAD_DIM
+    if LEAD == 0:
+        keys += kv_head * BLOCK_SIZE * HEAD_DIM
+        values += kv_head * BLOCK_SIZE * HEAD_DIM
 
     oldest = origin + first_row // GROUP
     whole = _empty(ROWS, DIMS)
     for index in range(_earliest(oldest, WINDOW) // SPLIT, last // SPLIT + 1):
         split = _attend(
-            q, own, index, oldest, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW
+            q,
+            q_lead,
+            own,
+            index,
+            oldest,
+            last,
+            table,
+            keys,
+            values,
+            scale,
+            KV_HEADS,
+            HEAD_DIM,
+            LEAD,
+            BLOCK_SIZE,
+            WINDOW,
         )
         whole = _merge(whole, split, scale)
     tl.store(out + tokens * out_stride + columns, _result(whole, sinks, heads, scale), live)
@@ -214,6 +263,7 @@ def decode_splits(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    LEAD: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
@@ -242,15 +292,30 @@ def decode_splits(
     dims = tl.arange(0, DIMS)
     heads = kv_head * GROUP + rows
     own = last + tl.zeros((ROWS,), tl.int32)
-    live = (rows < GROUP)[:, None] & (dims < HEAD_DIM)[None, :]
-    q = tl.load(queries + token * query_stride + heads[:, None] * HEAD_DIM + dims[None, :], live, 0.0)
+    firsts = queries + token * query_stride + heads[:, None] * (LEAD + HEAD_DIM)
+    q, q_lead = _load_queries(firsts, (rows < GROUP)[:, None], HEAD_DIM, LEAD, DIMS)
     table = block_tables + tl.load(seq_indices + token).to(tl.int64) * table_stride
-    keys += kv_head * BLOCK_SIZE * HEAD_DIM
-    values += kv_head * BLOCK_SIZE * HEAD_DIM
+    if LEAD == 0:
+        keys += kv_head * BLOCK_SIZE * HEAD_DIM
+        values += kv_head * BLOCK_SIZE * HEAD_DIM
 
     for index in range(first // SPLIT + lane, last // SPLIT + 1, lanes):
         split = _attend(
-            q, own, index, last, last, table, keys, values, scale, KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW
+            q,
+            q_lead,
+            own,
+            index,
+            last,
+            last,
+            table,
+            keys,
+            values,
+            scale,
+            KV_HEADS,
+            HEAD_DIM,
+            LEAD,
+            BLOCK_SIZE,
+            WINDOW,
         )
         places = (row * KV_HEADS * GROUP + heads) * max_splits + index - first // SPLIT
         tl.store(sums + 2 * places, split[0], rows < GROUP)

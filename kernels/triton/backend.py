@@ -4,6 +4,7 @@ Rows may be strided. Scratch comes from torch's allocator, which is safe inside 
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,27 +14,55 @@ from seriatim.kernels.matrices import Linear
 from seriatim.kernels.triton import attention, rowwise, tiles, toolchain
 from seriatim.kernels.triton.expert_calls import ExpertCalls
 from seriatim.kernels.triton.launcher import ROW_TILE_ELEMENTS, cdiv
+from seriatim.kernels.triton.layer_calls import LayerCalls
 from seriatim.kernels.triton.matmul_calls import MatmulCalls
 from seriatim.kernels.triton.sampler_calls import SamplerCalls
 from seriatim.kernels.triton.tiles import power_of_two
 
 _ROPE_TOKENS = 8
+_ROPE_ELEMENTS = 1 << 13
+_LATENT_GROUP = 16  # The most query heads that share one load of a latent cache.
 # Decode takes a batch in several rounds if the states of its splits would need more than this.
 SPLIT_SCRATCH_BYTES = 256 << 20
 
 
-class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
+def _stored(cache: KVCache) -> tuple[Tensor, Tensor | None]:
+    """Its keys and values as the kernels take them: FP8 as bytes, and no values if it is latent."""
+    keys, values = (
+        each.view(torch.int8) if each.element_size() == 1 else each for each in (cache.keys, cache.values)
+    )
+    return keys, None if cache.latent_dim else values
+
+
+def _for_wide_heads(tile: tiles.AttentionTile, dims: int, least_rows: int = 16) -> tiles.AttentionTile:
+    """Their sums fit the registers only in a short tile of many warps."""
+    return replace(tile, rows=max(16, power_of_two(least_rows)), warps=8) if dims > 256 else tile
+
+
+class TritonKernels(MatmulCalls, ExpertCalls, LayerCalls, SamplerCalls):
     """The back end for NVIDIA GPUs."""
 
     def identity(self) -> dict[str, str]:
         identity = {"device": f"cuda-sm_{self.chip.capability}", **toolchain.identity(self.chip.capability)}
         return identity | self.tiles.identity()
 
+    def forget_weights(self) -> None:
+        self.matmuls.clear()
+
     def new_cache(
-        self, num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype
+        self,
+        num_blocks: int,
+        block_size: int,
+        num_kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        latent_dim: int = 0,
     ) -> KVCache:
-        keys, values = (self._scratch(dtype, num_blocks, num_kv_heads, block_size, head_dim) for _ in "kv")
-        return KVCache(keys, values, num_kv_heads, head_dim, block_size)
+        keys, values = (
+            self._scratch(dtype, count, num_kv_heads, block_size, head_dim)
+            for count in (num_blocks, 0 if latent_dim else num_blocks)
+        )
+        return KVCache(keys, values, num_kv_heads, head_dim, block_size, latent_dim)
 
     def embed(self, tokens: Tensor, table: Linear, first_id: int, out: Tensor) -> None:
         columns = min(ROW_TILE_ELEMENTS, power_of_two(out.shape[1]))
@@ -64,19 +93,23 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
     ) -> None:
         group = queries.shape[1] // cache.head_dim // cache.num_kv_heads
         query_gains, key_gains, eps = (norm.query, norm.key, norm.eps) if norm else (None, None, 0.0)
+        stored = _stored(cache) if qkv.shape[1] > queries.shape[1] else (None, None)
+        half_tile = power_of_two(cache.head_dim // 2)
+        tokens = max(1, min(_ROPE_TOKENS, _ROPE_ELEMENTS // (power_of_two(group) * half_tile)))
         self.launch(
             rowwise.rope_and_cache,
-            (cdiv(len(qkv), _ROPE_TOKENS), cache.num_kv_heads),
+            (cdiv(len(qkv), tokens), cache.num_kv_heads),
             *(qkv, query_gains, key_gains, rope.cos, rope.sin, rope.rows_for(batch)),
-            *(batch.seq_indices, batch.positions, batch.block_tables, cache.keys, cache.values, queries),
+            *(batch.seq_indices, batch.positions, batch.block_tables, *stored, queries),
             *(eps, len(qkv), row_stride(qkv), row_stride(queries), row_stride(batch.block_tables)),
             KV_HEADS=cache.num_kv_heads,
             GROUP=group,
             HALF=cache.head_dim // 2,
+            TURNED=rope.cos.shape[1],
             BLOCK_SIZE=cache.block_size,
-            TOKENS=_ROPE_TOKENS,
+            TOKENS=tokens,
             GROUP_TILE=power_of_two(group),
-            HALF_TILE=power_of_two(cache.head_dim // 2),
+            HALF_TILE=half_tile,
             num_warps=8,
         )
 
@@ -90,13 +123,18 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
         window: int | None = None,
         sinks: Tensor | None = None,
     ) -> None:
+        heads = queries.shape[1] // cache.head_dim
+        group = heads // cache.num_kv_heads
+        if cache.latent_dim:
+            group = max(size for size in range(1, _LATENT_GROUP + 1) if heads % size == 0)
         shape = {
-            "KV_HEADS": cache.num_kv_heads,
-            "GROUP": queries.shape[1] // cache.head_dim // cache.num_kv_heads,
-            "HEAD_DIM": cache.head_dim,
+            "KV_HEADS": heads // group,
+            "GROUP": group,
+            "HEAD_DIM": cache.value_dim,
+            "LEAD": cache.head_dim - cache.value_dim,
             "BLOCK_SIZE": cache.block_size,
             "WINDOW": window or 0,
-            "DIMS": max(16, power_of_two(cache.head_dim)),
+            "DIMS": max(16, power_of_two(cache.value_dim)),
         }
         scale *= math.log2(math.e)  # The kernels raise 2, not e.
         if batch.max_decodes:
@@ -114,12 +152,12 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
         out: Tensor,
         shape: dict[str, int],
     ) -> None:
-        tile = self.tiles.for_prefill(shape["GROUP"], shape["DIMS"])
+        tile = _for_wide_heads(self.tiles.for_prefill(shape["GROUP"], shape["DIMS"]), shape["DIMS"])
         num_tiles = len(queries) * shape["GROUP"] // tile.rows + batch.max_prompts
         self.launch(
             attention.prefill,
-            (num_tiles * cache.num_kv_heads,),
-            *(queries, cache.keys, cache.values, batch.seq_indices, batch.positions, batch.block_tables),
+            (num_tiles * shape["KV_HEADS"],),
+            *(queries, *_stored(cache), batch.seq_indices, batch.positions, batch.block_tables),
             *(batch.query_starts, batch.counts, sinks, out, scale),
             *(row_stride(queries), row_stride(batch.block_tables), row_stride(out)),
             **shape,
@@ -138,9 +176,10 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
         out: Tensor,
         shape: dict[str, int],
     ) -> None:
-        heads = cache.num_kv_heads * shape["GROUP"]
+        heads = shape["KV_HEADS"] * shape["GROUP"]
         dims = shape["DIMS"]
         tile = tiles.decode_tile(self.chip, shape["GROUP"], dims, queries.element_size())
+        tile = _for_wide_heads(tile, dims, shape["GROUP"])
         longest = batch.max_length or batch.block_tables.shape[1] * cache.block_size
         splits = cdiv(longest, attention.SPLIT.value)
         if shape["WINDOW"]:
@@ -149,11 +188,11 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
         sums, mixes = (self._scratch(torch.float32, at_once, heads, splits, width) for width in (2, dims))
         for first in range(0, batch.max_decodes, at_once):
             count = min(at_once, batch.max_decodes - first)
-            lanes = tiles.decode_lanes(self.chip, count * cache.num_kv_heads, splits)
+            lanes = tiles.decode_lanes(self.chip, count * shape["KV_HEADS"], splits)
             self.launch(
                 attention.decode_splits,
-                (cache.num_kv_heads, count * lanes),
-                *(queries, cache.keys, cache.values, batch.seq_indices, batch.positions, batch.block_tables),
+                (shape["KV_HEADS"], count * lanes),
+                *(queries, *_stored(cache), batch.seq_indices, batch.positions, batch.block_tables),
                 *(batch.counts, sums, mixes, scale, first, count, splits),
                 *(row_stride(queries), row_stride(batch.block_tables)),
                 **shape,
@@ -166,7 +205,7 @@ class TritonKernels(MatmulCalls, ExpertCalls, SamplerCalls):
                 (heads, count),
                 *(sums, mixes, batch.positions, batch.counts, sinks, out),
                 *(scale, first, splits, row_stride(out)),
-                HEAD_DIM=cache.head_dim,
+                HEAD_DIM=cache.value_dim,
                 WINDOW=shape["WINDOW"],
                 DIMS=dims,
                 num_warps=1,

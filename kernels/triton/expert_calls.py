@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from seriatim.kernels.expert_tree import EXPERT_RANGES
-from seriatim.kernels.interface import Routing, row_stride
+from seriatim.kernels.interface import Routing, Scoring, row_stride
 from seriatim.kernels.triton import router
 from seriatim.kernels.triton.launcher import Launcher, cdiv
 from seriatim.kernels.triton.tiles import power_of_two
@@ -17,12 +17,16 @@ class ExpertCalls(Launcher):
 
     one_program_logits = 4096  # Up to so many, one program both picks and groups.
 
-    def route(self, logits: Tensor, normalize: bool, out: Routing) -> None:
+    def route(self, logits: Tensor, normalize: bool, out: Routing, scoring: Scoring | None = None) -> None:
         tokens, k = out.ids.shape
         experts = power_of_two(out.num_experts)
         held = len(out.starts) - 1
-        picking = (logits, out.ids, out.weights, tokens, out.num_experts, row_stride(logits))
+        scored = (scoring.gains, scoring.bias) if scoring else (None, None)
+        picking = (logits, *scored, out.ids, out.weights, tokens, out.num_experts, row_stride(logits))
         options = {"K": k, "NORMALIZE": normalize, "EXPERTS": experts}
+        options["GROUPS"], options["TOP_GROUPS"] = (
+            (scoring.num_groups, scoring.top_groups) if scoring else (1, 1)
+        )
         rows = max(1, _ROUTER_ELEMENTS // experts)
         if power_of_two(tokens) * experts <= self.one_program_logits:
             rows = max(rows, power_of_two(tokens))

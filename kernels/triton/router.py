@@ -12,8 +12,30 @@ _RANGES = tl.constexpr(EXPERT_RANGES)
 
 
 @triton.jit
+def _in_top_groups(
+    ranked: tl.tensor, experts: tl.tensor, size: int, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
+    """Whether each expert's group is among those whose two best add up to the most."""
+    groups = experts // size
+    own = tl.zeros(ranked.shape, tl.float32)
+    sums: tl.tensor = ()
+    for group in tl.static_range(GROUPS):
+        members = tl.where(groups == group, ranked, float("-inf"))
+        best = tl.max(members, 1)[:, None]
+        leader = tl.min(tl.where((groups == group) & (members == best), experts, ranked.shape[1]), 1)[:, None]
+        sums += (best + tl.max(tl.where(experts == leader, float("-inf"), members), 1)[:, None],)
+        own = tl.where(groups == group, sums[group], own)
+    ahead = tl.zeros(ranked.shape, tl.int32)
+    for group in tl.static_range(GROUPS):
+        ahead += ((sums[group] > own) | ((sums[group] == own) & (group < groups))).to(tl.int32)
+    return ahead < TOP_GROUPS
+
+
+@triton.jit
 def _pick(
     logits: tl.tensor,
+    gains: tl.tensor,
+    bias: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     num_tokens: int,
@@ -21,6 +43,8 @@ def _pick(
     stride: int,
     K: tl.constexpr,
     NORMALIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     EXPERTS: tl.constexpr,
 ) -> tl.tensor:
@@ -32,25 +56,43 @@ def _pick(
     experts = tl.arange(0, EXPERTS)[None, :]
     live = (tokens < num_tokens) & (experts < num_experts)
     x = tl.load(logits + tokens * stride + experts, live, float("-inf"))
-    ranked = tl.where(x == x, x, float("-inf"))
+    if bias is None:
+        ranked = x
+    else:
+        scores = 1.0 / (1.0 + tl.exp(-x))
+        ranked = scores + tl.load(bias + experts, experts < num_experts, 0.0)
+    ranked = tl.where(ranked == ranked, ranked, float("-inf"))
+    if TOP_GROUPS < GROUPS:
+        is_kept = _in_top_groups(ranked, experts, num_experts // GROUPS, GROUPS, TOP_GROUPS)
+        ranked = tl.where(is_kept, ranked, float("-inf"))
     left = live
     for _ in tl.static_range(K):
         best = tl.max(tl.where(left, ranked, float("-inf")), 1)[:, None]
         left &= experts != tl.min(tl.where(left & (ranked == best), experts, EXPERTS), 1)[:, None]
     picked = live & ~left
 
-    powers = tl.exp(x - tl.max(ranked, 1)[:, None])
-    if NORMALIZE:
-        powers = tl.where(picked, powers, 0.0)
+    if bias is None:
+        powers = tl.exp(x - tl.max(ranked, 1)[:, None])
+        if NORMALIZE:
+            powers = tl.where(picked, powers, 0.0)
+        shares = powers / sum_by_pairs(powers)[:, None]
+    elif NORMALIZE:
+        shares = scores / (sum_by_pairs(tl.where(picked, scores, 0.0)) + 1e-20)[:, None]
+    else:
+        shares = scores
+    if gains is not None:
+        shares *= tl.load(gains + experts, experts < num_experts, 0.0)
     places = tokens * K + tl.cumsum(picked.to(tl.int32), 1) - 1
     tl.store(ids + places, experts, picked)
-    tl.store(weights + places, powers / sum_by_pairs(powers)[:, None], picked)
+    tl.store(weights + places, shares, picked)
     return picked, places
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def pick_experts(
     logits: tl.tensor,
+    gains: tl.tensor,
+    bias: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     num_tokens: int,
@@ -58,17 +100,36 @@ def pick_experts(
     stride: int,
     K: tl.constexpr,
     NORMALIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     EXPERTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(PDL)
-    _pick(logits, ids, weights, num_tokens, num_experts, stride, K, NORMALIZE, ROWS, EXPERTS)
+    _pick(
+        logits,
+        gains,
+        bias,
+        ids,
+        weights,
+        num_tokens,
+        num_experts,
+        stride,
+        K,
+        NORMALIZE,
+        GROUPS,
+        TOP_GROUPS,
+        ROWS,
+        EXPERTS,
+    )
 
 
 @triton.jit(do_not_specialize=["num_tokens", "first_expert", "num_held"])
 def pick_and_group(
     logits: tl.tensor,
+    gains: tl.tensor,
+    bias: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     num_tokens: int,
@@ -80,13 +141,30 @@ def pick_and_group(
     num_held: int,
     K: tl.constexpr,
     NORMALIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     EXPERTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`pick_experts` and `group_pairs` in one program, whose ROWS cover every token."""
     wait_for_inputs(PDL)
-    picked, places = _pick(logits, ids, weights, num_tokens, num_experts, stride, K, NORMALIZE, ROWS, EXPERTS)
+    picked, places = _pick(
+        logits,
+        gains,
+        bias,
+        ids,
+        weights,
+        num_tokens,
+        num_experts,
+        stride,
+        K,
+        NORMALIZE,
+        GROUPS,
+        TOP_GROUPS,
+        ROWS,
+        EXPERTS,
+    )
     local = tl.arange(0, EXPERTS) - first_expert
     held = (local >= 0) & (local < num_held)
     own = (picked & held[None, :]).to(tl.int32)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from seriatim.kernels.triton.activation import silu_mul
 from seriatim.kernels.triton.dependent_launch import wait_for_inputs
+from seriatim.kernels.triton.float8 import to_cache
 from seriatim.kernels.triton.sums import sum_by_pairs
 
 
@@ -17,7 +18,7 @@ def own_tile(num_rows: int, width: int, ROWS: tl.constexpr, COLUMNS: tl.constexp
 
 
 @triton.jit
-def _inverse_rms(squares: tl.tensor, width: int, eps: float) -> tl.tensor:
+def inverse_rms(squares: tl.tensor, width: int, eps: float) -> tl.tensor:
     return tl.rsqrt(sum_by_pairs(squares) / width + eps)[:, None]
 
 
@@ -59,7 +60,7 @@ def add_and_normalize(
     x = tl.load(residuals, live, 0.0)
     if added is not None:
         x += added.to(tl.float32) * gain
-    normed = x * _inverse_rms(x * x, width, eps) * gains
+    normed = x * inverse_rms(x * x, width, eps) * gains
     if added is not None:
         tl.debug_barrier()  # Several threads may have loaded an element that one of them stores.
         tl.store(residuals, x, live)
@@ -111,6 +112,19 @@ def silu_and_mul(
 
 
 @triton.jit
+def _partners(HALF: tl.constexpr, TURNED: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """The places of each pair's two elements in a head. Those past the TURNED pairs are paired too."""
+    pairs = tl.arange(0, TILE)[None, :]
+    if TURNED < HALF:
+        first = tl.where(pairs < TURNED, pairs, TURNED + pairs)
+        second = tl.where(pairs < TURNED, TURNED + pairs, HALF + pairs)
+    else:
+        first = pairs
+        second = HALF + pairs
+    return first, second
+
+
+@triton.jit
 def _rotated(
     heads: tl.tensor,
     rows: tl.tensor,
@@ -120,18 +134,20 @@ def _rotated(
     cos: tl.tensor,
     sin: tl.tensor,
     HALF: tl.constexpr,
+    TURNED: tl.constexpr,
 ) -> tl.tensor:
-    """The two halves of the heads that [n, 1] pointers lead to, normed if there are gains, and rotated."""
-    dims = tl.arange(0, live.shape[1])[None, :]
-    a = tl.load(heads + dims, live, 0.0).to(tl.float32)
-    b = tl.load(heads + HALF + dims, live, 0.0).to(tl.float32)
-    angles = rows.to(tl.int64) * HALF + dims
-    c = tl.load(cos + angles, live, 0.0)
-    s = tl.load(sin + angles, live, 0.0)
+    """The pairs of the heads that [n, 1] pointers lead to, normed if there are gains, and rotated."""
+    pairs = tl.arange(0, live.shape[1])[None, :]
+    first, second = _partners(HALF, TURNED, live.shape[1])
+    a = tl.load(heads + first, live, 0.0).to(tl.float32)
+    b = tl.load(heads + second, live, 0.0).to(tl.float32)
+    angles = rows.to(tl.int64) * TURNED + pairs
+    c = tl.load(cos + angles, live & (pairs < TURNED), 1.0)
+    s = tl.load(sin + angles, live & (pairs < TURNED), 0.0)
     if gains is not None:
-        scale = _inverse_rms(a * a + b * b, 2 * HALF, eps)
-        a = a * scale * tl.load(gains + dims, dims < HALF, 0.0)
-        b = b * scale * tl.load(gains + HALF + dims, dims < HALF, 0.0)
+        scale = inverse_rms(a * a + b * b, 2 * HALF, eps)
+        a = a * scale * tl.load(gains + first, pairs < HALF, 0.0)
+        b = b * scale * tl.load(gains + second, pairs < HALF, 0.0)
     return a * c - b * s, b * c + a * s
 
 
@@ -157,13 +173,17 @@ def rope_and_cache(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HALF: tl.constexpr,
+    TURNED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     TOKENS: tl.constexpr,
     GROUP_TILE: tl.constexpr,
     HALF_TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program takes TOKENS tokens of one KV head, and the query heads that share it."""
+    """A program takes TOKENS tokens of one KV head, and the query heads that share it.
+
+    With no `keys` nothing is stored, and with no `values` the cache is latent.
+    """
     wait_for_inputs(PDL)
     first = tl.program_id(0) * TOKENS
     kv_head = tl.program_id(1)
@@ -175,27 +195,34 @@ def rope_and_cache(
     live_queries = (query_tokens < num_tokens) & (pairs % GROUP_TILE < GROUP) & (dims < HALF)
     rows = tl.load(rope_rows + query_tokens, query_tokens < num_tokens, 0)
     heads = qkv + query_tokens * qkv_stride + columns
-    query_a, query_b = _rotated(heads, rows, live_queries, query_gains, eps, cos, sin, HALF)
+    query_a, query_b = _rotated(heads, rows, live_queries, query_gains, eps, cos, sin, HALF, TURNED)
+    low, high = _partners(HALF, TURNED, HALF_TILE)
 
-    tokens = (first + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-    live = (tokens < num_tokens) & (dims < HALF)
-    at = tl.load(positions + tokens, tokens < num_tokens, 0)
-    seq_index = tl.load(seq_indices + tokens, tokens < num_tokens, 0).to(tl.int64)
-    block = tl.load(block_tables + seq_index * table_stride + at // BLOCK_SIZE, tokens < num_tokens, 0)
-    heads = qkv + tokens * qkv_stride + (KV_HEADS * GROUP + kv_head) * 2 * HALF
-    rows = tl.load(rope_rows + tokens, tokens < num_tokens, 0)
-    key_a, key_b = _rotated(heads, rows, live, key_gains, eps, cos, sin, HALF)
-    value_a = tl.load(heads + KV_HEADS * 2 * HALF + dims, live, 0.0).to(tl.float32)
-    value_b = tl.load(heads + KV_HEADS * 2 * HALF + HALF + dims, live, 0.0).to(tl.float32)
-
-    # In a prefill tile, earlier tokens multiply this value by zero, and an infinity would reach them as NaN.
-    # So the overflow moves to the key, which only this token and later ones read.
-    finite = (tl.abs(value_a) < float("inf")) & (tl.abs(value_b) < float("inf"))
-    sound = tl.min(finite.to(tl.int32), 1)[:, None] == 1
-    slots = ((block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK_SIZE + at % BLOCK_SIZE) * 2 * HALF + dims
-    tl.store(keys + slots, tl.where(sound, key_a, float("nan")), live)
-    tl.store(keys + slots + HALF, key_b, live)
-    tl.store(values + slots, tl.where(sound, value_a, 0.0), live)
-    tl.store(values + slots + HALF, tl.where(sound, value_b, 0.0), live)
-    tl.store(queries + query_tokens * query_stride + columns + dims, query_a, live_queries)
-    tl.store(queries + query_tokens * query_stride + columns + HALF + dims, query_b, live_queries)
+    if keys is not None:
+        tokens = (first + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+        live = (tokens < num_tokens) & (dims < HALF)
+        at = tl.load(positions + tokens, tokens < num_tokens, 0)
+        seq_index = tl.load(seq_indices + tokens, tokens < num_tokens, 0).to(tl.int64)
+        block = tl.load(block_tables + seq_index * table_stride + at // BLOCK_SIZE, tokens < num_tokens, 0)
+        own = qkv + tokens * qkv_stride + (KV_HEADS * GROUP + kv_head) * 2 * HALF
+        angles = tl.load(rope_rows + tokens, tokens < num_tokens, 0)
+        key_a, key_b = _rotated(own, angles, live, key_gains, eps, cos, sin, HALF, TURNED)
+        if values is None:
+            value_a, value_b = key_a, key_b
+        else:
+            value_a = tl.load(own + KV_HEADS * 2 * HALF + dims, live, 0.0).to(tl.float32)
+            value_b = tl.load(own + KV_HEADS * 2 * HALF + HALF + dims, live, 0.0).to(tl.float32)
+        # In a prefill tile, earlier tokens multiply this value by zero, and an infinity would reach them as
+        # NaN. So the overflow moves to the key, which only this token and later ones read.
+        finite = (tl.abs(value_a) < float("inf")) & (tl.abs(value_b) < float("inf"))
+        sound = tl.min(finite.to(tl.int32), 1)[:, None] == 1
+        slots = ((block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK_SIZE + at % BLOCK_SIZE) * 2 * HALF
+        STORED: tl.constexpr = keys.dtype.element_ty
+        poison = tl.where(dims < TURNED, float("nan"), 0.0)
+        tl.store(keys + slots + low, to_cache(tl.where(sound, key_a, poison), STORED), live)
+        tl.store(keys + slots + high, to_cache(tl.where(sound, key_b, 0.0), STORED), live)
+        if values is not None:
+            tl.store(values + slots + dims, to_cache(tl.where(sound, value_a, 0.0), STORED), live)
+            tl.store(values + slots + HALF + dims, to_cache(tl.where(sound, value_b, 0.0), STORED), live)
+    tl.store(queries + query_tokens * query_stride + columns + low, query_a, live_queries)
+    tl.store(queries + query_tokens * query_stride + columns + high, query_b, live_queries)

@@ -132,6 +132,6 @@ def test_shapes_that_would_be_misread_are_refused(kernels):
     routing = route(kernels, torch.randn(2, 4), 2)
     weight = kernels.pack_experts([(torch.randn(8, 16), None)] * 4, 4)
     fewer = dataclasses.replace(routing, starts=routing.starts[:-1])
-    for rows, given, width in [(2, routing, 8), (4, routing, 4), (4, fewer, 8)]:
+    for rows, given, width in [(3, routing, 8), (4, routing, 4), (4, fewer, 8)]:
         with pytest.raises(ValueError, match="cannot take"):
             kernels.expert_linear(torch.randn(rows, 16), weight, given, None, torch.empty(4, width))

@@ -101,7 +101,7 @@ def cancel_a_request(world):
 def preempt_a_sequence(world):
     if (engine := _engine(world)) and engine.scheduler.running and not engine.process.is_stopped:
         engine.scheduler.preempt(world.draw.choice(list(engine.scheduler.running.values())))
-        engine.process.run(engine.core._launch)
+        engine.process.run(engine.core.launch)
 
 
 def slow_a_step(world):

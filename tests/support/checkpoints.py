@@ -9,6 +9,7 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tests.support import quantized
+from tests.support.families import LATER_FAMILIES
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -81,6 +82,7 @@ FAMILIES = {
         tie_word_embeddings=True,
     ),
 }
+FAMILIES |= LATER_FAMILIES
 _qwen2 = functools.partial(transformers.Qwen2Config, **_PACKABLE)
 QUANTIZED = {
     "gpt-oss, MXFP4": (FAMILIES["gpt-oss"], quantized.to_mxfp4),
@@ -182,6 +184,9 @@ def draw_model(config, kind=transformers.AutoModelForCausalLM):
             torch.nn.init.normal_(weight, std=fan_in**-0.5)
         else:
             torch.nn.init.normal_(weight, mean=float("norm" in name), std=2.0 if "sinks" in name else 0.3)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            torch.nn.init.normal_(buffer, mean=float("scalar" in name), std=0.2)
     return model
 
 

@@ -42,7 +42,7 @@ def local_engine(settings, device=None):
     else:
         device = device or Host(CpuKernels(settings.threads_per_worker or 2))
         runner = ModelRunner(config, device, SingleRank())
-        runner.allocate_cache(count_blocks(config, runner.model.num_kv_heads, Room(256 << 20)))
+        runner.allocate_cache(count_blocks(config, runner.model.footprint, Room(256 << 20)))
     tower = (
         Tower(dataclasses.replace(config, device="cpu")) if config.spec.vision else None
     )  # No GPU is real.

@@ -1,13 +1,13 @@
 """A model's shape and arithmetic, whatever its family."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Protocol
 
 from seriatim.workers.config.cache import CacheLayout, CacheSpec
 from seriatim.workers.config.fingerprint import values_of
-from seriatim.workers.config.rope_scaling import RopeScaling
+from seriatim.workers.config.rope_scaling import LongRopeScaling, RopeScaling
 
 
 class Quantization(Protocol):
@@ -27,20 +27,25 @@ class ExpertSpec:
     normalize: bool = True  # A token's weights add up to one.
     swiglu: tuple[float, ...] = ()  # The gate's gain, limit and shift, unless it is the plain one.
     dense_layers: tuple[int, ...] = ()  # These have one MLP instead.
+    shared_size: int = 0  # Of an MLP that every token takes too.
+    gain: float = 1.0  # On the weights.
+    # With these, scores are sigmoids: how many groups the experts are in, and from how many a token picks.
+    groups: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
 class VisionSpec:
     """A model's vision tower, and how its embeddings enter the decoder."""
 
-    kind: Literal["idefics", "qwen"]
+    kind: Literal["idefics", "qwen", "qwen3", "qwen3.5"]
     image_token: int
-    width: int  # Of an embedding.
+    width: int  # Of an embedding. Past the hidden size, its parts are added after the first layers.
     tower_config: str  # As JSON, for transformers.
     decoder_prefixes: tuple[str, ...]  # Where a checkpoint may keep the decoder's weights.
     tower_prefixes: tuple[str, ...]
     shuffle: int = 1  # Squares of so many patches a side make one embedding.
     rope_sections: tuple[int, ...] = ()  # How many of a head's pairs turn with time, row and column.
+    interleaves_rope: bool = False  # The three take pairs in turn, and not one section after another.
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,8 @@ class ModelSpec:
     embedding_gain: float = 1.0
     residual_gain: float = 1.0  # On what each block adds.
     logit_divisor: float = 1.0
+    logit_cap: float | None = None
+    rotary_dim: int | None = None  # How much of a head is rotated, if not all.
     vision: VisionSpec | None = None
     # Whatever else a family's layers need of config.json, as JSON's own types. The fingerprint covers it.
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
@@ -100,6 +107,24 @@ class ModelSpec:
     def table_windows(self) -> list[int | None]:
         """A sequence has one block table for the layers of each of these."""
         return self.cache_layout.table_windows
+
+    @cached_property
+    def values_per_token(self) -> int:
+        """In the KV cache, if one rank had it all."""
+        tensors = self.cache_layout.tensors
+        return sum(each.values_per_token(each.num_kv_heads or self.num_kv_heads) for each in tensors)
+
+    @cached_property
+    def values_per_state(self) -> int:
+        """The same for one position's recurrent state."""
+        return sum(each.state_bytes(each.key_heads) // 4 for each in self.cache_layout.states)
+
+    def for_length(self, max_model_len: int) -> "ModelSpec":
+        """As in vLLM, a server that takes longer sequences than the original uses LongRoPE's long factors."""
+        if not isinstance(scaling := self.rope_scaling, LongRopeScaling):
+            return self
+        is_long = max_model_len > scaling.original_max_position_embeddings
+        return replace(self, rope_scaling=replace(scaling, is_long=is_long))
 
     def experts_of(self, layer: int) -> ExpertSpec | None:
         return self.experts if self.experts and layer not in self.experts.dense_layers else None

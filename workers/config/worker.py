@@ -2,11 +2,12 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.config.source import ModelSource
 
+_LEAST_STATES = 4  # For running sequences, for drafts and for snapshots.
 # Up to about this many rows, a pass waits for its weights and not for its arithmetic.
 _CHEAP_ROWS = {"cpu": 8, "cuda": 64}
 
@@ -28,6 +29,26 @@ class Speculation:
     lookup_min: int
     lookup_max: int
     checkpoint: DraftCheckpoint | None = None
+
+
+@dataclass(frozen=True)
+class LoraLimits:
+    """How many adapters a step can have, and how large."""
+
+    num_slots: int
+    max_rank: int
+
+
+class StateSlots(NamedTuple):
+    """What the slots of recurrent state are for. A running sequence has the one of its index."""
+
+    running: range = range(0)
+    drafts: range = range(0)
+    snapshots: range = range(0)  # The prefix cache's.
+
+    @property
+    def total(self) -> int:
+        return self.snapshots.stop
 
 
 @dataclass(frozen=True)
@@ -54,6 +75,10 @@ class WorkerConfig:
     speculation: Speculation | None = None
     peer_gathers: bool = True
     matrix_instructions: bool = False  # Whether a CPU may use its bfloat16 instructions.
+    fp8_cache: bool = False
+    lora: LoraLimits | None = None
+    returns_routed_experts: bool = False
+    num_stages: int = 1  # Of the pipeline.
     # The workers settle these: a large GPU raises the token budget, and a small cache lowers the length.
     auto_batched_tokens: bool = False
     auto_model_len: bool = False
@@ -61,6 +86,24 @@ class WorkerConfig:
     @property
     def element_bytes(self) -> int:
         return 4 if self.dtype == "float32" else 2
+
+    @property
+    def cache_dtype(self) -> str:
+        return "float8_e4m3fn" if self.fp8_cache else self.dtype
+
+    @property
+    def cache_element_bytes(self) -> int:
+        return 1 if self.fp8_cache else self.element_bytes
+
+    def state_slots(self, num_blocks: int) -> StateSlots:
+        """Recurrent states take at most about as much memory as the blocks, and a quarter are snapshots."""
+        if not (values_per_state := self.spec.values_per_state):
+            return StateSlots()
+        fitting = num_blocks * self.block_size * self.spec.values_per_token // (2 * values_per_state)
+        running = min(self.max_num_seqs, max(_LEAST_STATES, 3 * fitting // 4))
+        snapshots = max(_LEAST_STATES, min(self.max_num_seqs, fitting - running))
+        drafted = running + min(self.max_draft_rows, max(_LEAST_STATES, fitting // 4))
+        return StateSlots(range(running), range(running, drafted), range(drafted, drafted + snapshots))
 
     @property
     def max_decode_rows(self) -> int:

@@ -29,6 +29,9 @@ class Device(ABC):
     def download(self, *tensors: Tensor) -> Download:
         """Start copying the tensors as they stand after all earlier work."""
 
+    def release_memory(self) -> None:  # noqa: B027
+        """Give back what has been freed, so that another process can take it."""
+
     def capture(self, works: Sequence[Work]) -> list[Work]:
         """Quicker ways to do each work again, on the same buffers and one at a time."""
         return list(works)

@@ -60,6 +60,10 @@ class Gpu(Device):
 
         return wait
 
+    def release_memory(self) -> None:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
     def capture(self, works: Sequence[Work]) -> list[Work]:
         """The graphs share their scratch memory, so the largest should come first."""
         pool = torch.cuda.graph_pool_handle()

@@ -31,6 +31,13 @@ class Communicator(ABC):
     def all_to_all(self, parts: Tensor, out: Tensor) -> None:
         """Send row r of [ranks, n] to rank r, and fill row r of `out` from rank r."""
 
+    def send(self, message: Tensor, peer: int) -> None:
+        """To a rank that calls `receive` with a contiguous tensor of the same size."""
+        raise NotImplementedError
+
+    def receive(self, out: Tensor, peer: int) -> None:
+        raise NotImplementedError
+
     def gather_columns(self, own: Tensor, whole: Tensor) -> bool:
         """Fill [rows, ranks * n] with each rank's [rows, n], if that takes one step, and say if it did."""
         return False
@@ -104,6 +111,12 @@ class Gloo(Communicator):
         check_message(parts, out, self.size, to_each=True)
         self._exchange(parts.unbind(), out)
 
+    def send(self, message: Tensor, peer: int) -> None:
+        self._group.send([message], peer, 0).wait()
+
+    def receive(self, out: Tensor, peer: int) -> None:
+        self._group.recv([out], peer, 0).wait()
+
     def _exchange(self, parts: Sequence[Tensor], out: Tensor) -> None:
         """Directly with each peer. Gloo's own all-gather goes round a ring, on another thread."""
         transfers = [self._group.recv([out[peer]], peer, 0) for peer in self._peers]
@@ -129,6 +142,14 @@ class ThroughHost(Communicator):
     def all_to_all(self, parts: Tensor, out: Tensor) -> None:
         check_message(parts, out, self.size, to_each=True)
         self._relay(self._gloo.all_to_all, parts, out)
+
+    def send(self, message: Tensor, peer: int) -> None:
+        self._gloo.send(torch.from_numpy(self._device.download(message.view(torch.uint8))()[0]), peer)
+
+    def receive(self, out: Tensor, peer: int) -> None:
+        received = np.empty(out.view(torch.uint8).shape, np.uint8)
+        self._gloo.receive(torch.from_numpy(received), peer)
+        self._device.upload(received, out.view(torch.uint8))
 
     def _relay(self, collective: Callable[[Tensor, Tensor], None], own: Tensor, out: Tensor) -> None:
         (message,) = self._device.download(own.view(torch.uint8))()

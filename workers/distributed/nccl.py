@@ -158,5 +158,15 @@ class Nccl(Communicator):
         finally:
             self._nccl.groupEnd()
 
+    def send(self, message: Tensor, peer: int) -> None:
+        self.raise_if_aborted()
+        stream = torch.cuda.current_stream().cuda_stream
+        self._group.send(message.data_ptr(), message.nbytes, self._bytes, peer, stream)
+
+    def receive(self, out: Tensor, peer: int) -> None:
+        self.raise_if_aborted()
+        stream = torch.cuda.current_stream().cuda_stream
+        self._group.recv(out.data_ptr(), out.nbytes, self._bytes, peer, stream)
+
     def watched(self, timeout_s: float) -> AbstractContextManager[None]:
         return self._watchdog.watching(timeout_s)

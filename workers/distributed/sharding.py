@@ -61,26 +61,31 @@ def _shard_experts(spec: ModelSpec, ranks: int, expert_parallel: bool) -> tuple[
     return shares
 
 
+def shard_heads(num_heads: int, num_kv_heads: int, ranks: int) -> tuple[Split, Split]:
+    """Each rank's query heads, and the KV heads that those read."""
+    group = num_heads // num_kv_heads
+    if ranks <= num_kv_heads:
+        kv_heads = split_evenly(num_kv_heads, ranks)
+        return tuple(scaled(part, group) for part in kv_heads), kv_heads
+    teams = list(enumerate(split_evenly(ranks, num_kv_heads)))
+    heads = tuple(
+        range(kv * group + part.start, kv * group + part.stop)
+        for kv, team in teams
+        for part in split_evenly(group, len(team))
+    )
+    return heads, tuple(range(kv, kv + 1) for kv, team in teams for _ in team)
+
+
 def shard(spec: ModelSpec, ranks: int, expert_parallel: bool = False) -> Sharding:
     inner = min(spec.intermediate_size, (spec.experts or spec).intermediate_size)
-    most = min(spec.num_heads, spec.hidden_size, inner, spec.vocab_size)
+    num_heads = min([spec.num_heads, *(each.key_heads for each in spec.cache_layout.states)])
+    most = min(num_heads, spec.hidden_size, inner, spec.vocab_size)
     if ranks > most:
         raise StartupError(
-            f"--tensor-parallel-size is {ranks}, but this model, with {spec.num_heads} attention heads, "
+            f"--tensor-parallel-size is {ranks}, but this model, with {num_heads} attention heads, "
             f"can be split at most {most} ways"
         )
-    group = spec.num_heads // spec.num_kv_heads
-    if ranks <= spec.num_kv_heads:
-        kv_heads = split_evenly(spec.num_kv_heads, ranks)
-        heads = tuple(scaled(part, group) for part in kv_heads)
-    else:
-        teams = list(enumerate(split_evenly(ranks, spec.num_kv_heads)))
-        kv_heads = tuple(range(kv, kv + 1) for kv, team in teams for _ in team)
-        heads = tuple(
-            range(kv * group + part.start, kv * group + part.stop)
-            for kv, team in teams
-            for part in split_evenly(group, len(team))
-        )
+    heads, kv_heads = shard_heads(spec.num_heads, spec.num_kv_heads, ranks)
     sizes = (spec.hidden_size, spec.intermediate_size, spec.vocab_size)
     hidden, intermediate, vocab = (split_evenly(size, ranks) for size in sizes)
     return Sharding(

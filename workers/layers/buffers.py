@@ -85,6 +85,7 @@ class Workspace:
 
     def __init__(self, kernels: Kernels, rank: int, max_tokens: int) -> None:
         self.max_tokens = max_tokens
+        self.device = kernels.device
         self._kernels = kernels
         self._rank = rank
         self._shared: dict[Hashable, Any] = {}
@@ -95,11 +96,13 @@ class Workspace:
         made: _T = self._shared[key]
         return made
 
-    def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        """[max_tokens, width], by default in the activations' dtype."""
+    def buffer(self, name: str, width: int, dtype: torch.dtype | None = None, per_token: int = 1) -> Tensor:
+        """[max_tokens * per_token, width], by default in the activations' dtype."""
         kind = dtype or self._kernels.activation_dtype
-        make = partial(torch.empty, self.max_tokens, width, dtype=kind, device=self._kernels.device)
-        return self.shared((name, width, kind), make)
+        make = partial(
+            torch.empty, self.max_tokens * per_token, width, dtype=kind, device=self._kernels.device
+        )
+        return self.shared((name, width, kind, per_token), make)
 
     def columns(self, name: str, split: Split) -> ColumnBuffer:
         """The same for an activation of which each rank computes its part of `split`."""

@@ -1,24 +1,25 @@
 """Strict reading of safetensors: a missing tensor, a wrong shape or a leftover is an error."""
 
-import json
+import hashlib
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from seriatim.workers.config.source import check_safetensors
 from seriatim.workers.errors import StartupError
-from seriatim.workers.loader.digest import weights_digest
+from seriatim.workers.loader.files import FileTensor, list_tensors, tensor_digests
+from seriatim.workers.protocol.tensors import STORED_TYPES, TensorData
 
 Index = int | slice | tuple[int | slice, ...]  # A scalar is read with ().
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_TYPES = {**_FLOATS, "U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
-_TYPES["F8_E4M3"] = torch.float8_e4m3fn
+Source = FileTensor | TensorData
+TYPES: dict[str, torch.dtype] = {stored: getattr(torch, name) for stored, (name, _) in STORED_TYPES.items()}
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _CARRIERS = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64}
 
 
@@ -33,7 +34,7 @@ class Stored(Protocol):
 
 
 class Weights(Protocol):
-    """Tensors by their published names. Each is taken, or ignored, once."""
+    """Tensors by their published names. Each has to be taken, at least once, or ignored."""
 
     num_bytes: int  # Of the whole model, once loaded.
 
@@ -52,77 +53,99 @@ class Weights(Protocol):
 
 
 @dataclass(frozen=True)
-class _InFile:
-    path: Path
-    offset: int
-    shape: tuple[int, ...]
-    stored_type: str
+class LazyTensor:
+    """A tensor in a file or in the object store."""
+
+    source: Source
     dtype: torch.dtype
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
     def __getitem__(self, index: Index) -> Tensor:
-        """The mapping ends with the call. One that lasted would count every page read as resident memory."""
-        stored = _TYPES[self.stored_type]
-        mapped = np.memmap(self.path, _CARRIERS[stored.itemsize], "r", self.offset, self.shape or 1)
-        return torch.from_numpy(np.array(mapped.reshape(self.shape)[index])).view(stored).to(self.dtype)
+        stored = TYPES[self.source.stored_type]
+        values = self.source.read().view(_CARRIERS[stored.itemsize]).reshape(self.shape)
+        return torch.from_numpy(np.array(values[index])).view(stored).to(self.dtype)
 
 
-def _list_tensors(path: Path, dtype: torch.dtype) -> Iterator[tuple[str, _InFile]]:
-    """safetensors checks the file, but tells no offsets, and parses the header again for each mapping."""
-    check_safetensors(path)
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        start = file.tell()
-    header.pop("__metadata__", None)
-    for name, entry in header.items():
-        served = dtype if entry["dtype"] in _FLOATS else _TYPES.get(entry["dtype"], dtype)
-        yield (
-            name,
-            _InFile(path, start + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"], served),
-        )
+def digests_of(sources: Mapping[str, Source]) -> dict[str, str]:
+    """Of each one's bytes."""
+    in_file = cache(tensor_digests)
+    return {
+        name: in_file(each.path)[name] if isinstance(each, FileTensor) else each.digest
+        for name, each in sources.items()
+    }
+
+
+def tied_heads(digests: Mapping[str, str]) -> list[str]:
+    """The output layers that are only a copy of the embedding."""
+    embeddings = {digest for name, digest in digests.items() if name.endswith("embed_tokens.weight")}
+    return [
+        name for name, digest in digests.items() if name.endswith("lm_head.weight") and digest in embeddings
+    ]
 
 
 class WeightReader:
     """The tensors of a checkpoint's safetensors files."""
 
     def __init__(self, files: Iterable[Path], dtype: torch.dtype) -> None:
-        self._files = list(files)
         self._dtype = dtype
-        self._unread = {name: tensor for path in self._files for name, tensor in _list_tensors(path, dtype)}
-        self._num_tensors = len(self._unread)
-        self.num_bytes = sum(math.prod(each.shape) * each.dtype.itemsize for each in self._unread.values())
+        self._start({name: tensor for path in files for name, tensor in list_tensors(path).items()})
+
+    @classmethod
+    def over(cls, sources: Mapping[str, Source], dtype: torch.dtype) -> Self:
+        """The same for tensors that may lie anywhere."""
+        reader = cls((), dtype)
+        reader._start(sources)
+        return reader
+
+    def _start(self, sources: Mapping[str, Source]) -> None:
+        self.sources = sources
+        self._unread = set(sources)
+        types = ((each, TYPES.get(each.stored_type, self._dtype)) for each in sources.values())
+        self.num_bytes = sum(
+            math.prod(each.shape) * (self._dtype if kind in FLOATS else kind).itemsize for each, kind in types
+        )
 
     @property
     def share_taken(self) -> float:
         """Of the tensors. Another thread may ask."""
-        return 1 - len(self._unread) / max(1, self._num_tensors)
+        return 1 - len(self._unread) / max(1, len(self.sources))
 
     def digest(self) -> str:
-        return weights_digest(self._files)
+        """Of the tensors alone, so it is the same however they are split over files, or pushed."""
+        digests = digests_of(self.sources)
+        names = sorted(digests.keys() - tied_heads(digests))
+        listed = [
+            (name, self.sources[name].shape, self.sources[name].stored_type, digests[name]) for name in names
+        ]
+        return hashlib.sha256(ascii(listed).encode()).hexdigest()
 
     def take(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Stored:
-        if name not in self._unread:
+        if (source := self.sources.get(name)) is None:
             raise StartupError(f"the checkpoint has no tensor {name}, which its config calls for")
-        tensor = self._unread.pop(name)
+        self._unread.discard(name)
         dtype = dtype or self._dtype
-        if tensor.shape != shape:
+        if source.shape != shape:
             raise StartupError(
-                f"the tensor {name} has shape {tensor.shape}, but the config calls for {shape}"
+                f"the tensor {name} has shape {source.shape}, but the config calls for {shape}"
             )
-        if _TYPES.get(tensor.stored_type) not in (_FLOATS.values() if dtype in _FLOATS.values() else [dtype]):
-            raise StartupError(f"the tensor {name} is of type {tensor.stored_type}, which is not supported")
-        return replace(tensor, dtype=dtype)
+        if TYPES.get(source.stored_type) not in (FLOATS if dtype in FLOATS else [dtype]):
+            raise StartupError(f"the tensor {name} is of type {source.stored_type}, which is not supported")
+        return LazyTensor(source, dtype)
 
     def has(self, name: str) -> bool:
-        return name in self._unread
+        return name in self.sources
 
     def stored_as(self, name: str) -> tuple[tuple[int, ...], torch.dtype | None]:
-        return self._unread[name].shape, _TYPES.get(self._unread[name].stored_type)
+        return self.sources[name].shape, TYPES.get(self.sources[name].stored_type)
 
     def ignore(self, name: str) -> None:
-        self._unread.pop(name, None)
+        self._unread.discard(name)
 
     def ignore_under(self, prefixes: tuple[str, ...]) -> None:
-        self._unread = {name: each for name, each in self._unread.items() if not name.startswith(prefixes)}
+        self._unread = {name for name in self._unread if not name.startswith(prefixes)}
 
     def check_nothing_left(self, prefixes: tuple[str, ...] = ("",)) -> None:
         if left := sorted(name for name in self._unread if name.startswith(prefixes)):

@@ -2,11 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from seriatim.workers import layers
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.config.values import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Block = Callable[["layers.ForwardContext", "Tensor"], "Tensor"]  # From [tokens, hidden] to the same.
 
 
 class DecoderLayer(Protocol):
@@ -31,3 +36,8 @@ class Family:
     # Rewrites the config into the usual spelling, before anything is read from it.
     respell: Callable[[Config], Config] = lambda config: config
     own_options: tuple[str, ...] = ()  # Those that would be refused, and that it honours or knows to be idle.
+    nullable: tuple[str, ...] = ()  # Options for which null means none, and not the default.
+    final_norm_offset: float = 0
+    # Where a checkpoint may keep the decoder, and what else it may hold that is never run.
+    decoder_prefixes: tuple[str, ...] = ("model",)
+    unused_prefixes: tuple[str, ...] = ()

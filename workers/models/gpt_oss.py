@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from seriatim.workers import layers
-from seriatim.workers.config.cache import AttentionCache
 from seriatim.workers.config.model import ExpertSpec, ModelSpec
-from seriatim.workers.config.values import Config, listed, number, size
-from seriatim.workers.errors import StartupError
+from seriatim.workers.config.values import Config, number, size
 from seriatim.workers.models.family import Family
 from seriatim.workers.models.llama import LlamaLayer
+from seriatim.workers.models.read_layers import full_layers, with_windows
 
 _DEFAULTS = {
     "max_position_embeddings": 131072,
@@ -40,14 +39,6 @@ class GptOssLayer(LlamaLayer):
 
 
 def _describe(spec: ModelSpec, config: Config) -> ModelSpec:
-    kinds = listed(config, "layer_types") or ["sliding_attention", "full_attention"] * spec.num_layers
-    if len(kinds) < spec.num_layers:
-        raise StartupError(f"the model's layer_types lists {len(kinds)} of its {spec.num_layers} layers")
-    window = size(config, "sliding_window")
-    caches = tuple(
-        AttentionCache(spec.head_dim, window=window if kind == "sliding_attention" else None)
-        for kind in kinds[: spec.num_layers]
-    )
     experts = ExpertSpec(
         layout="gpt-oss",
         count=size(config, "num_local_experts"),
@@ -55,7 +46,7 @@ def _describe(spec: ModelSpec, config: Config) -> ModelSpec:
         intermediate_size=spec.intermediate_size,
         swiglu=(number(config, "swiglu_alpha"), number(config, "swiglu_limit"), 1.0),
     )
-    return replace(spec, caches=caches, experts=experts)
+    return replace(with_windows(spec, config, full_layers(spec, config, 2)), experts=experts)
 
 
 GPT_OSS = Family("gpt_oss", GptOssLayer, _DEFAULTS, _describe, own_options=("sliding_window",))

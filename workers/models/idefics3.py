@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from seriatim.workers.config.model import ModelSpec, VisionSpec
 from seriatim.workers.config.values import Config, size
-from seriatim.workers.errors import StartupError
 from seriatim.workers.models.family import Family
 from seriatim.workers.models.llama import LlamaLayer
-from seriatim.workers.models.read_vision import image_token, tower_config
+from seriatim.workers.models.read_vision import check_text_model, image_token, tower_config
 
 # A text_config leaves out even the sizes that are Llama's defaults.
 _DEFAULTS = {
@@ -25,8 +24,7 @@ _DEFAULTS = {
 
 
 def _with_vision(spec: ModelSpec, config: Config) -> ModelSpec:
-    if config.get("text_model_type", "llama") != "llama":
-        raise StartupError(f"the model's text_config is of type {config['text_model_type']!r}, and not llama")
+    check_text_model(config, "llama")
     vision = VisionSpec(
         kind="idefics",
         image_token=image_token(spec, config),

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from seriatim.workers.config.model import ModelSpec, VisionSpec
-from seriatim.workers.config.values import Config, listed, section
-from seriatim.workers.errors import StartupError
+from seriatim.workers.config.values import Config, section
 from seriatim.workers.models.qwen2 import QWEN2
-from seriatim.workers.models.read_vision import image_token, tower_config
+from seriatim.workers.models.read_vision import image_token, rope_sections, tower_config
 
 _DEFAULTS = {
     **QWEN2.defaults,
@@ -30,12 +29,6 @@ def _without_mrope(config: Config) -> Config:
 
 
 def _with_vision(spec: ModelSpec, config: Config) -> ModelSpec:
-    sections = listed(config, "mrope_section")
-    pairs = spec.head_dim // 2
-    if len(sections) != 3 or not all(type(s) is int and s >= 0 for s in sections) or sum(sections) != pairs:
-        raise StartupError(
-            f"the model's mrope_section must be 3 counts that add up to {pairs}, not {sections}"
-        )
     vision = VisionSpec(
         kind="qwen",
         image_token=image_token(spec, config),
@@ -43,7 +36,7 @@ def _with_vision(spec: ModelSpec, config: Config) -> ModelSpec:
         tower_config=tower_config(config, {}),
         decoder_prefixes=("model", "model.language_model"),
         tower_prefixes=("visual.", "model.visual."),
-        rope_sections=tuple(sections),
+        rope_sections=rope_sections(spec, config),
     )
     return replace(spec, vision=vision)
 

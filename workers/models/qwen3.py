@@ -19,7 +19,7 @@ class Qwen3Layer(LlamaLayer):
         return layers.Attention(loader, name, index, qkv_bias=bias, output_bias=bias, head_norm=True)
 
 
-def _with_experts(spec: ModelSpec, config: Config) -> ModelSpec:
+def with_experts(spec: ModelSpec, config: Config) -> ModelSpec:
     step = size(config, "decoder_sparse_step")
     dense = listed(config, "mlp_only_layers")
     experts = ExpertSpec(
@@ -38,5 +38,5 @@ QWEN3_MOE = replace(
     QWEN3,
     model_type="qwen3_moe",
     defaults={**QWEN2.defaults, "decoder_sparse_step": 1, "norm_topk_prob": False},
-    describe=_with_experts,
+    describe=with_experts,
 )

@@ -2,10 +2,11 @@
 
 from seriatim.workers.config.cache import AttentionCache
 from seriatim.workers.config.model import ModelSpec
-from seriatim.workers.config.rope_scaling import YarnScaling, read_rope
+from seriatim.workers.config.rope_scaling import LongRopeScaling, YarnScaling, read_rope, rope_options
 from seriatim.workers.config.values import Config, flag, listed, number, section, size
 from seriatim.workers.errors import StartupError
 from seriatim.workers.loader.quantization.registry import method_of, read_quantization
+from seriatim.workers.models.family import Family
 from seriatim.workers.models.read_vision import flatten
 from seriatim.workers.models.registry import ARCHITECTURES, family_of
 
@@ -21,6 +22,12 @@ _PLAIN_VALUES: dict[str, tuple[object, ...]] = {
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
     "clip_qkv": (),
+    "use_bidirectional_attention": (False, "vision"),  # Which only image tokens would see.
+    "attn_output_gate": (True,),
+    "scoring_func": ("sigmoid",),
+    "topk_method": ("noaux_tc",),
+    "moe_layer_freq": (1,),
+    "hidden_activation": ("gelu_pytorch_tanh",),
 }
 _OPTIONAL_KEYS = {"tie_word_embeddings", "attention_bias", "mlp_bias", "rope_scaling", "layer_types"}
 _OPTIONAL_KEYS |= {
@@ -43,14 +50,20 @@ def read_spec(config: Config) -> ModelSpec:
     config = flatten(config)
     architecture = _architecture(config)
     family = family_of(architecture)
-    if "sliding_window" in family.defaults and config.get("sliding_window", 0) is None:
+    needs_window = "sliding_window" in family.defaults and "sliding_window" not in family.nullable
+    if needs_window and config.get("sliding_window", 0) is None:
         raise StartupError("the model's config needs a sliding_window; layer_types says which layers use it")
     given = {key: value for key, value in config.items() if value is not None}
-    config = family.respell({**family.defaults, **given})
+    defaults = {
+        key: value
+        for key, value in family.defaults.items()
+        if key not in family.nullable or key not in config
+    }
+    config = family.respell(defaults | given)
     for key, values in _PLAIN_VALUES.items():
         if key in config and key not in family.own_options and config[key] not in values:
             raise StartupError(f"the model's config option {key}={config[key]!r} is not supported")
-    spec = family.describe(_plain_decoder(architecture, config), config)
+    spec = family.describe(_plain_decoder(architecture, config, family), config)
     _check_layer_types(spec, config)
     _check_shape(spec)
     if method := method_of(spec):
@@ -67,13 +80,13 @@ def _architecture(config: Config) -> str:
     raise StartupError(f"the architecture {named} is not supported; these are: {', '.join(ARCHITECTURES)}")
 
 
-def _plain_decoder(architecture: str, config: Config) -> ModelSpec:
+def _plain_decoder(architecture: str, config: Config, family: Family) -> ModelSpec:
     hidden_size = size(config, "hidden_size")
     num_heads = size(config, "num_attention_heads")
     defaults = {"head_dim": hidden_size // num_heads, "num_key_value_heads": num_heads, "rms_norm_eps": 1e-6}
     config = {**defaults, **config}
     max_positions = size(config, "max_position_embeddings")
-    theta, scaling = read_rope(config)
+    theta, scaling = read_rope(config, family.own_options)
     if isinstance(scaling, YarnScaling):  # Qwen's own advice adds YaRN and leaves the limit as it was.
         max_positions = max(max_positions, int(scaling.factor * scaling.original_max_position_embeddings))
     return ModelSpec(
@@ -94,11 +107,20 @@ def _plain_decoder(architecture: str, config: Config) -> ModelSpec:
         caches=(AttentionCache(size(config, "head_dim")),) * size(config, "num_hidden_layers"),
         attention_bias=flag(config, "attention_bias"),
         mlp_bias=flag(config, "mlp_bias"),
+        rotary_dim=_rotary_dim(config) if "partial_rotary_factor" in family.own_options else None,
     )
+
+
+def _rotary_dim(config: Config) -> int | None:
+    share = number({"partial_rotary_factor": 1, **config, **rope_options(config)}, "partial_rotary_factor")
+    if share > 1 or int(size(config, "head_dim") * share) < 2:
+        raise StartupError(f"the model's config option partial_rotary_factor={share!r} is not supported")
+    return int(size(config, "head_dim") * share) if share < 1 else None
 
 
 def _check_layer_types(spec: ModelSpec, config: Config) -> None:
     known = {"full_attention", "sliding_attention"} if spec.widest_window else {"full_attention"}
+    known |= {"linear_attention"} if spec.cache_layout.states else set()
     if other := set(map(str, listed(config, "layer_types"))) - known:
         raise StartupError(f"the model's config option layer_types holds {sorted(other)}: not supported")
 
@@ -109,8 +131,17 @@ def _check_shape(spec: ModelSpec) -> None:
             f"num_attention_heads ({spec.num_heads}) is not a multiple of "
             f"num_key_value_heads ({spec.num_kv_heads})"
         )
-    if spec.head_dim % 2:
-        raise StartupError(f"head_dim must be even for rotary embeddings, not {spec.head_dim}")
+    rotated = spec.rotary_dim or spec.head_dim
+    if spec.head_dim % 2 or rotated % 2:
+        raise StartupError(
+            f"head_dim must be even for rotary embeddings, not {rotated if rotated % 2 else spec.head_dim}"
+        )
+    scaling = spec.rope_scaling
+    if (
+        isinstance(scaling, LongRopeScaling)
+        and not len(scaling.short_factor) == len(scaling.long_factor) == rotated // 2
+    ):
+        raise StartupError(f"the model's short_factor and long_factor must each list {rotated // 2} numbers")
     if isinstance(spec.rope_scaling, YarnScaling) and spec.rope_theta <= 1:
         raise StartupError(f"rope_theta must be more than 1 for YaRN, not {spec.rope_theta}")
     if (experts := spec.experts) and experts.per_token > experts.count:

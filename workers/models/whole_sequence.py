@@ -1,9 +1,15 @@
-"""Runs a model over one whole sequence, with no runner, no scheduler and no cache that outlasts a layer."""
+"""Runs a model over one whole sequence, with no runner and no scheduler."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from seriatim.kernels.interface import AttentionMetadata
+from seriatim.kernels.recurrent import NO_SLOT
+from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.models.causal_lm import CausalLM
 
 
@@ -13,23 +19,34 @@ def logits_of(model: CausalLM, tokens: list[int]) -> Tensor:
     if not 0 < len(tokens) <= min(config.max_num_batched_tokens, config.max_model_len):
         raise ValueError(f"{len(tokens)} tokens do not fit in one pass")
 
-    def ints(values: object) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=model.kernels.device)
-
     count = len(tokens)
-    num_blocks = -(-count // config.block_size)
-    positions = ints(range(count))
-    table = ints([range(num_blocks)])
-    metadata = AttentionMetadata(ints([0] * count), positions, ints([0, count]), table, ints([0, 1]), 0, 1)
-    # A layer reads only what it has just stored, so layers of one kind can all use the same tensor.
-    layout = config.spec.cache_layout
-    shape = (num_blocks, config.block_size, model.num_kv_heads)
-    dtype = getattr(torch, config.dtype)
-    scratch = {each: each.allocate(model.kernels, *shape, dtype) for each in set(layout.tensors)}
-
+    metadata, num_blocks = whole_sequences([count], config, model.kernels.device)
     model.forget_buffers()
-    model.forward(
-        ints(tokens), [metadata] * len(layout.table_windows), [scratch[each] for each in layout.tensors]
+    ids = torch.tensor(tokens, dtype=torch.int32, device=model.kernels.device)
+    model.forward(ids, metadata, model.new_caches(num_blocks), states=model.new_states(1))
+    model.forget_buffers()
+    return torch.cat(
+        [model.logits(rows).clone() for rows in metadata[0].positions.split(config.max_logit_rows)]
     )
-    model.forget_buffers()
-    return torch.cat([model.logits(rows).clone() for rows in positions.split(config.max_logit_rows)])
+
+
+def whole_sequences(
+    lengths: Sequence[int], config: WorkerConfig, device: torch.device
+) -> tuple[list[AttentionMetadata], int]:
+    """The metadata of one pass over all of several sequences, and how many blocks it uses."""
+
+    def ints(values: Any) -> Tensor:
+        return torch.as_tensor(values).to(device, torch.int32)
+
+    sizes = torch.tensor(lengths)
+    firsts = torch.tensor([0, *accumulate(-(-length // config.block_size) for length in lengths)])
+    table = firsts[:-1, None] + torch.arange(-(-max(lengths) // config.block_size))
+    positions = ints(torch.cat([torch.arange(length) for length in lengths]))
+    shared = (ints(torch.repeat_interleave(sizes)), positions, ints([0, *accumulate(lengths)]))
+    counts = ints([0, len(lengths)])
+    slots = ints(torch.full((len(positions), 3), NO_SLOT))
+    each = int(firsts[-1])
+    tables = [ints(table + index * each) for index in range(len(config.spec.table_windows))]
+    return [
+        AttentionMetadata(*shared, own, counts, 0, len(lengths), None, slots) for own in tables
+    ], each * len(tables)

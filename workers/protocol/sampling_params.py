@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 MAX_LOGIT_BIASES = 1024
 MAX_BAD_WORD_TOKENS = 16384
+MAX_LOGPROB_TOKEN_IDS = 256
 # Far past any useful setting, and near enough that scores stay finite in float32.
 MAX_SCALE = 1e6
 
@@ -32,6 +33,8 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     vocab_limit: int | None = None  # Ids from here up are the model's padding, and are never sampled.
     grammar: str | None = None  # The key of one that the workers hold.
+    logprob_token_ids: tuple[int, ...] = ()  # The alternatives to list, in place of the best.
+    routed_experts_from: int = 0  # The first position whose experts are reported.
 
     def first_record(self, prompt_len: int) -> int:
         """The position of the first token to report. Nothing predicts position 0."""
@@ -64,6 +67,7 @@ class SamplingParams:
             "logprobs": (0, min(max_logprobs, vocab_size)),
             "prompt_logprobs": (0, min(max_logprobs, vocab_size)),
             "vocab_limit": (1, vocab_size),
+            "routed_experts_from": (0, 2**31),
         }
         for name, (low, high) in ranges.items():
             if (value := getattr(self, name)) is not None and not low <= value <= high:
@@ -76,6 +80,7 @@ class SamplingParams:
             self.logit_bias,
             self.allowed_token_ids,
             self.bad_words,
+            self.logprob_token_ids,
             self.stop_token_ids,
             self.eos_token_ids,
         )
@@ -90,6 +95,7 @@ class SamplingParams:
             "allowed_token_ids": self.allowed_token_ids or (),
             "bad_words": [token for word in self.bad_words for token in word],
             "stop_token_ids": self.end_token_ids,
+            "logprob_token_ids": self.logprob_token_ids,
         }
         for name, ids in id_lists.items():
             if not all(0 <= token < vocab_size for token in ids):

@@ -14,7 +14,8 @@ from seriatim.workers.protocol.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length"]
 # Why a position has no token: the masks left none, the logits were not finite, or the grammar cost too much.
-Failure = Literal["masked", "overflow", "grammar"]
+# The engine adds one for a sequence that a pause has aborted.
+Failure = Literal["masked", "overflow", "grammar", "aborted"]
 # Padding rows write here, so the block pool never hands it out.
 NULL_BLOCK = 0
 
@@ -36,6 +37,11 @@ class NewSequenceData:
     choice: int  # Sets this sequence's noise apart from its siblings'.
     params: SamplingParams
     images: tuple[ImageSpan, ...] = ()  # The workers hold their embeddings.
+    adapter: tuple[int, str] | None = None  # Its slot, and the key of one that the workers hold.
+    # For recurrent layers: the slot with the state after `num_computed` tokens, and others to fill, each
+    # with the number of tokens that its state is to cover.
+    first_state: int | None = None
+    snapshots: tuple[tuple[int, int], ...] = ()
 
 
 class ScheduledSequence(NamedTuple):
@@ -48,6 +54,7 @@ class ScheduledSequence(NamedTuple):
     num_passes: int
     new_blocks: tuple[tuple[int, ...], ...]  # Appended to each of the sequence's block tables.
     num_spare: int = 0  # How much further right drafts may take it.
+    last_token: int | None = None  # Its one input, for the stages of a pipeline that do not sample.
 
     @property
     def num_slots(self) -> int:
@@ -79,6 +86,8 @@ class TokenRecord(NamedTuple):
     top: tuple[tuple[int, float], ...] = ()
     finish: FinishReason | None = None
     failure: Failure | None = None  # It stands in for a token, so it cannot overtake the tokens before it.
+    top_ranks: tuple[int, ...] = ()  # Of `top`, if it lists chosen tokens and not the best.
+    experts: bytes = b""  # As [positions, layers, k] uint16, for the positions since the last record's.
 
     @property
     def is_last(self) -> bool:

@@ -29,6 +29,9 @@ class Drafts:
         self._states = states
         self._sampler = sampler
         self._max_rows = config.max_draft_rows
+        self.max_tokens = (
+            self._max_rows
+        )  # Of all of a pass's drafts. Recurrent layers may have fewer spare slots.
         speculation = config.speculation
         self._longest = speculation.num_tokens if speculation else 0
         self._proposer = proposer_class(speculation.method)(speculation, target) if speculation else None
@@ -110,4 +113,6 @@ class Drafts:
             drafted = [(seq, row + 1) for seq, row in drafted]
 
     def _room(self, shares: Sequence[tuple[SequenceState, int]]) -> int:
-        return self._max_rows - sum(count for _, count in shares) if len(shares) < self._max_rows else 0
+        if len(shares) >= self._max_rows:
+            return 0
+        return min(self.max_tokens, self._max_rows - sum(count for _, count in shares))

@@ -12,8 +12,10 @@ from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.base import Device, Work
 from seriatim.workers.distributed.collectives import Communicator
 from seriatim.workers.models.causal_lm import NO_IMAGES, CausalLM
+from seriatim.workers.runner.adapter_store import AdapterStore
 from seriatim.workers.runner.graph_shapes import MOST_PROMPTS, PassShape, graph_shapes, smallest_holding
 from seriatim.workers.runner.image_staging import ImageStaging
+from seriatim.workers.runner.recurrent_states import RecurrentStates
 from seriatim.workers.runner.sequence_states import SequenceStates
 from seriatim.workers.runner.staging import IntBuffer
 
@@ -45,6 +47,9 @@ class GraphRunner:
         # The two counts of a `AttentionMetadata`, then its query starts.
         self._sequences = IntBuffer(config.max_logit_rows + MOST_PROMPTS + 3, device)
         self._images = ImageStaging(config, states, device) if config.spec.vision else None
+        self.adapters = AdapterStore(model, device)
+        self.recurrent = RecurrentStates(model, device) if config.spec.cache_layout.states else None
+        self._has_adapters = config.lora is not None
         self._padding = Span(states.padding_index, 0, 1)
         self.shapes = graph_shapes(config) if config.cuda_graphs and ranks.can_be_captured else []
         self.caches: list[KVCache] = []
@@ -54,6 +59,8 @@ class GraphRunner:
     def release(self) -> None:
         self.caches = []
         self._replays = {}
+        if self.recurrent:
+            self.recurrent.release()
         self._model.forget_buffers()
 
     def bind(self, caches: list[KVCache], graphs: bool, max_length: int | None) -> None:
@@ -68,7 +75,9 @@ class GraphRunner:
 
     def launch(self, spans: Sequence[Span], has_drafts: bool = False) -> None:
         """Tokens are read from the sequences' history on the device, so the host need not know them yet."""
-        if has_drafts and self._replays:  # As so many decodes, a small graph can run them.
+        if (
+            has_drafts and self._replays and not self.recurrent
+        ):  # As so many decodes, a small graph can run them.
             spans = [
                 Span(seq_index, at, at + 1) for seq_index, start, stop in spans for at in range(start, stop)
             ]
@@ -101,17 +110,33 @@ class GraphRunner:
         self._positions.fill(positions)
         if self._images:
             self._images.stage(padded, positions)
+        if self._has_adapters or self.recurrent:
+            sequences = [self._states.at(span.seq_index) for span in padded]
+            slots = [seq.new_seq.adapter[0] if seq and seq.new_seq.adapter else -1 for seq in sequences]
+            self.adapters.stage(slots, [stop - start for _, start, stop in padded])
+            if self.recurrent:
+                self.recurrent.stage([(seq, *span[1:]) for seq, span in zip(sequences, padded, strict=True)])
 
     def _compute(self, shape: PassShape) -> None:
         seq_indices = self._token_seq_indices.tensor[: shape.tokens]
         positions = self._positions.tensor[: shape.tokens]
         counts, starts = self._sequences.tensor[: shape.decodes + shape.prompts + 3].tensor_split([2])
+        slots = self.recurrent.rows(shape.tokens) if self.recurrent else None
         metadata = [
             AttentionMetadata(
-                seq_indices, positions, starts, table, counts, shape.decodes, shape.prompts, self._max_length
+                seq_indices,
+                positions,
+                starts,
+                table,
+                counts,
+                shape.decodes,
+                shape.prompts,
+                self._max_length,
+                slots,
             )
             for table in self._states.block_tables
         ]
         tokens: Tensor = self._states.sampling.history[seq_indices, positions]
         images = self._images.inputs(shape.tokens) if self._images else NO_IMAGES
-        self._model.forward(tokens, metadata, self.caches, images)
+        states = self.recurrent.states if self.recurrent else ()
+        self._model.forward(tokens, metadata, self.caches, images, states, self.adapters.rows(shape.tokens))

@@ -22,10 +22,11 @@ class ImageStaging:
         self._device = device
         self._has_mrope = bool(config.spec.rope_sections)
         tokens = config.max_num_batched_tokens
+        width = config.spec.vision.width if config.spec.vision else 0
         place = device.kernels.device
         self._positions = torch.empty(tokens, 3, dtype=torch.int32, device=place)
         self._rows = torch.empty(tokens, dtype=torch.int64, device=place)
-        self._embeddings = torch.empty(tokens, config.spec.hidden_size, dtype=torch.float32, device=place)
+        self._embeddings = torch.empty(tokens, width, dtype=torch.float32, device=place)
         self.num_embeddings = 0
 
     def stage(self, spans: Sequence[tuple[int, int, int]], positions: Sequence[int]) -> None:

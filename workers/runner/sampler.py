@@ -10,13 +10,14 @@ from torch import Tensor
 
 from seriatim.kernels.interface import NO_TOKEN, Logprobs, SamplingState
 from seriatim.workers.config.worker import WorkerConfig
-from seriatim.workers.devices.base import Device, Download
+from seriatim.workers.devices.base import Array, Device, Download
 from seriatim.workers.distributed.collectives import Communicator
 from seriatim.workers.grammar.masks import mask_words
 from seriatim.workers.runner.sequence_states import SequenceState
 from seriatim.workers.runner.staging import IntBuffer
 
 _NO_LOGPROBS = -1
+_MOST_ON_DEVICE = 64  # More alternatives, or chosen ones, are picked out of the row on the host.
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class _Report:
     wanted: Sequence[int | None]
     logits: Tensor
     download: Download  # The tokens, then the fields of Logprobs if any row wants them.
+    listed: dict[int, tuple[int, ...]]  # The rows whose alternatives the host picks, with any chosen ids.
+    whole_rows: Download | None
 
 
 class Sampler:
@@ -55,7 +58,7 @@ class Sampler:
         self._all_picks = buffer(torch.int32, ranks.size).view(-1)
         self._masks = buffer(torch.int32, mask_words(vocab_size))
         self._host_masks = np.empty(self._masks.shape, np.int32)
-        top = max(1, min(config.max_logprobs, vocab_size))
+        top = max(1, min(config.max_logprobs, vocab_size, _MOST_ON_DEVICE))
         self._logprobs = Logprobs(
             buffer(torch.float32), buffer(torch.int32), buffer(torch.int32, top), buffer(torch.float32, top)
         )
@@ -78,7 +81,7 @@ class Sampler:
             self._ranks.all_gather(picks, gathered)
             torch.amin(gathered, 0, out=picks)
         self._state.history[seq_indices, positions] = picks
-        self._fetch(logits, scores if rewrite else logits, picks, sequences, wanted)
+        self._fetch(logits, scores if rewrite else logits, picks, sequences, wanted, are_sampled=True)
 
     def score(self, logits: Tensor, sequences: Sequence[SequenceState], tokens: Sequence[int]) -> None:
         """Report prompt tokens. A sequence appears once for each of its rows, in order."""
@@ -115,18 +118,33 @@ class Sampler:
         tokens: Tensor,
         sequences: Sequence[SequenceState],
         wanted: Sequence[int | None],
+        are_sampled: bool = False,
     ) -> None:
         """Logprobs come from the scores. The logits are kept to tell why a row has no token."""
         out = self._logprobs
         results = [tokens]
+        listed: dict[int, tuple[int, ...]] = {}
         if any(top is not None for top in wanted):
-            num_top = self._num_top.fill([_NO_LOGPROBS if top is None else top for top in wanted])
+            for row, (seq, top) in enumerate(zip(sequences, wanted, strict=True)):
+                chosen = seq.params.logprob_token_ids if are_sampled else ()
+                if top is not None and (chosen or top > _MOST_ON_DEVICE):
+                    listed[row] = chosen
+            num_top = self._num_top.fill(
+                [
+                    _NO_LOGPROBS if top is None else 1 if row in listed else top
+                    for row, top in enumerate(wanted)
+                ]
+            )
             self._kernels.logprobs(scores, tokens, num_top, out)
             results += (field[: len(tokens)] for field in (out.chosen, out.rank, out.top_ids, out.top_values))
-        self._reports.append(_Report(sequences, wanted, logits, self._device.download(*results)))
+        whole_rows = self._device.download(*(scores[row] for row in listed)) if listed else None
+        self._reports.append(
+            _Report(sequences, wanted, logits, self._device.download(*results), listed, whole_rows)
+        )
 
     def _record(self, report: _Report) -> None:
         tokens, *logprobs = report.download()
+        whole_rows = dict(zip(report.listed, report.whole_rows(), strict=True)) if report.whole_rows else {}
         for row, (seq, token, top) in enumerate(
             zip(report.sequences, tokens.tolist(), report.wanted, strict=True)
         ):
@@ -141,8 +159,27 @@ class Sampler:
                 seq.report(token, None, None, ())
             else:
                 chosen, rank, top_ids, top_values = (field[row] for field in logprobs)
-                if math.isfinite(chosen):
+                if math.isfinite(chosen) and row in whole_rows:
+                    others = _alternatives(whole_rows[row], top_values[0], top, report.listed[row])
+                    seq.report(token, float(chosen), int(rank), *others)
+                elif math.isfinite(chosen):
                     best = zip(top_ids[:top].tolist(), top_values[:top].tolist(), strict=True)
                     seq.report(token, float(chosen), int(rank), tuple(b for b in best if b[1] > -math.inf))
                 else:
                     seq.fail("overflow")
+
+
+def _alternatives(
+    scores: Array, best: np.float32, count: int, chosen: tuple[int, ...]
+) -> tuple[tuple[tuple[int, float], ...], tuple[int, ...]]:
+    """The `count` best, or the chosen ones and their ranks.
+
+    The best logprob is minus the log of the kernel's sum, so these have the bits that the kernel would give.
+    """
+    logprobs = scores - scores.max() + best
+    ids = np.array(chosen) if chosen else np.argsort(-scores, kind="stable")[:count]
+    ids = ids[logprobs[ids] > -np.inf]
+    ranks = (1 + (scores > scores[each]).sum() + (scores[:each] == scores[each]).sum() for each in ids)
+    return tuple(zip(ids.tolist(), logprobs[ids].tolist(), strict=True)), tuple(
+        map(int, ranks)
+    ) if chosen else ()

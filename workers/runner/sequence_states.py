@@ -50,6 +50,7 @@ class SequenceState:
     grammar: GrammarFilter | None = None
     images: PromptImages | None = None
     num_blocks: list[int] = field(default_factory=list)  # In each of its block tables.
+    blocks: list[int] = field(default_factory=list)  # Those of the first.
     finished: bool = False
     records: list[TokenRecord] = field(default_factory=list)
     num_spare: int = 0  # Slots that the open plan has left for drafts.
@@ -90,7 +91,12 @@ class SequenceState:
         return True
 
     def report(
-        self, token: int, logprob: float | None, rank: int | None, top: tuple[tuple[int, float], ...]
+        self,
+        token: int,
+        logprob: float | None,
+        rank: int | None,
+        top: tuple[tuple[int, float], ...],
+        top_ranks: tuple[int, ...] = (),
     ) -> None:
         """Record the token at `next_record`, and decide whether the sequence ends with it."""
         finish: FinishReason | None = None
@@ -102,7 +108,9 @@ class SequenceState:
             finish = "length"
         self.finished = finish is not None
         is_bare = logprob is None and finish is None
-        self.records.append(bare_record(token) if is_bare else TokenRecord(token, logprob, rank, top, finish))
+        self.records.append(
+            bare_record(token) if is_bare else TokenRecord(token, logprob, rank, top, finish, None, top_ranks)
+        )
 
     def fail(self, failure: Failure) -> None:
         self.finished = True
@@ -163,6 +171,7 @@ class SequenceStates:
                     f"index {row.seq_index} does not hold sequence {row.sequence} at epoch {row.epoch}"
                 )
             seq.num_spare = row.num_spare
+            seq.blocks += row.new_blocks[0]
             for table, new in enumerate(row.new_blocks):
                 if new:
                     start = (table * seq_indices + row.seq_index) * width + seq.num_blocks[table]
@@ -173,7 +182,27 @@ class SequenceStates:
             upload = self._device.upload
             tables = self._tables.view(-1)
             tables.index_copy_(0, upload(np.array(places, np.int64)), upload(np.array(blocks, np.int32)))
+        self._feed(plan, sequences)
         return sequences
+
+    def _feed(self, plan: SchedulerOutput, sequences: list[SequenceState]) -> None:
+        """Take the tokens that another stage has sampled."""
+        history = self.sampling.history
+        places = []
+        tokens = []
+        for row, seq in zip(plan.rows, sequences, strict=True):
+            if row.last_token is not None and seq.num_launched == len(seq.tokens):
+                places.append(row.seq_index * history.shape[1] + len(seq.tokens))
+                tokens.append(row.last_token)
+                seq.tokens.append(row.last_token)
+        if tokens:
+            upload = self._device.upload
+            history.view(-1).index_copy_(
+                0, upload(np.array(places, np.int64)), upload(np.array(tokens, np.int32))
+            )
+
+    def at(self, seq_index: int) -> SequenceState | None:
+        return None if seq_index == self.padding_index else self._states[seq_index]
 
     def set_draft(self, seq: SequenceState, draft: Sequence[int]) -> None:
         """A pass reads it from the history, where the picks then take its place."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seriatim.workers.devices.base import Device
+from seriatim.workers.devices.base import Array, Device
 
 
 class IntBuffer:
@@ -16,5 +16,5 @@ class IntBuffer:
         self._device = device
         self.tensor = torch.empty(size, dtype=torch.int32, device=device.kernels.device)
 
-    def fill(self, values: Sequence[int]) -> Tensor:
+    def fill(self, values: Sequence[int] | Array) -> Tensor:
         return self._device.upload(np.array(values, np.int32), self.tensor[: len(values)])

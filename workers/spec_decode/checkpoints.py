@@ -22,6 +22,8 @@ def open_draft(source: ModelSource, method: str | None, target: ModelSpec) -> tu
         names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
         method = method or ("eagle3" if "eagle3" in names or "draft_vocab_size" in config else "draft_model")
         spec = _head_spec(config, target) if method == "eagle3" else read_spec(config)
+        if spec.cache_layout.states:
+            raise StartupError("it has recurrent layers, which cannot go back over a wrong draft")
         if abs(spec.vocab_size - target.vocab_size) > _MOST_PADDING:
             raise StartupError(
                 f"its tokenizer has {spec.vocab_size} tokens, and the served model's {target.vocab_size}"

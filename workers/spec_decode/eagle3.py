@@ -15,6 +15,8 @@ from seriatim.workers.config.worker import Speculation
 from seriatim.workers.distributed.collectives import SingleRank
 from seriatim.workers.distributed.sharding import shard
 from seriatim.workers.errors import StartupError
+from seriatim.workers.layers.buffers import Workspace
+from seriatim.workers.layers.loader import Keeper
 from seriatim.workers.layers.residual import ResidualStream
 from seriatim.workers.layers.rope import make_rope
 from seriatim.workers.spec_decode.model_proposer import Feed, ModelProposer, Slot
@@ -30,15 +32,14 @@ class Eagle3Proposer(ModelProposer):
         spec = config.spec
         kernels = self._kernels
         hidden = spec.hidden_size
-        loader = layers.LayerLoader(
-            self._weights, spec, shard(spec, 1), 0, kernels, config.max_num_batched_tokens
-        )
+        workspace = Workspace(kernels, 0, config.max_num_batched_tokens)
+        loader = layers.LayerLoader(self._weights, config, shard(spec, 1), 0, workspace, Keeper(kernels))
         self._states = target.model.keep_inputs_of(spec.options["aux_layers"])
         self._load(loader)
         self._rope = make_rope(spec, self._context, kernels.device)
         dtype = getattr(torch, config.dtype)
-        self._cache = spec.caches[0].allocate(
-            kernels, self._num_blocks, config.block_size, spec.num_kv_heads, dtype
+        self._cache = kernels.new_cache(
+            self._num_blocks, config.block_size, spec.num_kv_heads, spec.head_dim, dtype
         )
         self._features = torch.empty(
             config.max_num_seqs, self._context, hidden, dtype=kernels.activation_dtype, device=kernels.device
@@ -149,7 +150,8 @@ class Eagle3Proposer(ModelProposer):
         model = self._target.model
         most = model.config.max_num_batched_tokens
         for some, rows in zip(tokens.split(most), out.split(most), strict=True):
-            model.tables.embed(some, rows, self._target.ranks)
+            if embedding := model.decoder.embedding:
+                embedding(some, rows, self._target.ranks)
 
     def _score(self, rows: Tensor, out: Tensor) -> None:
         slots = self._integers[0].index_select(0, rows).long()

@@ -81,6 +81,9 @@ class ModelProposer(Proposer):
             block_size=_BLOCK_SIZE,
             expert_parallel=False,
             speculation=None,
+            fp8_cache=False,
+            lora=None,
+            returns_routed_experts=False,
         )
         self._weights = WeightReader(checkpoint.source.weight_files(), getattr(torch, own.dtype))
         self._kernels = target.device.kernels

@@ -1,10 +1,11 @@
 """Bringing one rank up on its device, in the three steps between which the ranks wait for each other."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch._C._distributed_c10d import PrefixStore
 
 from seriatim.kernels.warm_up import warm_up, warm_up_weights
 from seriatim.workers.config.cache_size import Room, count_blocks
@@ -16,6 +17,7 @@ from seriatim.workers.distributed.nccl import Nccl
 from seriatim.workers.loader.reader import Weights
 from seriatim.workers.runner.model_runner import ModelRunner
 from seriatim.workers.startup.host_memory import free_memory, trim_heap
+from seriatim.workers.startup.warmup import Warmup
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,17 @@ class Group:
     store: Any
     host: str
     timeout_s: float
+
+    def split(self, num_stages: int) -> tuple["Group", "Group"]:
+        """The ranks of this one's stage, and the ranks that have its place in each stage."""
+        if num_stages == 1:
+            return self, replace(self, rank=0, size=1)
+        each = self.size // num_stages
+        stage, place = divmod(self.rank, each)
+        return (
+            replace(self, rank=place, size=each, store=PrefixStore(f"stage {stage}", self.store)),
+            replace(self, rank=stage, size=num_stages, store=PrefixStore(f"place {place}", self.store)),
+        )
 
     def over_gloo(self) -> Gloo:
         return Gloo(self.rank, self.size, self.store, self.host, self.timeout_s)
@@ -76,11 +89,13 @@ class CpuStartup(Startup):
         from seriatim.kernels.cpu.choice import choose_kernels  # A GPU worker need not load Numba.
 
         super().__init__()
-        communicator = group.over_gloo() if group.size > 1 else SingleRank()
+        communicator, stages = (
+            each.over_gloo() if each.size > 1 else SingleRank() for each in group.split(config.num_stages)
+        )
         kernels, warning = choose_kernels(threads, config.matrix_instructions and config.dtype == "bfloat16")
         self.warnings += [warning] if warning else []
         torch.set_num_threads(kernels.threads)  # They share a pool, which is rebuilt if its size changes.
-        self.runner = ModelRunner(config, Host(kernels), communicator, weights)
+        self.runner = ModelRunner(config, Host(kernels), communicator, weights, stages)
         self._neighbours = neighbours
         self.description = f"{kernels.threads} CPU thread(s)"
         if instructions := kernels.identity().get("instructions"):
@@ -96,10 +111,20 @@ class CpuStartup(Startup):
 
         config = self.runner.config
         room = Room(free_memory() // self._neighbours)
-        num_blocks = count_blocks(config, self.runner.model.num_kv_heads, room)
+        num_blocks = count_blocks(config, self.runner.model.footprint, room)
         with compile_lock():
-            warm_up(self.runner.device.kernels, getattr(torch, config.dtype))
+            warm_up(
+                self.runner.device.kernels, getattr(torch, config.dtype), getattr(torch, config.cache_dtype)
+            )
             warm_up_weights(
                 self.runner.device.kernels, self.runner.model.linears, self.runner.model.expert_stacks
             )
+        self._warm_up_layers()
         return num_blocks
+
+    def _warm_up_layers(self) -> None:
+        """One token meets the kernels that only some models have.
+
+        Every rank takes it, so none holds the lock.
+        """
+        Warmup(self.runner, max_tokens=1).compute_once()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from seriatim.workers.config.cache_size import block_bytes, count_blocks, gibibytes
+from seriatim.workers.config.cache_size import count_blocks, gibibytes
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.devices.gpu_memory import GpuBudget
@@ -41,16 +41,19 @@ class GpuStartup(Startup):
         dtype: torch.dtype = getattr(torch, config.dtype)
         self.gpu = Gpu(dtype, index)
         self._budget = GpuBudget(config)
-        communicator = self._connect(config, group, crowded)
+        own, across = group.split(config.num_stages)
+        communicator = self._connect(config, own, crowded)
+        stages = self._connect(replace(config, peer_gathers=False), across, crowded)
         if config.auto_batched_tokens:
             share_bytes = self._budget.total_bytes * config.gpus_per_worker
             is_large = self.gpu.kernels.chip.capability >= 90 and share_bytes >= _LARGE_GPU_BYTES
-            if gather_ints(communicator, self.gpu, [is_large]).all():
+            is_large = bool(gather_ints(communicator, self.gpu, [is_large]).all())
+            if gather_ints(stages, self.gpu, [is_large]).all() if stages.size > 1 else is_large:
                 config = replace(config, max_num_batched_tokens=LARGE_GPU_BATCHED_TOKENS)
         weights = weights or WeightReader(config.source.weight_files(), dtype)
         share = math.ceil(weights.num_bytes / group.size)
         with self._budget.enforced(f"a worker's weights, about {gibibytes(share)}, and its buffers"):
-            self.runner = ModelRunner(config, self.gpu, communicator, weights)
+            self.runner = ModelRunner(config, self.gpu, communicator, weights, stages)
         self.description = f"{self.gpu.name} and {self.runner.num_graphs} CUDA graph(s)"
         if isinstance(communicator, PeerMemory):
             self.description += ", gathering through peer memory"
@@ -73,14 +76,14 @@ class GpuStartup(Startup):
 
     def count_blocks(self) -> int:
         config = self.runner.config
-        kv_heads = self.runner.model.num_kv_heads
+        footprint = self.runner.model.footprint
         warmup = Warmup(self.runner)
         with self._budget.enforced("the model with its largest step"):
             self.settle_kernels(warmup)
-        room = self._budget.room_for_cache((warmup.num_blocks + 1) * block_bytes(config, kv_heads))
+        room = self._budget.room_for_cache(footprint.total(config, warmup.num_blocks) + footprint.block_bytes)
         self.runner.release_cache()
         torch.cuda.empty_cache()
-        return count_blocks(config, kv_heads, room)
+        return count_blocks(config, footprint, room)
 
     def settle_kernels(self, warmup: Warmup) -> None:
         """Compile them, and narrow them until a token has the same bits in every step."""
@@ -101,16 +104,24 @@ class GpuStartup(Startup):
         self._compile(warmup)
         self._budget.start_profile()
         finding = warmup.run()
-        if gather_ints(self.runner.communicator, self.gpu, [finding is not None]).any():
+        if self._on_any_rank(finding is not None):
             self.runner.release_cache()
             return finding or "a step on another rank"
         return None
+
+    def _on_any_rank(self, is_so: bool) -> bool:
+        is_so = bool(gather_ints(self.runner.communicator, self.gpu, [is_so]).any())
+        return (
+            bool(gather_ints(self.runner.stages, self.gpu, [is_so]).any())
+            if self.runner.stages.size > 1
+            else is_so
+        )
 
     def _fall_back(self, finding: str) -> None:
         """For a difference that no kernel showed alone, take away one likely cause after another."""
         kernels = self.gpu.kernels
         problem = f"this GPU gave a token different bits in {finding}"
-        if gather_ints(self.runner.communicator, self.gpu, [kernels.uses_pdl]).any():  # Drivers may differ.
+        if self._on_any_rank(kernels.uses_pdl):  # Drivers may differ.
             kernels.uses_pdl = False
             self.warnings.append(f"Falling back to plain launches: {problem}")
         elif kernels.may_use_newer_mma:

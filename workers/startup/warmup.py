@@ -4,7 +4,7 @@ That meets each kernel and shows the most memory that a step takes. It also chec
 hardware at hand: one token is computed in every kind and size of batch, and must come out the same.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from seriatim.workers.errors import StartupError
 from seriatim.workers.protocol.sampling_params import SamplingParams
@@ -30,18 +30,27 @@ class Warmup:
     All sequences are one prompt and share its blocks, so the cache need hold only `num_blocks`.
     """
 
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: ModelRunner, max_tokens: int | None = None) -> None:
         self._runner = runner
         self._config = (config := runner.config)
         filling = -(-config.max_num_batched_tokens // config.max_num_seqs)
-        length = min(config.max_model_len - 1, max(_PROMPT_TOKENS, filling))
+        length = min(config.max_model_len - 1, max_tokens or max(_PROMPT_TOKENS, filling))
         self._prompt = tuple((7919 * index + 13) % config.spec.vocab_size for index in range(length))
         each = -(-length // config.block_size)
         tables = len(config.spec.table_windows)
         self.num_blocks = tables * each
         self._blocks = tuple(tuple(range(1 + i * each, 1 + (i + 1) * each)) for i in range(tables))
+        self._slots: dict[int, int] = {}  # Of recurrent states, by how many tokens each covers.
         top = min(config.max_logprobs, config.spec.vocab_size, 5)
         self._params = SamplingParams(1, 1, temperature=1.0, top_p=0.9, presence_penalty=0.5, logprobs=top)
+
+    def compute_once(self) -> None:
+        """Only the prompt, with an adapter's kernels if there may be any."""
+        if self._prompt:
+            self._runner.allocate_cache(self.num_blocks, graphs=False)
+            with self._runner.adapters.always_on():
+                self._compute_prompt()
+            self._runner.release_cache()
 
     def launch_everything(self) -> None:
         """Make every launch that `run` would, with no graphs, and look at no result."""
@@ -56,25 +65,31 @@ class Warmup:
             return None
         self._runner.allocate_cache(self.num_blocks)
         expected = self._compute_prompt()
-        if [record.failure for record in expected] != [None]:
+        if self._runner.model.decoder.head and [record.failure for record in expected] != [None]:
             raise StartupError(
                 f"the model's logits are not finite in {self._config.dtype}; if that is float16, try "
                 "--dtype bfloat16"
             )
         return self._compare(expected)
 
-    def _compute_prompt(self) -> tuple[TokenRecord, ...]:
+    def _compute_prompt(self, kept: Collection[int] = ()) -> tuple[TokenRecord, ...]:
+        """Recurrent layers keep their states after each number of tokens in `kept`, and after each chunk."""
         length = len(self._prompt)
         most = self._config.max_num_batched_tokens
         chunks = [range(start, min(start + most, length)) for start in range(0, length, most)]
-        return [self._step([chunk])[0] for chunk in chunks][-1]
+        if self._runner.recurrent:
+            carried, *others = self._runner.recurrent.slots.snapshots
+            self._slots = {chunk.stop: carried for chunk in chunks} | dict(zip(kept, others, strict=False))
+        return [self._step([chunk], self._slots)[0] for chunk in chunks][-1]
 
     def _compare(self, expected: tuple[TokenRecord, ...] | None) -> str | None:
         """Every step is run whatever the earlier ones gave, since the other ranks may have seen nothing."""
         length = len(self._prompt)
         finding = None
         for batch in self._batches():
-            results = self._step([range(length - count, length) for count in batch])
+            if self._runner.recurrent:
+                self._compute_prompt({length - count for count in batch})
+            results = self._step([range(length - count, length) for count in batch], {})
             if repr(results) != repr([expected] * len(batch)):  # A float's text keeps its every bit.
                 finding = finding or f"a step of {sum(batch)} tokens from {len(batch)} sequences"
         for size in _sizes(self._config.max_draft_rows) if self._config.speculation else ():
@@ -94,12 +109,22 @@ class Warmup:
         for decodes in sorted({min(1, rows - 1), rows - 1}):
             yield [1] * decodes + [min(length, most - decodes)]
 
-    def _step(self, parts: Sequence[range]) -> list[tuple[TokenRecord, ...]]:
+    def _step(self, parts: Sequence[range], snapshots: dict[int, int]) -> list[tuple[TokenRecord, ...]]:
         prompt = self._prompt
         blocks = self._blocks
         new_seqs = tuple(
             NewSequenceData(
-                seq_index, seq_index, 0, prompt, len(prompt), part.start, len(prompt), 0, self._params
+                seq_index,
+                seq_index,
+                0,
+                prompt,
+                len(prompt),
+                part.start,
+                len(prompt),
+                0,
+                self._params,
+                first_state=self._slots.get(part.start) if part.start else None,
+                snapshots=tuple(snapshots.items()),
             )
             for seq_index, part in enumerate(parts)
         )

@@ -1,8 +1,9 @@
-"""Qwen2.5-VL: an image keeps its shape, and each square of merged patches is one embedding."""
+"""Qwen's vision models: an image keeps its shape, and each square of merged patches is one embedding."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from PIL.Image import Image
 from torch import Tensor
 from torch.nn import Module
@@ -70,5 +71,22 @@ class Qwen(VisionFamily):
     ) -> Tensor:
         inputs = self._processor(image, **options)
         output = tower["visual"](place(inputs["pixel_values"]), place(inputs["image_grid_thw"]))
-        embeddings: Tensor = output.pooler_output
-        return embeddings
+        return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
+
+
+class Qwen3(Qwen):
+    """Qwen3-VL's. Three more of the tower's layers give features, which follow each embedding."""
+
+    def new_tower(self) -> dict[str, Module]:
+        from transformers.models.qwen3_vl import Qwen3VLVisionConfig, modeling_qwen3_vl
+
+        return {"visual": modeling_qwen3_vl.Qwen3VLVisionModel(Qwen3VLVisionConfig(**self._vision_config))}
+
+
+class Qwen35(Qwen):
+    """Qwen3.5's, which has no such features."""
+
+    def new_tower(self) -> dict[str, Module]:
+        from transformers.models.qwen3_5 import Qwen3_5VisionConfig, modeling_qwen3_5
+
+        return {"visual": modeling_qwen3_5.Qwen3_5VisionModel(Qwen3_5VisionConfig(**self._vision_config))}

@@ -38,7 +38,7 @@ class ChatRequest(GenerationRequest, Conversation):
 
     max_tokens: TokenCount | None = Field(None, ge=1)
     logprobs: Annotated[bool, BeforeValidator(_switch)] = False
-    top_logprobs: Int = Field(0, ge=0)
+    top_logprobs: Int = Field(0, ge=-1)
     include_reasoning: bool = True
 
 

@@ -12,9 +12,12 @@ import orjson
 
 from seriatim.cluster.api.common.event_ids import Event
 from seriatim.cluster.api.common.handler import Handler, logprob_bytes
+from seriatim.cluster.api.common.logprobs import routed_experts
 from seriatim.cluster.api.common.reply_memory import TOKEN_BYTES
 from seriatim.cluster.api.inputs.fields import StreamOptions
+from seriatim.cluster.api.inputs.sampling import top_count
 from seriatim.cluster.protocol.json_text import Json, JsonArray, dumps
+from seriatim.cluster.protocol.state import FIRST_VERSION
 from seriatim.cluster.text.pipeline import Delta, Events, join
 
 Arrays = dict[str, JsonArray]
@@ -46,6 +49,7 @@ class ChoicesHandler(Handler, ABC):
 
     repeats_prompt: ClassVar[bool] = False  # Each choice tells of its prompt, and not only the first.
     shows_only_text: ClassVar[bool] = True  # Of a token, unless the request asks for more.
+    tells_labels: ClassVar[bool] = False  # A trainer's, for the weights, even in a reply of one version.
     _written_for: tuple[str | None, ...] = ()  # The fingerprint in `_stream_envelope` and `_templates`.
     _stream_envelope: Json
     _templates: dict[int, tuple[bytes, bytes]]
@@ -63,7 +67,7 @@ class ChoicesHandler(Handler, ABC):
         arrays: Arrays = {}
         if self._fields.return_token_ids:
             arrays["prompt_token_ids"] = JsonArray(self._choices[opening.choice].prompt)
-        if (count := self._fields.prompt_logprobs) is not None:
+        if (count := top_count(self._model, self._fields.prompt_logprobs)) is not None:
             arrays["prompt_logprobs"] = JsonArray(self._formats.prompt(opening.prompt or (), count))
         return arrays
 
@@ -124,7 +128,7 @@ class ChoicesHandler(Handler, ABC):
             self._written_for = (self.reply.fingerprint,)
             self._stream_envelope = self._envelope()
             self._templates = {}
-            self.cursor.begin(self._stream_envelope["system_fingerprint"])
+            self.cursor.begin(self._resumable_fingerprint())
         chunks = []
         for delta in deltas:
             self._count(delta)
@@ -186,7 +190,9 @@ class ChoicesHandler(Handler, ABC):
         return self._bytes_per_prompt_token() * sum(len(choice.prompt) for choice in telling)
 
     def _bytes_per_prompt_token(self) -> int:
-        return TOKEN_BYTES * self._fields.return_token_ids + logprob_bytes(self._fields.prompt_logprobs)
+        return TOKEN_BYTES * self._fields.return_token_ids + logprob_bytes(
+            top_count(self._model, self._fields.prompt_logprobs)
+        )
 
     def _num_counts(self) -> int:
         """The chunk with the usage has one of its own."""
@@ -199,7 +205,30 @@ class ChoicesHandler(Handler, ABC):
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
         }
-        return choice | picked(written.arrays, "token_ids")
+        return choice | picked(written.arrays, "token_ids") | self._for_trainers(delta)
+
+    def _count(self, delta: Delta) -> None:
+        super()._count(delta)
+        if self._model.routes:
+            self._experts[delta.choice] += b"".join(token.record.experts for token in delta.tokens)
+
+    @cached_property
+    def _experts(self) -> list[bytearray]:
+        return [bytearray() for _ in self._choices]
+
+    def _for_trainers(self, delta: Delta) -> Json:
+        """Versions are told only if they matter, so that an updated server's reply is that of a fresh one."""
+        fields: Json = {}
+        if delta.finish_reason is None:
+            return fields
+        is_labelled = any(
+            each.version.label != FIRST_VERSION.label for each in self.reply.stretches[delta.choice]
+        )
+        if self.reply.is_mixed or (is_labelled and self.tells_labels):
+            fields["weight_versions"] = self._weight_versions(delta.choice)
+        if self._model.routes:
+            fields["routed_experts"] = routed_experts(self._experts[delta.choice], *self._model.routes)
+        return fields
 
     def _prompt_fields(self, choices: list[Written]) -> Json:
         """What the first of these choices tells of its prompt."""

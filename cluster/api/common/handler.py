@@ -1,6 +1,7 @@
 """The base classes of the generating endpoints' handlers."""
 
 import hashlib
+import math
 import secrets
 from array import array
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ from seriatim.cluster.api.inputs.reply_form import ReplyForm, reply_form
 from seriatim.cluster.api.inputs.sampling import Budget, fit_prompt, make_choices, text_options
 from seriatim.cluster.api.inputs.served_model import ServedModel
 from seriatim.cluster.protocol.errors import bad_field
+from seriatim.cluster.protocol.json_text import Json
 from seriatim.cluster.protocol.request import Choice, EngineRequest
 from seriatim.cluster.runtime.log import request_id
 from seriatim.cluster.text.output_processor import OutputProcessor
@@ -59,7 +61,8 @@ class Handler:
         if context.resumed and not request.stream:
             raise bad_field(HEADER, "resumes a stream, so stream must be true")
         self.form = form
-        self.model_name = model.names[0]
+        adapter = model.check_name(request.model)
+        self.model_name = adapter.name if adapter else model.names[0]
         self.context = context
         self.log_id = request_id()
         self._budget = budget
@@ -87,6 +90,7 @@ class Handler:
             request.cache_salt,
             images=tuple(images),
             tenant=context.tenant,
+            adapter=adapter,
             priority=request.priority if model.settings.scheduling_policy == "priority" else 0,
         )
         self.deadline_s = min(
@@ -99,11 +103,17 @@ class Handler:
     @property
     def size(self) -> ReplySize:
         params = self._choices[0].params
-        per_token = TOKEN_BYTES * (1 + self._fields.return_token_ids) + logprob_bytes(params.logprobs)
+        per_token = TOKEN_BYTES * (1 + self._fields.return_token_ids) + logprob_bytes(
+            len(params.logprob_token_ids) or params.logprobs
+        )
         is_certain = self._budget.param is not None or params.ignore_eos
         most = self._model.max_model_len if is_certain else max(params.min_tokens, ASSUMED_TOKENS)
         num_tokens = sum(min(most, choice.params.max_tokens) for choice in self._choices)
-        return ReplySize(CHOICE_BYTES * len(self._choices) + self._prompt_bytes(), per_token, num_tokens)
+        routed = 3 * math.prod(self._model.routes[:2]) if self._model.routes else 0
+        fixed = (
+            sum(CHOICE_BYTES + routed * len(choice.prompt) for choice in self._choices) + self._prompt_bytes()
+        )
+        return ReplySize(fixed, per_token + routed, num_tokens)
 
     def _prompt_bytes(self) -> int:
         """For all that the reply says of its prompts."""
@@ -135,7 +145,30 @@ class Handler:
             self._num_reasoning_tokens += sum(token.section == "reasoning" for token in delta.tokens)
 
     def _fingerprint(self) -> str:
-        return self._model.system_fingerprint(self.reply.fingerprint or "")
+        return self.system_fingerprint(self.reply.fingerprint or "")
+
+    def system_fingerprint(self, engine_fingerprint: str) -> str:
+        return self._model.system_fingerprint(engine_fingerprint, self.reply.request.adapter_key)
+
+    def _resumable_fingerprint(self) -> str:
+        """For events' ids. No weights could repeat a stream that two versions have made."""
+        return "mixed" if self.reply.is_mixed else self._fingerprint()
+
+    def _weight_versions(self, choice: int) -> list[Json]:
+        """Which weights made which of the choice's tokens so far."""
+        count = self._num_tokens[choice]
+        own = [each for each in self.reply.stretches[choice] if each.start < count]
+        return [
+            {
+                "version": version.label,
+                "system_fingerprint": self.system_fingerprint(fingerprint),
+                "start": start,
+                "end": end,
+            }
+            for (start, version, fingerprint), end in zip(
+                own, [*(each.start for each in own[1:]), count], strict=False
+            )
+        ]
 
 
 class DialogueHandler(Handler):

@@ -1,7 +1,12 @@
-"""Token records in each of the logprob formats."""
+"""Token records in each of the logprob formats, and their routed experts."""
 
+import base64
+import io
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from seriatim.cluster.protocol.json_text import JsonArray
 from seriatim.cluster.text.pipeline import Token
@@ -10,18 +15,33 @@ from seriatim.workers.protocol.scheduler_output import TokenRecord
 
 
 def by_id(records: Iterable[TokenRecord]) -> JsonArray:
-    """As in vLLM, a position's list starts with its own token, and is as long as was asked, or one."""
+    """As in vLLM, a position's list starts with its own token, and is as long as was asked, or one.
+
+    Tokens that were asked for by id all follow it.
+    """
 
     def entry(record: TokenRecord) -> dict[str, Any]:
         own = {"token_id": record.token_id, "logprob": record.logprob, "rank": record.rank}
         others = [
             {"token_id": token, "logprob": value, "rank": rank}
-            for rank, (token, value) in enumerate(record.top, 1)
+            for rank, (token, value) in zip(record.top_ranks or itertools.count(1), record.top, strict=False)
             if token != record.token_id
         ]
-        return {**own, "top_logprobs": [own, *others][: max(1, len(record.top))]}
+        return {
+            **own,
+            "top_logprobs": [own, *others][: None if record.top_ranks else max(1, len(record.top))],
+        }
 
     return JsonArray(map(entry, records))
+
+
+def routed_experts(packed: bytearray, num_layers: int, per_token: int, num_experts: int) -> str | None:
+    """Records' `experts`, joined, as vLLM sends them: a .npy file in base64."""
+    if not packed:
+        return None
+    routes = np.frombuffer(packed, np.uint16).reshape(-1, num_layers, per_token)
+    np.save(file := io.BytesIO(), routes.astype(np.uint8 if num_experts <= 256 else np.uint16))
+    return base64.b64encode(file.getbuffer()).decode()
 
 
 class LogprobFormats:
@@ -56,7 +76,7 @@ class LogprobFormats:
             if record.logprob is None:
                 return None
             named: dict[str, float] = {}
-            for token, value in record.top[:count]:
+            for token, value in record.top if record.top_ranks else record.top[:count]:
                 named.setdefault(self._name(token), value)  # Two tokens can have the same bytes.
             return named | {self._name(record.token_id): record.logprob}
 

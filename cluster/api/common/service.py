@@ -127,7 +127,7 @@ class Service:
     def events(self, handler: Handler) -> Events:
         self.reply_memory.check(handler.size.expected_bytes)
         if resumed := handler.context.resumed:
-            handler.reply.fingerprint = self._fingerprint_of(resumed.fingerprint_digest)
+            handler.reply.fingerprint = self._fingerprint_of(handler, resumed.fingerprint_digest)
         handler.reply.is_direct = handler.context.is_direct
         events = self._within_memory(handler)
         if handler.deadline_s is not None:
@@ -135,10 +135,10 @@ class Service:
             events = _by_deadline(events, handler.context.arrived, handler.deadline_s)
         return self._with_stats(handler, events)
 
-    def _fingerprint_of(self, digest: bytes) -> str:
+    def _fingerprint_of(self, handler: Handler, digest: bytes) -> str:
         """That of the engines which can go on with a stream."""
         for fingerprint in self.source.fingerprints():
-            if digest_of(self.model.system_fingerprint(fingerprint).encode()) == digest:
+            if digest_of(handler.system_fingerprint(fingerprint).encode()) == digest:
                 return fingerprint
         raise cannot_resume("is from a stream with another system_fingerprint", "fingerprint_changed")
 
@@ -183,7 +183,7 @@ class Service:
             async for deltas in events:
                 for index, delta in enumerate(deltas):
                     said[delta.choice].append(delta)
-                    if delta.finish_reason in (None, "length") or delta.is_cut:
+                    if delta.finish_reason in (None, "length", "abort") or delta.is_cut:
                         continue
                     try:
                         await check_reply(self.model.grammars, handler, join(said[delta.choice]))

@@ -15,6 +15,7 @@ from seriatim.cluster.api.inputs.sampling import (
     check_top_count,
     fit_prompt,
     make_choices,
+    top_count,
 )
 from seriatim.cluster.api.inputs.served_model import ServedModel
 from seriatim.cluster.media.prompt import Tokens
@@ -63,7 +64,8 @@ class CompletionHandler(ChoicesHandler):
             else:
                 self._echoes.append(_Echo(*model.vocabulary.decode(prompts[-1].ids)))
 
-        counts = (request.prompt_logprobs, request.logprobs if request.echo else None)
+        self._num_top = top_count(model, request.logprobs)
+        counts = (top_count(model, request.prompt_logprobs), self._num_top if request.echo else None)
         scored = max((count for count in counts if count is not None), default=None)
         choices = make_choices(model, request, context, budget, prompts, request.logprobs, scored)
         form = ReplyForm(constraint=read_constraint(model, request))
@@ -84,23 +86,21 @@ class CompletionHandler(ChoicesHandler):
 
     def _token_arrays(self, delta: Delta) -> Arrays:
         arrays = super()._token_arrays(delta)
-        if self._request.logprobs is None:
+        if self._num_top is None:
             return arrays
         records = [token.record for token in delta.tokens]
         offsets = [len(self._echo_of(delta).text) + token.offset for token in delta.tokens]
-        return arrays | self._formats.completion(records, offsets, self._request.logprobs)
+        return arrays | self._formats.completion(records, offsets, self._num_top)
 
     def _prompt_arrays(self, opening: Delta) -> Arrays:
         arrays = super()._prompt_arrays(opening)
-        if self._request.logprobs is None or not self._request.echo:
+        if self._num_top is None or not self._request.echo:
             return arrays
         records = [TokenRecord(self._choices[opening.choice].prompt[0]), *(opening.prompt or ())]
-        return arrays | self._formats.completion(
-            records, self._echo_of(opening).offsets, self._request.logprobs
-        )
+        return arrays | self._formats.completion(records, self._echo_of(opening).offsets, self._num_top)
 
     def _bytes_per_prompt_token(self) -> int:
-        echoed = TOKEN_BYTES + logprob_bytes(self._request.logprobs) if self._request.echo else 0
+        echoed = TOKEN_BYTES + logprob_bytes(self._num_top) if self._request.echo else 0
         return super()._bytes_per_prompt_token() + echoed
 
     def _body(self, choices: list[Written], streamed: bool) -> Json:

@@ -35,7 +35,7 @@ class CompletionRequest(GenerationRequest):
 
     prompt: str | Items[str] | Items[TokenId] | Items[Items[TokenId]]
     max_tokens: TokenCount | None = Field(16, ge=0)
-    logprobs: Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_count_or_switch)] = None
+    logprobs: Annotated[Annotated[int, Field(ge=-1)] | None, BeforeValidator(_count_or_switch)] = None
     top_logprobs: Annotated[None, BeforeValidator(_not_here)] = None
     echo: bool = False
     add_special_tokens: bool = True

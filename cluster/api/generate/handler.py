@@ -65,6 +65,7 @@ class GenerateHandler(ChoicesHandler):
     """One generate request, and its reply as vLLM lays it out."""
 
     shows_only_text = False
+    tells_labels = True
     id_prefix = "generate-"
 
     def __init__(self, model: ServedModel, request: GenerateRequest, context: RequestContext) -> None:
@@ -129,4 +130,5 @@ class GenerateHandler(ChoicesHandler):
             "logprobs": {"content": arrays["content"]} if "content" in arrays else None,
             "finish_reason": "stop" if delta.finish_reason == "tool_calls" else delta.finish_reason,
             "stop_reason": delta.stop_reason,
+            **self._for_trainers(delta),
         }

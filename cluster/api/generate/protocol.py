@@ -9,6 +9,7 @@ from seriatim.cluster.api.inputs.fields import (
     UNSUPPORTED,
     DeliveryFields,
     Fields,
+    ForTrainers,
     Int,
     Items,
     PromptLogprobs,
@@ -38,11 +39,10 @@ class SamplingParams(SamplingFields):
     bookkeeping = frozenset(
         {"detokenize", "output_kind", "flat_logprobs", "skip_clone", "stream_interval"}
         | {"spaces_between_special_tokens", "skip_reading_prefix_cache", "output_text_buffer_length"}
-        | {"routed_experts_prompt_start"}
     )
 
     max_tokens: TokenCount | None = Field(None, ge=0)
-    logprobs: Int | None = Field(None, ge=0)
+    logprobs: Int | None = Field(None, ge=-1)
     include_stop_str_in_output: bool = True  # A trainer wants every token that was sampled.
 
 
@@ -107,7 +107,7 @@ class GenerateLogprobs(BaseModel):
     content: list[SampledLogprob]
 
 
-class GenerateChoice(BaseModel):
+class GenerateChoice(ForTrainers):
     """One choice of a reply or a chunk."""
 
     index: int

@@ -20,7 +20,14 @@ from seriatim.cluster.protocol.request import Choice
 # Each prompt of a list repeats the constraint and the other long fields.
 MAX_RENDERED_BYTES = 4 * MAX_BODY_BYTES
 # A seed that the request left out stays out, so that each call to generate draws its own.
-_AS_GIVEN = {"n", "seed", "logit_bias", "allowed_token_ids"}
+_AS_GIVEN = {
+    "n",
+    "seed",
+    "logprob_token_ids",
+    "routed_experts_prompt_start",
+    "logit_bias",
+    "allowed_token_ids",
+}
 _AS_GIVEN |= {"bad_words", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "skip_special_tokens"}
 _AS_RESOLVED = ["max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"]
 _AS_RESOLVED += ["presence_penalty", "frequency_penalty", "logprobs", "prompt_logprobs"]
@@ -60,7 +67,7 @@ def _shared_fields(model: ServedModel, request: GenerationRequest) -> Json:
     if request.structured_outputs and request.structured_outputs.disable_any_whitespace:
         structured["disable_any_whitespace"] = True
     return {
-        "model": model.names[0],
+        "model": request.model if request.model in model.adapters else model.names[0],
         "request_id": str((request.model_extra or {}).get("request_id", ""))[:1024] or None,
         "sampling_params": params | ({"structured_outputs": structured} if structured else {}),
         "features": None,

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from seriatim.workers.protocol.sampling_params import MAX_LOGIT_BIASES, MAX_SCALE
+from seriatim.workers.protocol.sampling_params import MAX_LOGIT_BIASES, MAX_LOGPROB_TOKEN_IDS, MAX_SCALE
 
 MAX_CHOICES = 1024  # n times the number of prompts.
 
@@ -62,7 +62,6 @@ UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "early_stopping": (False,),
     "logits_processors": ([],),
-    "logprob_token_ids": ([],),
     "prompt_embeds": (),
     "multi_modal_data": ({},),
     "truncation_side": ("left",),
@@ -206,7 +205,9 @@ class SamplingFields(Fields):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool | None = None
     truncate_prompt_tokens: Int | None = Field(None, ge=-1)
-    prompt_logprobs: Int | None = Field(None, ge=0)
+    prompt_logprobs: Int | None = Field(None, ge=-1)
+    logprob_token_ids: Items[TokenId] = Field([], max_length=MAX_LOGPROB_TOKEN_IDS)
+    routed_experts_prompt_start: TokenCount = Field(0, ge=0)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: JsonSchema | None = None
@@ -273,7 +274,23 @@ class PromptLogprob(BaseModel):
 PromptLogprobs = list[dict[str, PromptLogprob] | None]
 
 
-class ReplyChoice(BaseModel):
+class WeightVersionSpan(BaseModel):
+    """The output tokens from `start` up to `end`, and the weights that made them."""
+
+    version: str
+    system_fingerprint: str
+    start: int
+    end: int
+
+
+class ForTrainers(BaseModel):
+    """What a choice's last chunk may tell a trainer."""
+
+    routed_experts: str | None = None  # A .npy file in base64, of [tokens - 1, layers, experts a token].
+    weight_versions: list[WeightVersionSpan] | None = None
+
+
+class ReplyChoice(ForTrainers):
     """The fields that every endpoint's choice has."""
 
     index: int

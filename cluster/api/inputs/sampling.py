@@ -62,10 +62,16 @@ def check_choice_count(request: GenerationRequest, num_prompts: int) -> None:
 
 
 def check_top_count(model: ServedModel, param: str, count: int | None) -> None:
+    if count == -1 and model.max_logprobs < model.vocab_size:
+        raise bad_field(param, "is -1, for the whole vocabulary, which needs the server's --max-logprobs -1")
     if count is not None and count > model.max_logprobs:
         raise bad_field(
             param, f"at most {model.max_logprobs} may be asked for, not {count} (see --max-logprobs)"
         )
+
+
+def top_count(model: ServedModel, count: int | None) -> int | None:
+    return model.vocab_size if count == -1 else count
 
 
 def fit_prompt(
@@ -107,8 +113,12 @@ def make_choices(
 
     A request's own seed is every prompt's. So is a drawn one, but a prompt's repeats get the next ones.
     """
+    if request.logprob_token_ids and logprobs is None:
+        raise bad_field("logprob_token_ids", "needs logprobs to be asked for")
     shared = replace(
-        _params(model, request, context.origin.seed), logprobs=logprobs, prompt_logprobs=prompt_logprobs
+        _params(model, request, context.origin.seed),
+        logprobs=0 if request.logprob_token_ids else top_count(model, logprobs),
+        prompt_logprobs=top_count(model, prompt_logprobs),
     )
     choices: list[Choice] = []
     repeats: Counter[tuple[int, ...]] = Counter()
@@ -134,7 +144,7 @@ def _params(model: ServedModel, request: GenerationRequest, drawn_seed: int) -> 
         value = getattr(request, name)
         return float(getattr(model.defaults, name) if value is None else value)
 
-    for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+    for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids"):
         model.check_ids(name, getattr(request, name) or ())
     top_k = model.defaults.top_k if request.top_k is None else request.top_k
     params = SamplingParams(
@@ -155,6 +165,8 @@ def _params(model: ServedModel, request: GenerationRequest, drawn_seed: int) -> 
         eos_token_ids=model.eos_token_ids,
         ignore_eos=request.ignore_eos,
         vocab_limit=model.vocab_limit,
+        logprob_token_ids=tuple(dict.fromkeys(request.logprob_token_ids)),
+        routed_experts_from=request.routed_experts_prompt_start,
     )
     if params.allowed_token_ids:
         banned = {word[0] for word in params.bad_words if len(word) == 1}

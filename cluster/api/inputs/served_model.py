@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from seriatim.cluster.config.hashes import config_hash_of
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.grammar.compiler import GrammarCompiler
 from seriatim.cluster.protocol.errors import RequestError, bad_field
+from seriatim.cluster.protocol.state import Adapter
 from seriatim.cluster.text.parsers.config import read_parser_config
 from seriatim.cluster.text.tokenizer import Tokenizer
 from seriatim.workers.config.fingerprint import fingerprint_of
@@ -19,6 +20,8 @@ from seriatim.workers.protocol.grammar import Alphabet
 
 if TYPE_CHECKING:
     from seriatim.cluster.media.reader import ImageReader
+
+_MOST_NAMES_TOLD = 32
 
 
 class ServedModel:
@@ -38,7 +41,14 @@ class ServedModel:
         self.vocabulary = self.tokenizer.vocabulary
         self.vocab_size = checkpoint.config.spec.vocab_size
         self.max_model_len = checkpoint.config.max_model_len
-        self.max_logprobs = min(settings.max_logprobs, self.vocab_size)
+        self.max_logprobs = min(checkpoint.config.max_logprobs, self.vocab_size)
+        self.dtype = checkpoint.config.dtype
+        self.adapters: Mapping[str, Adapter] = {}  # By name. Whoever keeps them replaces the whole mapping.
+        experts = checkpoint.config.spec.experts if settings.enable_return_routed_experts else None
+        # Of the experts that a reply reports for a token: layers, picks, and how many there are to pick from.
+        self.routes = (
+            (checkpoint.config.spec.num_layers, experts.per_token, experts.count) if experts else None
+        )
         self.vocab_limit = min(self.vocab_size, len(self.vocabulary.pieces))
         template = self.tokenizer.tool_template
         added = {
@@ -99,16 +109,23 @@ class ServedModel:
             raise bad_field(params[limit], problem)
         return self.images
 
-    def system_fingerprint(self, engine_fingerprint: str) -> str:
+    def system_fingerprint(self, engine_fingerprint: str, adapter_key: str | None = None) -> str:
         """The engine answers for the arithmetic, and the ingress for how text becomes a request to it."""
-        return "fp_" + hashlib.sha256((engine_fingerprint + self._identity).encode()).hexdigest()[:20]
+        covered = engine_fingerprint + self._identity + (adapter_key or "")
+        return "fp_" + hashlib.sha256(covered.encode()).hexdigest()[:20]
 
-    def check_name(self, name: str | None) -> None:
-        if name and name not in self.names:
-            message = (
-                f"model: {name[:200]!r} does not exist; this server has {', '.join(map(repr, self.names))}"
+    def check_name(self, name: str | None) -> Adapter | None:
+        """Returns the adapter that it names, if it is not the model's own."""
+        adapter = self.adapters.get(name or "")
+        if name and name not in self.names and adapter is None:
+            known = ", ".join(map(repr, [*self.names, *self.adapters][:_MOST_NAMES_TOLD]))
+            raise RequestError(
+                f"model: {name[:200]!r} does not exist; this server has {known}",
+                "model",
+                404,
+                "model_not_found",
             )
-            raise RequestError(message, "model", 404, "model_not_found")
+        return adapter
 
     def check_ids(self, param: str, ids: Iterable[int]) -> None:
         for token in ids:
@@ -132,7 +149,9 @@ class ServedModel:
             "owned_by": "seriatim",
             "root": self.settings.model,
         }
-        return {
-            "object": "list",
-            "data": [{"id": n, **card, "max_model_len": self.max_model_len} for n in self.names],
-        }
+        card["max_model_len"] = self.max_model_len
+        adapters = (
+            {"id": name, **card, "root": each.path, "parent": self.names[0]}
+            for name, each in self.adapters.items()
+        )
+        return {"object": "list", "data": [*({"id": name, **card} for name in self.names), *adapters]}

@@ -104,7 +104,7 @@ def _serve(settings: Settings, arguments: argparse.Namespace) -> None:
 
     from seriatim.cluster.deploy.app import application
 
-    counts = settings.api_server_count, settings.min_engines, settings.tensor_parallel_size
+    counts = settings.api_server_count, settings.min_engines, settings.workers_per_engine
     logger.info("Starting %d ingress replica(s) and %d engine(s), each with %d worker(s)", *counts)
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)

@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 from collections.abc import Iterator
+from itertools import product
 
 from seriatim.cluster.config.checkpoint import open_checkpoint
 from seriatim.cluster.config.settings import Settings
@@ -15,7 +16,7 @@ from seriatim.cluster.runtime.ports import free_port
 from seriatim.cluster.runtime.private_ray import local_ray
 from seriatim.workers.config.cache_size import Room, count_blocks
 from seriatim.workers.config.source import check_safetensors
-from seriatim.workers.distributed.sharding import shard
+from seriatim.workers.distributed.stage import StageShare
 from seriatim.workers.errors import StartupError
 from seriatim.workers.startup.host_memory import free_memory
 
@@ -91,8 +92,9 @@ def _fetch(settings: Settings) -> None:
     checkpoint = open_checkpoint(settings)
     ranks = settings.tensor_parallel_size
     if settings.device == "cpu" or (settings.device == "auto" and not machine_has_gpu()):
-        most_kv_heads = max(map(len, shard(checkpoint.config.spec, ranks).kv_heads))
-        count_blocks(checkpoint.config, most_kv_heads, Room(free_memory() // (ranks * settings.max_engines)))
+        room = Room(free_memory() // (settings.workers_per_engine * settings.max_engines))
+        for stage, rank in product(range(settings.pipeline_parallel_size), range(ranks)):
+            count_blocks(checkpoint.config, StageShare(checkpoint.config, stage, rank, ranks).footprint, room)
     if settings.chat_template:
         read_template(settings.chat_template)
     check_tokenizer(fetch_tokenizer(checkpoint.tokenizer))

@@ -21,7 +21,7 @@ from seriatim.cluster.cli.serve.vllm_flags import (
 from seriatim.cluster.config.settings import Settings, flag_of
 from seriatim.workers.errors import StartupError
 
-_LISTS = {"served_model_name", "allowed_media_domains", "api_key"}
+_LISTS = {"served_model_name", "allowed_media_domains", "api_key", "lora_modules"}
 _LISTS |= {"allowed_origins", "allowed_methods", "allowed_headers"}
 _SHORT = {flag: short for short, flag in SHORT_FLAGS.items()}
 
@@ -99,7 +99,7 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     for name in ("model", "tokenizer", "generation_config", "chat_template", "download_dir"):
         given[name] = _anchored(name, given[name])
     try:
-        return Settings.model_validate(given)
+        settings = Settings.model_validate(given)
     except ValidationError as invalid:
         error = invalid.errors()[0]
         problem = error["msg"].removeprefix("Value error, ")
@@ -109,6 +109,13 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
             inner = f"{error['loc'][1]}: " if has_keys and error["loc"][1:] else ""
             problem = f"{flag_of(name)}{shown}: {inner}{problem}"
         raise StartupError(problem) from None
+    if not settings.lora_modules:
+        return settings
+    modules = (
+        each.model_copy(update={"path": _anchored("lora_modules", each.path)})
+        for each in settings.lora_modules
+    )
+    return settings.model_copy(update={"lora_modules": tuple(modules)})
 
 
 def _anchored(name: str, value: str | None) -> str | None:

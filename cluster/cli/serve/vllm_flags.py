@@ -50,9 +50,11 @@ _IDLE = {
     "weights are never offloaded": """
         cpu-offload-gb= cpu-offload-params+ offload-backend= offload-group-size= offload-num-in-group=
         offload-prefetch-step= offload-params+""",
+    "each worker holds the adapters' outputs that it needs": "fully-sharded-loras",
+    "an FP8 cache takes values as they are": "calculate-kv-scales",
     "a preempted sequence is computed again, not swapped": """
         swap-space= kv-offloading-size= kv-offloading-backend=""",
-    "the only drafts are n-grams, through --speculative-config, and no draft changes a result": """
+    "drafts are set through --speculative-config, and none changes a result": """
         spec-method= spec-model= spec-tokens=""",
     "tokens are grouped when streams are many; see --max-stream-delay-s": "stream-interval=",
     "each constraint goes to an engine that enforces all of it": "guided-decoding-backend=",
@@ -64,7 +66,7 @@ _IDLE = {
     "a model's own code is never run": "trust-remote-code code-revision=",
     "each request has its own seed, which its reply names": "seed=",
     "that is always on": """
-        enable-prompt-tokens-details enable-request-id-headers enable-server-load-tracking
+        enable-prompt-tokens-details enable-scale-out enable-request-id-headers enable-server-load-tracking
         enable-fault-tolerance interleave-mm-strings""",
     "requests are logged only with --enable-log-requests": """
         disable-log-requests disable-uvicorn-access-log disable-access-log-for-endpoints=""",
@@ -86,10 +88,9 @@ IDLE_FLAGS = {
 _ONE_DEGREE = "Use --tensor-parallel-size, which takes any number and spans nodes"
 # Flags that are idle only at these values, and what to do in place of any other.
 IDLE_VALUES = {
-    "--pipeline-parallel-size": (("1",), _ONE_DEGREE),
     "--decode-context-parallel-size": (("1",), _ONE_DEGREE),
     "--prefill-context-parallel-size": (("1",), _ONE_DEGREE),
-    "--kv-cache-dtype": (("auto",), "Leave it out, and the cache has the model's dtype"),
+    "--lora-dtype": (("auto",), "Leave it out, and adapters have the model's dtype"),
     "--load-format": (
         ("auto", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
         "Name a folder or hub model that has safetensors files",
@@ -111,8 +112,6 @@ _REFUSED = {
         nnodes node-rank master-addr headless data-parallel-rank data-parallel-start-rank
         data-parallel-address data-parallel-size-local data-parallel-hybrid-lb data-parallel-external-lb
         data-parallel-multi-port-external-lb""",
-    "Merge the adapter into the model's weights, and serve those": """
-        enable-lora lora-modules max-loras max-lora-rank max-cpu-loras lora-dtype fully-sharded-loras""",
     "Use --route-prefix, which moves the routes": "root-path",
     "Use --host and --port": "uds grpc grpc-port",
     "Put a proxy in front of the server": "middleware",

@@ -15,10 +15,12 @@ _MAX_HASHES = 1 << 16
 
 
 def prefix_hashes_of(request: EngineRequest) -> PrefixHashes:
-    """Of its first prompt. Like block keys, they cover the tenant, salt, tokens and images."""
+    """Of its first prompt. Like block keys, they cover the tenant, salt, adapter, tokens and images."""
     choice = request.choices[0]
     prefix_hashes = []
-    digest = hashlib.blake2b(ascii((request.tenant, request.cache_salt)).encode(), digest_size=8)
+    digest = hashlib.blake2b(
+        ascii((request.tenant, request.cache_salt, request.adapter_key)).encode(), digest_size=8
+    )
     for start, stop in pairwise(_ENDS):
         if stop > len(choice.prompt):
             break

@@ -14,6 +14,7 @@ class EngineReplica(Candidate):
         super().__init__()
         self.name = name
         self.fingerprint = ""
+        self.version = 0
         self.max_model_len = 0
         self.failure: str | None = "an engine has not answered yet"
         self.status: EngineStatus | None = None
@@ -30,6 +31,8 @@ class EngineReplica(Candidate):
     def hear(self, status: EngineStatus, asked_in: int) -> None:
         self.failure = status.failure
         self.fingerprint = status.fingerprint
+        self.version = status.version
+        self.adapters = status.adapters
         self.round = asked_in
         self.status = status
         self.silent_beats = 0

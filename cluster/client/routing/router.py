@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any, Protocol
 
@@ -93,31 +94,40 @@ class EngineRouter:
         since: int,
         full: Collection[EngineReplica],
         length: int = 0,
+        version: int | None = None,
+        adapter: str | None = None,
     ) -> EngineReplica | None:
-        """An engine that has answered since that round and takes that length, or None if all are full."""
+        """An engine that has answered since that round and takes that length, or None if all are full.
+
+        It has that fingerprint, or weights of a later version than `version`.
+        """
+        able_at = partial(self._able, fingerprint, version=version)
         limit = self._settings.failover_timeout_s
         # Without this wait, every stream of a failed engine would go to whichever other answered first.
-        await self._wait_until(lambda: self._able(fingerprint, 0) == self._able(fingerprint, since), _ROUND_S)
-        await self._wait_until(lambda: self._able(fingerprint, since, length), limit)
-        if not (able := self._able(fingerprint, since, length)):
+        await self._wait_until(lambda: able_at(0) == able_at(since), _ROUND_S)
+        await self._wait_until(lambda: able_at(since, length), limit)
+        if not (able := able_at(since, length)):
             reason = self.failure or "no engine has the fingerprint that this reply began with"
-            if self._able(fingerprint, since):
+            if able_at(since):
                 reason = f"no engine's KV cache holds this request's {length} tokens"
             raise unavailable(f"{reason}, and the request has waited failover_timeout_s, {limit:g} s")
         able = [replica for replica in able if replica not in full]
         prompt = [replica for replica in able if replica.silent_beats < _LATE_BEATS] or able
         return (
-            POLICIES[self._settings.routing_policy](prompt, prefix_hashes, next(self._turns))
+            POLICIES[self._settings.routing_policy](prompt, prefix_hashes, next(self._turns), adapter)
             if able
             else None
         )
 
-    def _able(self, fingerprint: str | None, since: int, length: int = 0) -> list[EngineReplica]:
+    def _able(
+        self, fingerprint: str | None, since: int, length: int = 0, version: int | None = None
+    ) -> list[EngineReplica]:
         return [
             replica
             for replica in self.replicas.values()
-            if replica.is_ready and replica.round >= since and fingerprint in (None, replica.fingerprint)
-            if length <= replica.max_model_len
+            if replica.is_ready and replica.round >= since and length <= replica.max_model_len
+            if fingerprint in (None, replica.fingerprint)
+            or (version is not None and replica.version > version)
         ]
 
     async def _wait_until(self, condition: Callable[[], object], seconds: float | None = None) -> None:

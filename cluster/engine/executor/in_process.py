@@ -34,7 +34,8 @@ class InProcessExecutor(Executor):
     def __init__(self, runner: ModelRunner, tower: "Tower | None" = None) -> None:
         self.config = runner.config
         self.num_blocks = runner.num_blocks
-        self.fingerprint = engine_fingerprint(runner.fingerprint, tower.identity if tower else None)
+        self.tower_identity = tower.identity if tower else None
+        self.fingerprint = engine_fingerprint(runner.fingerprint, self.tower_identity)
         self._worker = WorkerBase(runner)
         self._tower = tower
 

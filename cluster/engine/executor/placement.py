@@ -67,9 +67,10 @@ def machine_has_gpu(devices: Path = Path("/dev")) -> bool:
 
 def check_fit(settings: Settings, resources: Mapping[str, float], has_gpu: bool) -> None:
     """Refuse what a Ray of one machine, which will never grow, could not place."""
-    degree = settings.tensor_parallel_size
+    degree = settings.workers_per_engine
     engines = settings.min_engines
     ranks = degree * engines
+    stages = f" at {settings.pipeline_parallel_size} stages" if settings.pipeline_parallel_size > 1 else ""
     cpus = resources["CPU"]
     gpus = int(resources.get("GPU", 0))
     if engines > (settings.max_replicas_per_node or engines):
@@ -82,7 +83,8 @@ def check_fit(settings: Settings, resources: Mapping[str, float], has_gpu: bool)
         raise StartupError("--device is cuda, but Ray finds no GPU on this machine")
     if gpus and settings.device != "cpu" and ranks > gpus * int(1 / settings.gpus_per_worker):
         raise StartupError(
-            f"--tensor-parallel-size {degree}{f' in {engines} engines' if engines > 1 else ''} needs "
+            f"--tensor-parallel-size {settings.tensor_parallel_size}{stages}"
+            f"{f' in {engines} engines' if engines > 1 else ''} needs "
             f"{ranks} × {settings.gpus_per_worker:g} GPUs, and this machine has {gpus}"
         )
 

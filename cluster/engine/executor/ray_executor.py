@@ -61,10 +61,20 @@ class RayExecutor(Executor):
 
     async def _reserve(self) -> PlacementGroup:
         """On the engine's own node if they fit there, so that the loss of one node takes fewer replicas."""
-        bundles = [self._bundle] * self._settings.tensor_parallel_size
         here = {NODE_LABEL: ray.get_runtime_context().get_node_id()}
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-        if len(nodes) > 1 and has_room(nodes.get(here[NODE_LABEL], {}), self._settings, len(bundles)):
+        settings = self._settings
+        # A stage's ranks gather four times a layer, so they share a bundle if any node can hold them.
+        degree = settings.tensor_parallel_size
+        is_staged = settings.pipeline_parallel_size > 1 and any(
+            has_room(each, settings, degree) for each in nodes.values()
+        )
+        self._ranks_per_bundle = degree if is_staged else 1
+        bundle = {name: amount * self._ranks_per_bundle for name, amount in self._bundle.items()}
+        bundles = [bundle] * (settings.workers_per_engine // self._ranks_per_bundle)
+        if len(nodes) > 1 and has_room(
+            nodes.get(here[NODE_LABEL], {}), settings, settings.workers_per_engine
+        ):
             placement: PlacementGroup = placement_group(
                 bundles, "PACK", bundle_label_selector=[here] * len(bundles)
             )
@@ -74,12 +84,13 @@ class RayExecutor(Executor):
         placement = placement_group(bundles, "PACK")
         placed = asyncio.ensure_future(placement.ready())
         while not (await asyncio.wait([placed], timeout=_WAIT_NOTICE_S))[0]:
-            logger.warning("Waiting for Ray to find %d × %s", len(bundles), self._bundle)
+            logger.warning("Waiting for Ray to find %d × %s", len(bundles), bundle)
         return placement
 
-    async def start(self) -> None:
+    async def start(self, weights: Any = None) -> None:
+        """With `weights`, a reference to a `WeightSet`, those are loaded in place of the checkpoint's."""
         self._placement = await self._reserve()
-        size = self._settings.tensor_parallel_size
+        size = self._settings.workers_per_engine
         remote: Any = ray.remote
         actor = remote(concurrency_groups={PULSE_GROUP: 1})(Worker)
         self._workers = [
@@ -87,14 +98,16 @@ class RayExecutor(Executor):
                 num_cpus=self._bundle["CPU"],
                 num_gpus=self._bundle.get("GPU"),
                 allow_out_of_order_execution=False,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(
+                    self._placement, rank // self._ranks_per_bundle
+                ),
             ).remote(self.config, rank, size, self._settings.step_timeout_s)
             for rank in range(size)
         ]
         logger.info("Loading weights and kernels. The first start on a machine also compiles the kernels")
         reporting = asyncio.create_task(self._report_progress())
         try:
-            await self._bring_up()
+            await self._bring_up(weights)
             await self._open_channels()
         finally:
             reporting.cancel()
@@ -107,8 +120,9 @@ class RayExecutor(Executor):
                 stage = await self._workers[0].progress.options(concurrency_group=PULSE_GROUP).remote()
                 logger.info("%s (%.0f s)", stage, time.monotonic() - started)
 
-    async def _bring_up(self) -> None:
+    async def _bring_up(self, weights: Any) -> None:
         places: list[Place] = await self.collective_rpc("place")
+        self.first_place = places[0]
         if self.config.spec.vision and self._settings.max_images:
             beside_rank_0 = PlacementGroupSchedulingStrategy(self._placement, 0)
             self._encoder = EncoderClient(self.config, self._settings, places[0].gpu, beside_rank_0)
@@ -116,19 +130,19 @@ class RayExecutor(Executor):
                 self.config.device == "cuda"
             ):  # Or the worker would take the tower's memory for part of its own.
                 await self._encoder.identity()
-        loaded = await self._load(places)
+        loaded = await self._load(places, weights)
         if len({rank.fingerprint for rank in loaded}) > 1:
             raise StartupError(
                 "the workers' nodes differ in their weights, CPU, GPU generation or compiler. "
                 "--cpu-instructions portable makes all x86-64 CPUs alike"
             )
-        tower = await self._encoder.identity() if self._encoder else None
+        self.tower_identity = await self._encoder.identity() if self._encoder else None
         prepared: list[Prepared] = await self.collective_rpc("prepare")
         for warning in dict.fromkeys(warning for rank in prepared for warning in rank.warnings):
             logger.warning("%s", warning)
         if len({rank.fingerprint for rank in prepared}) > 1:
             raise StartupError("the workers' kernels took different fallbacks, so their bits may differ")
-        self.fingerprint = engine_fingerprint(prepared[0].fingerprint, tower)
+        self.fingerprint = engine_fingerprint(prepared[0].fingerprint, self.tower_identity)
         self.num_blocks = min(rank.num_blocks for rank in prepared)
         self._settle_limits(loaded[0].max_num_batched_tokens)
         await self.collective_rpc("allocate_cache", self.num_blocks)
@@ -152,7 +166,7 @@ class RayExecutor(Executor):
                 f"{wanted:,}",
             )
 
-    async def _load(self, places: list[Place]) -> list[Loaded]:
+    async def _load(self, places: list[Place], weights: Any) -> list[Loaded]:
         if self.config.device == "cuda" and len(set(places)) < len(places):
             logger.warning("Ranks share a GPU, so they talk through the host, slowly and with no CUDA graphs")
         cores = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
@@ -162,7 +176,7 @@ class RayExecutor(Executor):
         def load(worker: Any, place: Place) -> Any:
             neighbours = ranks[place.node] * replicas
             threads = self._settings.threads_per_worker or max(1, int(cores[place.node]) // neighbours)
-            return worker.load.remote(self._placement.id.hex(), places, threads, neighbours)
+            return worker.load.remote(self._placement.id.hex(), places, threads, neighbours, weights)
 
         return list(await asyncio.gather(*map(load, self._workers, places)))
 

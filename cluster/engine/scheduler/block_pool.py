@@ -9,8 +9,8 @@ from seriatim.workers.protocol.images import ImageSpan
 from seriatim.workers.protocol.scheduler_output import NULL_BLOCK
 
 
-def root_key(fingerprint: str, tenant: str, cache_salt: str | None) -> bytes:
-    return hashlib.sha256(ascii((fingerprint, tenant, cache_salt)).encode()).digest()
+def root_key(fingerprint: str, tenant: str, cache_salt: str | None, adapter: str | None) -> bytes:
+    return hashlib.sha256(ascii((fingerprint, tenant, cache_salt, adapter)).encode()).digest()
 
 
 def block_key(parent: bytes, tokens: Sequence[int], images: Sequence[ImageSpan] = ()) -> bytes:

@@ -12,13 +12,11 @@ class BlockTable:
     Entry i holds positions from i * block_size. With a window, the leading entries are given back.
     """
 
-    def __init__(self, pool: BlockPool, block_size: int, window: int | None) -> None:
+    def __init__(self, pool: BlockPool, block_size: int, window: int | None, index: int) -> None:
         self._pool = pool
         self._block_size = block_size
         self.window = window
-        self._tag = (
-            b"w%d" % window if window else b""
-        )  # The same tokens make another block for another kind of layer.
+        self._tag = bytes([index])  # The same tokens make another block for other layers.
         self._blocks: list[int] = []
         self._first_held = self._num_sent = self._num_published = 0
 

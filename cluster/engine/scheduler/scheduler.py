@@ -8,18 +8,21 @@ Workers run plans in order. So a block can be handed to a new owner while a plan
 still in flight: the new owner's writes come later, and it reads nothing that it did not write.
 """
 
-from collections import Counter, deque
-from dataclasses import dataclass, field
+from collections import deque
+from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice
 
+from seriatim.cluster.engine.scheduler.adapter_slots import AdapterSlots
 from seriatim.cluster.engine.scheduler.block_pool import BlockPool, root_key
 from seriatim.cluster.engine.scheduler.block_table import BlockTable
 from seriatim.cluster.engine.scheduler.fair_share import FairShare
+from seriatim.cluster.engine.scheduler.kv_cache_manager import KVCacheManager
 from seriatim.cluster.engine.scheduler.quarantine import Quarantine
 from seriatim.cluster.engine.scheduler.sequence import RequestState, Sequence
 from seriatim.cluster.engine.scheduler.token_budget import divide
 from seriatim.cluster.protocol.chunk import Chunk
 from seriatim.cluster.protocol.request import EngineRequest
+from seriatim.cluster.protocol.state import FIRST_VERSION, Version
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.protocol.scheduler_output import (
     DraftCounts,
@@ -28,10 +31,10 @@ from seriatim.workers.protocol.scheduler_output import (
     ScheduledSequence,
     SchedulerOutput,
     SequenceOutput,
+    TokenRecord,
 )
 
-# How many leading blocks a sequence can skip, and those of them that each of its tables then needs.
-_Reuse = tuple[int, list[list[int]]]
+_ABORTED = (TokenRecord(-1, failure="aborted"),)
 
 
 @dataclass
@@ -48,6 +51,9 @@ class _Outline:
 
     budget: int
     later: deque[Sequence]  # The running sequences that have yet to be visited. Only they can be preempted.
+    num_decodes: (
+        int  # How many more it may take. A pipeline has a plan for each stage, so each takes a share.
+    )
     shares: dict[Sequence, int] = field(default_factory=dict)
     behind: set[RequestState] = field(
         default_factory=set
@@ -63,11 +69,14 @@ class Scheduler:
     def __init__(
         self, config: WorkerConfig, num_blocks: int, fingerprint: str, prefix_caching: bool = True
     ) -> None:
-        self._config = config
+        self._config = config = replace(
+            config, max_num_seqs=len(config.state_slots(num_blocks).running) or config.max_num_seqs
+        )
+        self.version = FIRST_VERSION
         self._fingerprint = fingerprint
         self._prefix_caching = prefix_caching
-        self.pool = BlockPool(num_blocks)
-        self._windows = config.spec.table_windows
+        self._cache = KVCacheManager(config, num_blocks, prefix_caching)
+        self._adapters = AdapterSlots(config.lora.num_slots if config.lora else 0)
         self._fair_share = FairShare(config.max_num_seqs, num_blocks * config.block_size)
         self._quarantine = Quarantine()
         self.running: dict[int, Sequence] = {}
@@ -86,14 +95,46 @@ class Scheduler:
             raise ValueError(f"the request {request.request_id} is already running")
         if not any(choice.needs_model for choice in request.choices):
             raise ValueError("the request asks for no token and no logprob")
-        root = root_key(self._fingerprint, request.tenant, request.cache_salt)
-        state = RequestState(request, self._sequence_numbers, root, self._config.block_size)
+        state = RequestState(request, self._sequence_numbers, self._root_key(request), self._config)
         self._requests[request.request_id] = state
         self.num_waiting += len(state.live)
         if request.is_suspect:
             self._quarantine.suspects[request.request_id] = state.sequences
         else:
             self._fair_share.add(state)
+
+    def _root_key(self, request: EngineRequest) -> bytes:
+        return root_key(self._fingerprint, request.tenant, request.cache_salt, request.adapter_key)
+
+    def reset_cache(self, fingerprint: str, version: Version) -> None:
+        """Forget every block, with no plan in flight.
+
+        Running sequences are computed again from their tokens.
+        """
+        for sequence in list(self.running.values()):
+            self._release(sequence)
+        self._fingerprint = fingerprint
+        self.version = version
+        self._cache = KVCacheManager(self._config, self.pool.num_blocks, self._prefix_caching)
+        for state in self._requests.values():
+            root = self._root_key(state.request)
+            for sequence in state.sequences:
+                sequence.rekey(root)
+
+    def abort_all(self) -> Progress:
+        """End every choice where it stands, with no plan in flight."""
+        progress = Progress()
+        for sequence in [each for state in self._requests.values() for each in state.live.values()]:
+            self._report(sequence, _ABORTED, progress)
+        return progress
+
+    @property
+    def pool(self) -> BlockPool:
+        return self._cache.pool
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests
 
     @property
     def quarantined(self) -> str | None:
@@ -108,6 +149,11 @@ class Scheduler:
             for name, own in self._requests.items()
             if any(each.number in numbers for each in own.sequences)
         }
+
+    def adapters_in_use(self) -> set[str]:
+        """By its requests, and by the plans in flight."""
+        planned = (each.adapter[1] for plan in self.in_flight for each in plan.new_seqs if each.adapter)
+        return {*planned, *filter(None, (state.request.adapter_key for state in self._requests.values()))}
 
     def count_waiting(self, request_id: str) -> int | None:
         """A request's sequences that are not running, or None if it is not here."""
@@ -149,7 +195,9 @@ class Scheduler:
         # Further passes would hold back a first token, or a prompt's next chunk.
         speculation = self._config.speculation
         longest = 0
-        if any(sequence.num_planned < sequence.num_admitted_tokens for sequence in outline.shares):
+        if self._config.num_stages > 1 or any(
+            each.num_planned < each.num_admitted_tokens for each in outline.shares
+        ):
             max_passes = 1
         elif speculation and len(outline.shares) < self._config.max_draft_rows:
             longest = speculation.num_tokens
@@ -187,10 +235,14 @@ class Scheduler:
             first = list(islice(self._quarantine.current[0].state.live.values(), self._config.max_num_seqs))
         else:
             first = self._fair_share.first()
+        if self._config.lora:
+            first = self._with_adapter_slots(first)
         chosen = set(first)
         rest = [each for each in self.running.values() if each not in chosen]
         later = deque(each for each in chain(first, rest) if each.seq_index is not None)
-        outline = _Outline(self._config.max_num_batched_tokens, later)
+        outline = _Outline(
+            self._config.max_num_batched_tokens, later, -(-len(later) // self._config.num_stages)
+        )
         order = first if self._quarantine.current else first + rest
 
         kept = divide(outline.budget, self._wants(order))
@@ -204,6 +256,14 @@ class Scheduler:
         if outline.behind:
             self._spend_the_rest(order, outline)
         return outline
+
+    def _with_adapter_slots(self, order: list[Sequence]) -> list[Sequence]:
+        """Less those that wait for their adapter's turn."""
+        waiting = {
+            each: key for each in order if each.seq_index is None and (key := each.request.adapter_key)
+        }
+        ready = self._adapters.arrange(waiting.values())
+        return [each for each in order if each not in waiting or waiting[each] in ready]
 
     def _wants(self, order: list[Sequence]) -> dict[Sequence, int]:
         """Tokens, for every decode and for each request's first prompt that is still to be computed."""
@@ -220,12 +280,16 @@ class Scheduler:
 
     def _estimate_uncached(self, sequence: Sequence) -> int:
         if sequence.num_uncached is None:
-            num_skipped, _ = self._reusable(sequence, self._new_tables(), {})
+            num_skipped = self._cache.reusable(sequence, self.running.values(), {}).num_blocks
             num_inputs = min(len(sequence.tokens), sequence.max_inputs)
             sequence.num_uncached = num_inputs - num_skipped * self._config.block_size
         return sequence.num_uncached
 
     def _continue(self, sequence: Sequence, budget: int, outline: _Outline) -> None:
+        if sequence.num_wanted == 1:
+            if not outline.num_decodes:
+                return
+            outline.num_decodes -= 1
         share = min(sequence.num_wanted, budget)
         if share and not self._reserve_or_preempt(sequence, share, outline):
             outline.is_crowded = True
@@ -237,13 +301,22 @@ class Scheduler:
         state = sequence.state
         if outline.is_crowded or state in outline.behind or state.traffic_class in outline.blocked:
             return
-        if not budget:
+        if not budget or self._awaits_snapshot(sequence):
             outline.behind.add(state)
         elif new_seq := self._admit(sequence, budget, outline):
             outline.new_seqs.append(new_seq)
             self._give(sequence, min(sequence.num_wanted, budget), outline)
         else:
             outline.blocked.add(state.traffic_class)
+
+    def _awaits_snapshot(self, sequence: Sequence) -> bool:
+        """A recurrent state cannot be borrowed in the plan that computes it, as blocks can."""
+        if not (self._cache.snapshots.num_blocks and sequence.state.num_running):
+            return False
+        twins = (each for each in self.running.values() if each.choice.has_prompt_of(sequence.choice))
+        return any(
+            count * self._config.block_size > twin.num_computed for twin in twins for count in twin.snapshots
+        )
 
     def _give(self, sequence: Sequence, share: int, outline: _Outline) -> None:
         if share:
@@ -264,12 +337,7 @@ class Scheduler:
 
     def _reserve(self, sequence: Sequence, num_slots: int) -> bool:
         end = min(sequence.num_planned + sequence.num_spare + num_slots, sequence.max_inputs)
-        if missing := sum(table.missing(end) for table in sequence.tables):
-            if missing > self.pool.num_free:
-                return False
-            for table in sequence.tables:
-                table.extend(end)
-        return True
+        return self._cache.reserve(sequence, end)
 
     def _reserve_or_preempt(self, sequence: Sequence, num_slots: int, outline: _Outline) -> bool:
         while not self._reserve(sequence, num_slots):
@@ -281,78 +349,27 @@ class Scheduler:
             outline.is_crowded = True
         return True
 
-    def _new_tables(self) -> list[BlockTable]:
-        return [BlockTable(self.pool, self._config.block_size, window) for window in self._windows]
-
     def _admit(self, sequence: Sequence, budget: int, outline: _Outline) -> NewSequenceData | None:
-        """Start it, if there are blocks for all of its known tokens, or later sequences hold them.
-
-        A windowed table takes only those of this plan, since later ones can reuse what it gives back.
-        """
-        block_size = self._config.block_size
-        tables = self._new_tables()
-        known = len(sequence.tokens)
+        """Start it, if there are blocks for all of its known tokens, or later sequences hold them."""
+        cache = self._cache
         while True:
-            num_skipped, reused = self._reusable(sequence, tables, outline.shares)
-            num_cached = num_skipped * block_size
-            ends = [min(known, num_cached + budget) if table.window else known for table in tables]
-            num_new = sum(-(-end // block_size) - num_skipped for end in ends)
-            num_missing = sum(map(self.pool.count_unheld, reused)) + num_new - self.pool.num_free
+            reuse = cache.reusable(sequence, self.running.values(), outline.shares)
+            num_missing = cache.count_missing(sequence, reuse, budget)
             if num_missing <= 0 and self._free_indices:
                 break
-            if not self._make_room(num_missing, set(chain(*reused)), outline.later):
+            if not (num_victims := cache.count_victims(num_missing, reuse, reversed(outline.later))):
                 return None
-        for table, blocks in zip(tables, reused, strict=True):
-            table.start_from(num_skipped, blocks)
-        for table, end in zip(tables, ends, strict=True):
-            table.extend(end)
+            for _ in range(num_victims):
+                self.preempt(outline.later.pop())
+        cache.start(sequence, reuse, budget)
         self.running[sequence.number] = sequence
         self.num_waiting -= 1
         sequence.state.num_running += 1
         self._fair_share.note_started(sequence.state)
-        return sequence.admit(self._free_indices.pop(), tables, num_cached)
-
-    def _make_room(self, num_blocks: int, reused: set[int], later: deque[Sequence]) -> bool:
-        """Preempt the last few of `later`, if that frees so many blocks beside `reused`, or else none."""
-        releases: Counter[int] = Counter()
-        for num_victims, victim in enumerate(reversed(later), 1):
-            for block in chain.from_iterable(table.held for table in victim.tables):
-                releases[block] += 1
-                num_blocks -= releases[block] == self.pool.count_holders(block) and block not in reused
-            if num_blocks <= 0:
-                for _ in range(num_victims):
-                    self.preempt(later.pop())
-                return True
-        return False
-
-    def _reusable(self, sequence: Sequence, tables: list[BlockTable], shares: dict[Sequence, int]) -> _Reuse:
-        return max(self._cached(sequence, tables), self._borrowed(sequence, shares), key=lambda each: each[0])
-
-    def _cached(self, sequence: Sequence, tables: list[BlockTable]) -> _Reuse:
-        # The token before the next record must be computed, for its logits.
-        reusable = (sequence.next_record - 1) // self._config.block_size if self._prefix_caching else 0
-        keys = [sequence.block_key(index) for index in range(reusable)]
-        for table in tables:  # The full one comes first: any part of its hit is a hit too.
-            keys = keys[: table.longest_hit(keys)]
-        return len(keys), [table.cached(keys) for table in tables]
-
-    def _borrowed(self, sequence: Sequence, shares: dict[Sequence, int]) -> _Reuse:
-        """The prompt's full blocks, from a running choice of the same prompt.
-
-        They need only be planned, if only in this plan's `shares`, since in a pass each layer stores all its
-        keys and values before it reads any.
-        """
-        block_size = self._config.block_size
-        count = (min(sequence.next_record, len(sequence.choice.prompt)) - 1) // block_size
-        if not count or not sequence.state.num_running:
-            return 0, []
-        for twin in reversed(self.running.values()):
-            is_twin = twin.state is sequence.state and twin.choice.has_prompt_of(sequence.choice)
-            if is_twin and twin.num_planned + shares.get(twin, 0) >= count * block_size:
-                lent = [blocks for table in twin.tables if (blocks := table.lend(count)) is not None]
-                if len(lent) == len(twin.tables):
-                    return count, lent
-        return 0, []
+        key = sequence.request.adapter_key
+        adapter = (self._adapters.take(key), key) if key else None
+        num_cached = reuse.num_blocks * self._config.block_size
+        return sequence.admit(self._free_indices.pop(), num_cached, adapter, cache.state_slots(sequence))
 
     def _row(
         self, sequence: Sequence, num_tokens: int, max_passes: int, longest_draft: int
@@ -366,30 +383,38 @@ class Scheduler:
         if spare and not self._reserve(sequence, num_tokens + passes - 1 + spare):
             spare = 0
         new_blocks = tuple(map(BlockTable.take_unsent, sequence.tables))
+        last_token = sequence.tokens[-1] if self._config.num_stages > 1 else None
         row = ScheduledSequence(
-            sequence.seq_index, sequence.number, sequence.epoch, num_tokens, passes, new_blocks, spare
+            sequence.seq_index,
+            sequence.number,
+            sequence.epoch,
+            num_tokens,
+            passes,
+            new_blocks,
+            spare,
+            last_token,
         )
         sequence.num_spare += spare
         sequence.num_in_flight += row.num_slots
         return row
 
     def _advance(self, sequence: Sequence, outcome: SequenceOutput, progress: Progress) -> None:
-        request = sequence.request
-        records = outcome.records
-        start = sequence.num_records
         num_scored = len(sequence.tokens) - sequence.next_record
-        sequence.tokens += (record.token_id for record in records[num_scored:])
-        sequence.num_records += len(records)
+        sequence.tokens += (record.token_id for record in outcome.records[num_scored:])
         sequence.num_computed = outcome.num_computed
-        for table in sequence.tables:
-            table.settle(sequence.num_computed, sequence.block_key if self._prefix_caching else None)
-        if records:
-            origin = (sequence.num_cached_tokens, self._fingerprint)
-            progress.chunks.append(
-                Chunk(request.request_id, request.attempt, sequence.index, start, records, *origin)
-            )
-            if records[-1].is_last:
-                self._finish(sequence, progress)
+        self._cache.commit(sequence)
+        if outcome.records:
+            self._report(sequence, outcome.records, progress)
+
+    def _report(self, sequence: Sequence, records: tuple[TokenRecord, ...], progress: Progress) -> None:
+        request = sequence.request
+        place = (request.request_id, request.attempt, sequence.index, sequence.num_records)
+        progress.chunks.append(
+            Chunk(*place, records, sequence.num_cached_tokens, self._fingerprint, None, self.version)
+        )
+        sequence.num_records += len(records)
+        if records[-1].is_last:
+            self._finish(sequence, progress)
 
     def _finish(self, sequence: Sequence, progress: Progress) -> None:
         self._end(sequence)
@@ -413,7 +438,7 @@ class Scheduler:
             self.num_waiting += 1
             sequence.state.num_running -= 1
             self._free_indices.append(sequence.seq_index)
-            for table in sequence.tables:
-                table.release()
+            self._cache.release(sequence)
+            if key := sequence.request.adapter_key:
+                self._adapters.release(key)
             sequence.seq_index = None
-            sequence.tables = []

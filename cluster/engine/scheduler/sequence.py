@@ -6,6 +6,7 @@ from functools import cached_property
 from seriatim.cluster.engine.scheduler.block_pool import block_key
 from seriatim.cluster.engine.scheduler.block_table import BlockTable
 from seriatim.cluster.protocol.request import EngineRequest
+from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.protocol.scheduler_output import NewSequenceData
 
 
@@ -13,12 +14,11 @@ class RequestState:
     """A request in the scheduler: its sequences, and which of them have not ended."""
 
     def __init__(
-        self, request: EngineRequest, numbers: Iterator[int], root_key: bytes, block_size: int
+        self, request: EngineRequest, numbers: Iterator[int], root_key: bytes, config: WorkerConfig
     ) -> None:
         self.request = request
         self.sequences = [
-            Sequence(next(numbers), self, index, root_key, block_size)
-            for index in range(len(request.choices))
+            Sequence(next(numbers), self, index, root_key, config) for index in range(len(request.choices))
         ]
         self.live = {each.index: each for each in self.sequences if not each.ended}
         self.num_running = 0
@@ -33,7 +33,7 @@ class Sequence:
     """One choice in the scheduler: its tokens, its blocks and how far it has been computed."""
 
     def __init__(
-        self, number: int, state: RequestState, index: int, root_key: bytes, block_size: int
+        self, number: int, state: RequestState, index: int, root_key: bytes, config: WorkerConfig
     ) -> None:
         self.number = number
         self.state = state
@@ -47,12 +47,16 @@ class Sequence:
         self.ended = not choice.needs_model
         self.num_cached_tokens = 0
         self._keys = [root_key]
-        self._block_size = block_size
+        self._block_size = config.block_size
+        self._runs_ahead = int(config.num_stages == 1)  # A pipeline's first stage has to be told each token.
 
         # The rest describes the current admission.
         self.epoch = 0
         self.seq_index: int | None = None
         self.tables: list[BlockTable] = []
+        self.snapshots: dict[
+            int, int
+        ] = {}  # Of recurrent state, that it reads or has yet to fill, by blocks.
         self.num_admitted_tokens = 0
         self.num_computed = 0
         self.num_in_flight = 0  # Slots reserved by plans that are not committed yet.
@@ -75,7 +79,7 @@ class Sequence:
     @property
     def num_wanted(self) -> int:
         """Its known tokens that no plan covers, or else the one that the worker will have sampled."""
-        return min(max(len(self.tokens) - self.num_planned, 1), self.num_unplanned)
+        return min(max(len(self.tokens) - self.num_planned, self._runs_ahead), self.num_unplanned)
 
     @property
     def next_record(self) -> int:
@@ -89,11 +93,17 @@ class Sequence:
             self._keys.append(block_key(self._keys[-1], self.tokens[start:stop], images))
         return self._keys[index + 1]
 
-    def admit(self, seq_index: int, tables: list[BlockTable], num_cached: int) -> NewSequenceData:
+    def rekey(self, root_key: bytes) -> None:
+        """For other weights."""
+        self._keys = [root_key]
+        self.num_uncached = None
+
+    def admit(
+        self, seq_index: int, num_cached: int, adapter: tuple[int, str] | None, state_slots: dict[int, int]
+    ) -> NewSequenceData:
         self.epoch += 1
         self.num_uncached = None
         self.seq_index = seq_index
-        self.tables = tables
         self.num_admitted_tokens = len(self.tokens)
         self.num_computed = num_cached
         self.num_in_flight = 0
@@ -111,4 +121,7 @@ class Sequence:
             choice=self.choice.noise,
             params=self.choice.params,
             images=self.choice.images,
+            adapter=adapter,
+            first_state=state_slots.pop(num_cached, None),
+            snapshots=tuple(state_slots.items()),
         )

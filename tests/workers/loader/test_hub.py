@@ -7,9 +7,11 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
-from seriatim.workers.loader.digest import weights_digest
+from seriatim.workers.loader.files import tensor_digests
 
 FETCH = """
 import sys
@@ -83,13 +85,16 @@ def test_offline_with_an_empty_cache_says_so_and_asks_nobody(hub, tmp_path):
     assert hub.calls == []
 
 
-def test_a_file_that_came_through_xet_is_known_by_its_links_name_and_never_read(tmp_path):
-    sha256 = hashlib.sha256(b"weights").hexdigest()
-    plain = tmp_path / "plain.safetensors"
-    plain.write_bytes(b"weights")
+def test_a_file_that_came_through_xet_is_known_by_its_links_name_and_read_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("SERIATIM_CACHE_DIR", str(tmp_path / "cache"))
     for folder in ("blobs", "snapshot", "xet"):
         (tmp_path / folder).mkdir()
-    (tmp_path / "xet" / ("f" * 64)).write_bytes(b"it would hash to something else")
+    stored = tmp_path / "xet" / ("f" * 64)
+    stored.write_bytes(content := safetensors.numpy.save({"w": np.arange(7, dtype=np.uint8)}))
+    sha256 = hashlib.sha256(content).hexdigest()
     (tmp_path / "blobs" / sha256).symlink_to("../xet/" + "f" * 64)
-    (tmp_path / "snapshot" / "model.safetensors").symlink_to(f"../blobs/{sha256}")
-    assert weights_digest([tmp_path / "snapshot" / "model.safetensors"]) == weights_digest([plain])
+    (link := tmp_path / "snapshot" / "model.safetensors").symlink_to(f"../blobs/{sha256}")
+    expected = {"w": hashlib.sha256(bytes(range(7))).hexdigest()}
+    assert tensor_digests(link) == expected
+    stored.write_bytes(b"it would not even parse")
+    assert tensor_digests(link) == expected

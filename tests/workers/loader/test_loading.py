@@ -120,9 +120,9 @@ def test_ranks_hold_each_output_once_and_the_kv_heads_they_need(tiny, ranks):
     shards = [load(rank) for rank in range(ranks)]
     whole = load_file(tiny / "model.safetensors")
     assert torch.equal(
-        torch.cat([s.tables.embedding.packed for s in shards]), whole["model.embed_tokens.weight"]
+        torch.cat([s.decoder.embedding.table.packed for s in shards]), whole["model.embed_tokens.weight"]
     )
-    down = torch.cat([s.layers[1].mlp.down.packed for s in shards])
+    down = torch.cat([s.decoder.layers[1].mlp.down.weights[0].packed for s in shards])
     assert torch.equal(down, whole["model.layers.1.mlp.down_proj.weight"])
 
 

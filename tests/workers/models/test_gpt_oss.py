@@ -174,7 +174,7 @@ def test_120b_at_four_ranks_has_an_owner_for_every_tensor_and_fits(config):
         )
 
         room = Room(int(config.gpu_memory_utilization * 80e9) - held_bytes(runner, {}))
-        runner.allocate_cache(count_blocks(config, runner.model.num_kv_heads, room))
+        runner.allocate_cache(count_blocks(config, runner.model.footprint, room))
         assert 0.89 * 80e9 < held_bytes(runner, {}) <= 0.9 * 80e9
         assert (
             runner.num_blocks > 32 * config.min_cache_blocks

@@ -1,0 +1,1 @@
+"""The routes by which a trainer or an operator changes a running server."""

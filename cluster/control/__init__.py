@@ -1,0 +1,1 @@
+"""Changes to a running server: pauses, sleep, weights and adapters."""

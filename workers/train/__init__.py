@@ -1,0 +1,1 @@
+"""The exact trainer: the server's own forward pass, with gradients."""
