@@ -97,7 +97,7 @@ def size(value: Any) -> int:
 def matmul_work(launch: Launch, code: MachineCode, spec: ModelSpec) -> Work:
     values = launch.values
     rows = values["num_rows"]
-    weight_bytes = size(values["weight"]) + size(values.get("scales"))
+    weight_bytes = size(values["weight"]) + size(values.get("scales")) + size(values.get("row_scales"))
     row_tiles: float = cdiv(rows, values["ROWS"])
     if values.get("starts") is not None:
         experts = experts_of(spec)
@@ -105,8 +105,8 @@ def matmul_work(launch: Launch, code: MachineCode, spec: ModelSpec) -> Work:
         weight_bytes *= busy / experts.count
         row_tiles = max(busy, rows / values["ROWS"] + busy / 2)
     tiles = row_tiles * cdiv(values["num_columns"], values["COLUMNS"])
-    is_four_bit = values.get("scales") is not None
-    turn = four_bit.PACKED_TILE.value if is_four_bit else values.get("UNROLL", 1) * linear.K_TILE.value
+    is_quantized = values.get("scales") is not None
+    turn = four_bit.PACKED_TILE.value if is_quantized else values.get("UNROLL", 1) * linear.K_TILE.value
     loop = code.matrix_loop() if launch.name != "persistent_linear" else []  # That one has the store in it.
     return Work(
         tiles,
@@ -220,10 +220,10 @@ def estimate(spec: ModelSpec, workload: Workload, ranks: int, design: Design) ->
 def changes(spec: ModelSpec) -> list[tuple[str, Workload, int]]:
     """Each optimisation, with the workload and the number of GPUs on which it shows."""
     headline, _, crowd, _, mixed, prefill = workloads(spec)
-    four_bits = [("paired_widening", each, 1) for each in (headline, crowd, prefill)]
+    widenings = [("paired_widening", each, 1) for each in (headline, crowd, prefill)]
     return [
         ("mixed_graphs", mixed, 1),
-        *(four_bits if spec.quantization else []),
+        *(widenings if spec.quantization else []),
         ("peer_gathers", headline, 4),
         ("edge_masks", prefill, 1),
         ("persistent_tiles", prefill, 1),

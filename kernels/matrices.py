@@ -1,16 +1,18 @@
 """Weight matrices: on their way from a checkpoint, and as a back end has packed them."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Protocol
+from enum import Enum
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 CODES_PER_WORD = 8
 MXFP4_GROUP = 32
+NVFP4_GROUP = 16
 ZERO_POINT_MASK = 15
+BYTE_MASK = 255
 _CHUNK_ELEMENTS = 1 << 20
 
 
@@ -51,41 +53,72 @@ def in_chunks(matrix: Rows, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
         yield start, matrix[start : start + step]
 
 
-class Quantized(ABC):
-    """An [out, in] matrix of codes and scales."""
+class Encoding(Enum):
+    """What a code and its group's scale stand for."""
+
+    INT4 = "int4"  # (code - zero point) * scale, with both in an int32 that `int4_scales` makes.
+    GPTQ_INT4 = "gptq int4"  # The same, but a CPU scales each weight, and not the sums of a group.
+    MXFP4 = "mxfp4"  # An E2M1 float times 2 ** (scale - 127), from a uint8 scale.
+    NVFP4 = "nvfp4"  # An E2M1 float times the byte of an E4M3 scale, times the row's scale.
+    FP8 = "fp8"  # An E4M3 float that is not NaN, times a float32 scale.
+    INT8 = "int8"  # A signed byte times a float32 scale.
+    ASYMMETRIC_INT8 = "asymmetric int8"  # (signed byte - zero point) * scale, as `int8_scales` makes them.
 
     @property
-    @abstractmethod
-    def shape(self) -> tuple[int, int]: ...
-
-    @abstractmethod
-    def __getitem__(self, rows: slice | Tensor) -> "Quantized":
-        """Some of its outputs, by a slice or by their indices."""
+    def bits(self) -> int:
+        return 8 if self in (Encoding.FP8, Encoding.INT8, Encoding.ASYMMETRIC_INT8) else 4
 
 
 @dataclass(frozen=True)
-class FourBit(Quantized):
-    """Codes of four bits, with a scale for each group of inputs.
+class Quantized:
+    """An [out, in] matrix of codes, with a scale for each group of an output's inputs."""
 
-    Int4 has int32 scales, made by `int4_scales`, and a weight is (code - zero point) * scale.
-    MXFP4 has uint8 scales, and a weight is the code read as an E2M1 float, times 2 ** (scale - 127).
-    """
-
-    words: Tensor  # [out, in / 8], int32, with the first input in the lowest bits
+    encoding: Encoding
+    # Four bits are [out, in / 8] int32 words, with the first input lowest. Eight are [out, in] uint8.
+    codes: Tensor
     scales: Tensor  # [out, groups]; the last group may be short
-    group_size: int  # A multiple of 8.
+    group_size: int  # A multiple of 8, or all the inputs.
     order: Tensor | None = None  # [in]: the input that each place holds, if they are shuffled
-    is_mxfp4: bool = False
+    row_scales: Tensor | None = None  # [out], float32: one more factor, which NVFP4 has
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.words), self.words.shape[1] * CODES_PER_WORD
+        return len(self.codes), self.codes.shape[1] * (CODES_PER_WORD if self.encoding.bits == 4 else 1)
 
-    def __getitem__(self, rows: slice | Tensor) -> "FourBit":
-        return replace(self, words=self.words[rows], scales=self.scales[rows])
+    @property
+    def by_output(self) -> dict[str, Tensor]:
+        """The tensors that have a row for each output."""
+        tensors = {"codes": self.codes, "scales": self.scales, "row_scales": self.row_scales}
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+    def __getitem__(self, rows: slice | Tensor) -> "Quantized":
+        """Some of its outputs, by a slice or by their indices."""
+        selected: dict[str, Any] = {name: _select(tensor, rows) for name, tensor in self.by_output.items()}
+        return replace(self, **selected)
+
+
+def _select(tensor: Tensor, rows: slice | Tensor) -> Tensor:
+    """Indexing by a tensor would copy a byte at a time, and take twenty times as long."""
+    return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows.to(tensor.device))
 
 
 Matrix = Rows | Quantized
+FourBit = Quantized
+
+
+def storage_of(matrix: Matrix) -> tuple[Encoding, int] | None:
+    """What matrices must share in order to be held as one."""
+    return (matrix.encoding, matrix.group_size) if isinstance(matrix, Quantized) else None
+
+
+def stored_alike(experts: Iterable[tuple[Matrix, Tensor | None]]) -> Iterator[tuple[Matrix, Tensor | None]]:
+    """The same weights and biases, with a ValueError at the first whose codes mean something else."""
+    seen = set()
+    for expert in experts:
+        seen.add(storage_of(expert[0]))
+        if len(seen) > 1:
+            raise ValueError("the experts of one layer are not all stored in the same way")
+        yield expert
 
 
 def int4_scales(scales: Tensor, zero_points: Tensor) -> Tensor:
@@ -93,10 +126,15 @@ def int4_scales(scales: Tensor, zero_points: Tensor) -> Tensor:
     return scales.float().view(torch.int32) & ~ZERO_POINT_MASK | zero_points
 
 
-def unpack_codes(words: Tensor) -> Tensor:
-    """[..., n] words to [..., 8 n] codes."""
-    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)
-    return (words[..., None] >> shifts & 15).flatten(-2)
+def int8_scales(scales: Tensor, zero_points: Tensor) -> Tensor:
+    """The same, with a signed zero point in the lowest byte."""
+    return scales.float().view(torch.int32) & ~BYTE_MASK | zero_points.int() & BYTE_MASK
+
+
+def unpack_codes(words: Tensor, bits: int = 4) -> Tensor:
+    """[..., n] words to [..., 32 n / bits] unsigned codes."""
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=words.device)
+    return (words[..., None] >> shifts & (1 << bits) - 1).flatten(-2)
 
 
 @dataclass(frozen=True)
@@ -110,11 +148,12 @@ class Linear:
     bias: Tensor | None
     out_features: int
     in_features: int
-    # These are set for four-bit weights, and mean what they do in `FourBit`.
+    # These are set for quantised weights, and mean what they do in `Quantized`.
     scales: Tensor | None = None
     group_size: int = 0
     order: Tensor | None = None
-    is_mxfp4: bool = False
+    encoding: Encoding | None = None
+    row_scales: Tensor | None = None
     widens_in_pairs: bool = False  # Only the Triton kernels do.
     # These are set for bfloat16 weights that a CPU has compressed. All of a layer's experts share `escapes`.
     headers: Tensor | None = None

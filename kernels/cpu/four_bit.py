@@ -1,4 +1,4 @@
-"""Register tiles over four-bit weights, 32 columns wide.
+"""Register tiles over GPTQ Int4 and MXFP4 weights, 32 columns wide.
 
 Every code widens exactly to float32, and each output is then the same chain of fused multiply-adds as for
 any other weight. One or two rows take the weights straight from the registers. More share a widened copy.
@@ -18,7 +18,7 @@ from seriatim.kernels.cpu.jit import routine
 from seriatim.kernels.cpu.panels import pad_to_tiles
 from seriatim.kernels.cpu.simd import FLOATS, I16, I64, LANES, WORDS, Pointer, Value, at, primitive
 from seriatim.kernels.cpu.tile import MAX_DEPTH, ROW_STRIDE, TILE_COLUMNS, multiply
-from seriatim.kernels.matrices import CODES_PER_WORD, ZERO_POINT_MASK, FourBit
+from seriatim.kernels.matrices import CODES_PER_WORD, ZERO_POINT_MASK, Encoding, Quantized
 
 # So many inputs' widened weights stay in the first-level cache.
 _STAGE_DEPTH = 128
@@ -27,15 +27,15 @@ _PREFETCH_WORDS = 1024
 _SHORTS = ir.VectorType(I16, TILE_COLUMNS)
 
 
-def pack(weight: FourBit) -> tuple[Tensor, Tensor]:
+def pack(weight: Quantized) -> tuple[Tensor, Tensor]:
     """Codes as [tiles, in / 8, 32] words and scales as [tiles, groups, 32], zero-padded to whole tiles."""
 
     def tiled(values: Tensor) -> Tensor:
         return pad_to_tiles(values).view(-1, TILE_COLUMNS, values.shape[1]).transpose(1, 2).contiguous()
 
-    if not weight.is_mxfp4:
-        return tiled(weight.words), tiled(weight.scales)
-    halves = tiled(weight.words.contiguous().view(torch.int16))  # MXFP4 widens by way of 16-bit lanes.
+    if weight.encoding is Encoding.GPTQ_INT4:
+        return tiled(weight.codes), tiled(weight.scales)
+    halves = tiled(weight.codes.contiguous().view(torch.int16))  # MXFP4 widens by way of 16-bit lanes.
     return halves.view(len(halves), -1).view(torch.int32).view(len(halves), -1, TILE_COLUMNS), tiled(
         weight.scales
     )

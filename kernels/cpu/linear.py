@@ -7,7 +7,7 @@ another process has slowed thus does less.
 
 import numpy as np
 
-from seriatim.kernels.cpu import amx, compressed, four_bit, simd
+from seriatim.kernels.cpu import amx, compressed, four_bit, quantized, simd
 from seriatim.kernels.cpu.functions import exp
 from seriatim.kernels.cpu.jit import Array, int64, kernel, prange, routine
 from seriatim.kernels.cpu.simd import (
@@ -31,12 +31,15 @@ from seriatim.kernels.matrices import CODES_PER_WORD
 # This many rows of the input stay in the second-level cache while the weights stream past them.
 _BLOCK_ROWS = 96
 _SLAB = _BLOCK_ROWS * ROW_STRIDE  # A block's inputs are held as [depth / MAX_DEPTH, rows, ROW_STRIDE].
-_STAGE_FLOATS = max(compressed.STAGE_FLOATS, four_bit.STAGE_FLOATS)
+_STAGE_FLOATS = max(compressed.STAGE_FLOATS, four_bit.STAGE_FLOATS, quantized.STAGE_FLOATS)
 _TICKET_STRIDE = 16  # Each counter has cache lines of its own.
 
 
 def scratch_floats(depth: int) -> int:
-    return _STAGE_FLOATS + _BLOCK_ROWS * TILE_COLUMNS + -(-depth // MAX_DEPTH) * _SLAB
+    slabs = -(-depth // MAX_DEPTH)
+    return (
+        _STAGE_FLOATS + _BLOCK_ROWS * TILE_COLUMNS + slabs * (_SLAB + _BLOCK_ROWS * quantized.SLAB_SEGMENTS)
+    )
 
 
 @routine
@@ -121,6 +124,9 @@ def _run_share(
     packed: Array,
     scales: Array | None,
     group_size: int,
+    segment_scales: Array | None,
+    row_scales: Array,
+    encoding: int,
     headers: Array | None,
     escapes: Array | None,
     is_paired: bool | None,
@@ -140,6 +146,8 @@ def _run_share(
     inputs = at(sums, _BLOCK_ROWS * TILE_COLUMNS)
     blocks = at(board, shares * _TICKET_STRIDE + 1)
     items = blocks[-1] * num_tiles
+    input_sums = at(inputs, -(-depth // MAX_DEPTH) * _SLAB)
+    is_direct = False
     gathered = -1
     if is_paired is not None:
         depth += -depth % compressed.PAIRED_DEPTH
@@ -161,6 +169,10 @@ def _run_share(
                     _gather(x, block, reuse, order[expert * depth :], inputs)
                 if is_paired is not None:
                     _gather_rounded(x, block, reuse, depth, inputs)
+                if segment_scales is not None:
+                    is_direct = quantized.prepare(
+                        inputs, _SLAB, len(block), depth, encoding, group_size, input_sums
+                    )
             gathered = index
             item = min(max(item + step, first), beyond - 1)
             rows = len(block)
@@ -181,6 +193,19 @@ def _run_share(
                     at(escapes, 0),
                     distance,
                     is_paired,
+                    sums,
+                    stage,
+                )
+            elif segment_scales is not None:
+                words = quantized.row_words(encoding, depth)
+                quantized.product(
+                    (inputs, _SLAB, rows, depth, input_sums, is_direct),
+                    encoding,
+                    at(packed, place * words),
+                    at(segment_scales, place * quantized.row_scale_bytes(encoding, depth, group_size)),
+                    row_scales[place:],
+                    group_size,
+                    at(packed, later * words),
                     sums,
                     stage,
                 )
@@ -209,6 +234,9 @@ def linear(
     packed: Array,
     scales: Array | None,
     group_size: int,
+    segment_scales: Array | None,
+    row_scales: Array,
+    encoding: int,
     headers: Array | None,
     escapes: Array | None,
     is_paired: bool | None,
@@ -218,7 +246,10 @@ def linear(
     out: Array,
     scratch: Array,
 ) -> None:
-    """Pair p reads row p // reuse of x. The weight's other arrays are flat, and empty if it has none such."""
+    """Pair p reads row p // reuse of x. The weight's other arrays are flat, and empty if it has none such.
+
+    `scales` are those of `four_bit`, and `segment_scales` the bytes of those of `quantized`.
+    """
     board = _list_blocks(starts, len(scratch))
     for thread in prange(len(scratch)):
         share = int64(thread)
@@ -230,6 +261,9 @@ def linear(
             packed,
             scales,
             group_size,
+            segment_scales,
+            row_scales,
+            encoding,
             headers,
             escapes,
             is_paired,

@@ -12,12 +12,13 @@ from seriatim.kernels.cpu import (
     four_bit,
     linear,
     panels,
+    quantized,
 )
 from seriatim.kernels.cpu.arena import Arena
 from seriatim.kernels.cpu.jit import Array
 from seriatim.kernels.cpu.launcher import NO_INDICES, NO_VECTOR, Launcher, array_of, arrays_of, stored_array
 from seriatim.kernels.interface import Routing, SwiGLU, check_experts, check_linear
-from seriatim.kernels.matrices import AlternatedRows, FourBit, Linear, Matrix
+from seriatim.kernels.matrices import AlternatedRows, Linear, Matrix, Quantized, stored_alike
 
 
 class MatmulCalls(Launcher):
@@ -37,12 +38,16 @@ class MatmulCalls(Launcher):
     def pack_gate_up(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         """With gates and ups alternating, so that one tile has both and the activation needs no kernel."""
         order = torch.arange(weight.shape[0]).view(2, -1).T.flatten()
-        alternated = weight[order] if isinstance(weight, FourBit) else AlternatedRows(weight)
-        return self.pack_linear(alternated, None if bias is None else bias[order])
+        bias = None if bias is None else bias[order]
+        if not isinstance(weight, Quantized):
+            return self.pack_linear(AlternatedRows(weight), bias)
+        if weight.encoding in quantized.NUMBERS:
+            return quantized.pack(weight, bias, self._arena.empty, order)
+        return self.pack_linear(weight[order], bias)
 
     def pack_experts(self, experts: Iterable[tuple[Matrix, Tensor | None]], count: int) -> Linear:
         self._expert_escapes = []
-        stack = super().pack_experts(experts, count)
+        stack = super().pack_experts(stored_alike(experts), count)
         return replace(stack, escapes=torch.cat(self._expert_escapes)) if self._expert_escapes else stack
 
     def _pack_expert(self, weight: Matrix, bias: Tensor | None) -> Linear:
@@ -56,10 +61,12 @@ class MatmulCalls(Launcher):
     ) -> Linear:
         padded_bias = None if bias is None else panels.pad_to_tiles(bias.float())
         columns, depth = weight.shape
-        if isinstance(weight, FourBit):
+        if isinstance(weight, Quantized):
+            if weight.encoding in quantized.NUMBERS:
+                return quantized.pack(weight, bias, empty)
             codes, scales = four_bit.pack(weight)
             return Linear(
-                codes, padded_bias, columns, depth, scales, weight.group_size, weight.order, weight.is_mxfp4
+                codes, padded_bias, columns, depth, scales, weight.group_size, weight.order, weight.encoding
             )
         if weight.dtype != torch.bfloat16:
             return Linear(panels.pack(weight, empty), padded_bias, columns, depth)
@@ -101,11 +108,16 @@ class MatmulCalls(Launcher):
         gate: SwiGLU | None,
         out: Array,
     ) -> None:
+        scales = None if weight.scales is None else array_of(weight.scales).ravel()
+        encoding = quantized.NUMBERS.get(weight.encoding, -1) if weight.encoding else -1
         self._run(
             linear.linear,
             *(x, starts, pairs, reuse, stored_array(weight.packed).reshape(-1, weight.packed.shape[-1])),
-            None if weight.scales is None else array_of(weight.scales).ravel(),
+            scales if encoding < 0 else None,
             weight.group_size,
+            None if scales is None or encoding < 0 else scales.view(np.uint8),
+            NO_VECTOR if weight.row_scales is None else array_of(weight.row_scales).ravel(),
+            encoding,
             None if weight.headers is None else array_of(weight.headers).ravel(),
             None if weight.escapes is None else array_of(weight.escapes).ravel(),
             True if self._is_paired and weight.headers is not None else None,

@@ -18,12 +18,12 @@ from seriatim.kernels.cpu.jit import routine
 from seriatim.kernels.cpu.simd import FLOATS, I32, I64, LANES, WORDS, Pointer, Value, primitive
 
 # AVX-512's registers hold 24 vectors of sums. Those of AVX2 and NEON hold 6.
-_IS_WIDE = HAS_AVX512
-_HEIGHTS = (12, 8, 6, 4, 3, 2, 1) if _IS_WIDE else (6, 5, 4, 3, 2, 1)
-TILE_ROWS = _HEIGHTS[0]
+IS_WIDE = HAS_AVX512
+HEIGHTS = (12, 8, 6, 4, 3, 2, 1) if IS_WIDE else (6, 5, 4, 3, 2, 1)
+TILE_ROWS = HEIGHTS[0]
 TILE_COLUMNS = 2 * LANES
 # In a bfloat16 panel, a word holds a column of each half, so that one shift and one mask widen a whole row.
-BFLOAT16_PANEL = TILE_COLUMNS if _IS_WIDE else LANES
+BFLOAT16_PANEL = TILE_COLUMNS if IS_WIDE else LANES
 # The left-hand rows are always this far apart, so one register addresses all of them. The odd 80 keeps
 # them out of each other's cache sets.
 MAX_DEPTH = 2048
@@ -37,7 +37,7 @@ _STREAMS = 4
 _STREAMING_ROWS = 4
 
 
-def _step(builder: Any, base: Value, count: int | Value, stride: int | Value = 1) -> Value:
+def emit_step(builder: Any, base: Value, count: int | Value, stride: int | Value = 1) -> Value:
     factors = (I64(each) if isinstance(each, int) else each for each in (count, stride))
     return builder.gep(base, [builder.mul(*factors)])
 
@@ -47,8 +47,8 @@ def _emit_right(builder: Any, dtype: Any, b: Value, stride: Value, k: Value, pan
     width = BFLOAT16_PANEL if dtype == simd.BFLOAT16 else LANES
     vectors = []
     for panel in range(panels * LANES // width):
-        pointer = _step(builder, _step(builder, b, panel, stride), k, width)
-        simd.emit_prefetch(builder, _step(builder, pointer, _NEAR_ROWS, width), level=1)
+        pointer = emit_step(builder, emit_step(builder, b, panel, stride), k, width)
+        simd.emit_prefetch(builder, emit_step(builder, pointer, _NEAR_ROWS, width), level=1)
         if dtype == simd.BFLOAT16:
             vectors += emit_widened(builder, simd.emit_read(builder, pointer, ir.VectorType(I32, width // 2)))
         else:
@@ -92,7 +92,7 @@ def _emit_pair_dot(builder: Any, left: Value, right: Value, total: Value) -> Val
 def _emit_tile(builder: Any, kinds: Any, rows: int, panels: int, values: list[Value]) -> None:
     a, b, panel_stride, depth, c, c_stride, accumulate, ahead, pace = values
     cells = [(row, panel) for row in range(rows) for panel in range(panels)]
-    outputs = {(r, p): _step(builder, _step(builder, c, r, c_stride), p, LANES) for r, p in cells}
+    outputs = {(r, p): emit_step(builder, emit_step(builder, c, r, c_stride), p, LANES) for r, p in cells}
     sums = {cell: cgutils.alloca_once_value(builder, FLOATS([0.0] * LANES)) for cell in cells}
     with builder.if_then(accumulate):
         for cell in cells:
@@ -105,12 +105,14 @@ def _emit_tile(builder: Any, kinds: Any, rows: int, panels: int, values: list[Va
         if kinds[8] != types.none:
             streams = I64(_STREAMS if rows <= _STREAMING_ROWS else 1)
             stream = builder.mul(builder.urem(k, streams), builder.udiv(depth, streams))
-            place = _step(builder, ahead, builder.add(stream, builder.udiv(k, streams)), pace)
+            place = emit_step(builder, ahead, builder.add(stream, builder.udiv(k, streams)), pace)
             for offset in range(0, panels * LANES, _LINE_BITS // dtype.bitwidth):
-                simd.emit_prefetch(builder, _step(builder, place, offset))
+                simd.emit_prefetch(builder, emit_step(builder, place, offset))
         right = _emit_right(builder, dtype, b, panel_stride, k, panels)
         for r in range(rows):
-            left = simd.emit_splat(builder, builder.load(_step(builder, _step(builder, a, k), r, ROW_STRIDE)))
+            left = simd.emit_splat(
+                builder, builder.load(emit_step(builder, emit_step(builder, a, k), r, ROW_STRIDE))
+            )
             for p in range(panels):
                 builder.store(add_product(builder, left, right[p], builder.load(sums[r, p])), sums[r, p])
 
@@ -127,17 +129,17 @@ def _tallest_tile(builder: Any, kinds: Any, rows: Value, *values: Value) -> Valu
     a, b, panel_stride, depth, c, c_stride, accumulate, ahead, pace, lead = values
     done = cgutils.alloca_once_value(builder, I64(0))
     after = builder.append_basic_block()
-    for height in _HEIGHTS:
+    for height in HEIGHTS:
         with builder.if_then(builder.icmp_signed(">=", rows, I64(height))):
-            panels = 2 if _IS_WIDE or height <= 2 else 1
+            panels = 2 if IS_WIDE or height <= 2 else 1
             own_pace = builder.mul(pace, I64(panels))
             with cgutils.for_range(builder, I64(2 // panels)) as turn:
-                w = _step(builder, b, turn.index, panel_stride)
-                z = _step(builder, c, turn.index, LANES)
+                w = emit_step(builder, b, turn.index, panel_stride)
+                z = emit_step(builder, c, turn.index, LANES)
                 early = ahead
                 if kinds[8] != types.none:
                     passed = builder.add(lead, builder.mul(turn.index, pace))
-                    early = _step(builder, ahead, passed, depth)
+                    early = emit_step(builder, ahead, passed, depth)
                 own = [a, w, panel_stride, depth, z, c_stride, accumulate, early, own_pace]
                 _emit_tile(builder, kinds, height, panels, own)
             builder.store(I64(height), done)

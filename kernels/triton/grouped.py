@@ -1,6 +1,6 @@
 """Linear layers for all of a rank's experts in one launch, in any weight format.
 
-A lone four-bit weight is one expert that has every row. The product is taken transposed, with the weights
+A lone quantised weight is one expert that has every row. The product is taken transposed, with the weights
 on the left: that is the operand which Hopper reads from registers, where codes are widened, and it lets a
 few rows use a tall tile. Each output is one chain along the inputs, as in a dense layer.
 """
@@ -10,7 +10,8 @@ import triton.language as tl
 
 from seriatim.kernels.triton.activation import clamped_of_pairs, silu_of_pairs
 from seriatim.kernels.triton.dependent_launch import wait_for_inputs
-from seriatim.kernels.triton.four_bit import PACKED_TILE, QUARTER, widen_int4, widen_mxfp4
+from seriatim.kernels.triton.eight_bit import widen_fp8, widen_int8
+from seriatim.kernels.triton.four_bit import PACKED_TILE, widen_int4, widen_mxfp4, widen_nvfp4
 from seriatim.kernels.triton.linear import K_TILE
 
 
@@ -64,28 +65,54 @@ def _awaited(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _quarter_scales(
+def _part_scales(
     scales: tl.tensor,
     live: tl.tensor,
     start: int,
     num_columns: int,
     depth: int,
+    PART: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
-    """The words of scales for the quarter from input `start`, from [columns, 1] pointers to the first."""
-    if SPAN >= QUARTER:
+    """The words of scales for the part from input `start`, from [columns, 1] pointers to the first."""
+    if SPAN >= PART:
         words = tl.load(scales + tl.minimum(start, depth - 1) // GROUP * num_columns, live, 0)
     else:
-        firsts = start + tl.arange(0, QUARTER // SPAN)[None, :] * SPAN
+        firsts = start + tl.arange(0, PART // SPAN)[None, :] * SPAN
         words = tl.load(scales + firsts // GROUP * num_columns, live & (firsts < depth), 0)
-        words = tl.broadcast_to(words[:, :, None], (scales.shape[0], QUARTER // SPAN, SPAN))
-        words = tl.reshape(words, (scales.shape[0], QUARTER))
+        words = tl.broadcast_to(words[:, :, None], (scales.shape[0], PART // SPAN, SPAN))
+        words = tl.reshape(words, (scales.shape[0], PART))
     return words
 
 
 @triton.jit
-def _four_bit_product(
+def _widen(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    INDEX: tl.constexpr,
+    dtype: tl.constexpr,
+    ENCODING: tl.constexpr,
+    PAIRED: tl.constexpr,
+) -> tl.tensor:
+    """The weights of code INDEX in each int16."""
+    if ENCODING == "mxfp4":
+        weights = widen_mxfp4(codes, scales, INDEX, dtype, PAIRED)
+    elif ENCODING == "nvfp4":
+        weights = widen_nvfp4(codes, scales, INDEX, dtype, PAIRED)
+    elif ENCODING == "fp8":
+        weights = widen_fp8(codes, scales, INDEX, dtype, PAIRED)
+    elif ENCODING == "int8":
+        weights = widen_int8(codes, scales, INDEX, dtype, PAIRED, False)
+    elif ENCODING == "asymmetric int8":
+        weights = widen_int8(codes, scales, INDEX, dtype, PAIRED, True)
+    else:
+        weights = widen_int4(codes, scales, INDEX, dtype, PAIRED)
+    return weights
+
+
+@triton.jit
+def _quantized_product(
     sources: tl.tensor,
     live_rows: tl.tensor,
     weight: tl.tensor,
@@ -94,23 +121,29 @@ def _four_bit_product(
     columns: tl.tensor,
     num_columns: int,
     depth: int,
-    MXFP4: tl.constexpr,
+    ENCODING: tl.constexpr,
+    BITS: tl.constexpr,
+    PART: tl.constexpr,
     PAIRED: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
     RAGGED: tl.constexpr,
     SYNCHRONOUS: tl.constexpr,
 ) -> tl.tensor:
-    """The same. A word of scales covers GROUP inputs, and none ends inside SPAN inputs."""
-    ks = tl.arange(0, QUARTER)
+    """The same, PART inputs at a time. A word of scales covers GROUP inputs, and none ends inside SPAN."""
+    PER_SHORT: tl.constexpr = 16 // BITS
+    PARTS: tl.constexpr = PACKED_TILE // PART
+    ks = tl.arange(0, PART)
     live = (columns < num_columns)[:, None]
-    weight += columns[:, None] * QUARTER + ks[None, :]
+    weight += columns[:, None] * PART + ks[None, :]
     scales += columns[:, None]
     total = tl.zeros((columns.shape[0], live_rows.shape[0]), tl.float32)
-    for tile in range(tl.cdiv(depth, PACKED_TILE)):
-        codes = tl.load(weight + tile * num_columns * QUARTER, live, 0)
-        for quarter in tl.static_range(4):
-            start = tile * PACKED_TILE + quarter * QUARTER
+    for turn in range(tl.cdiv(depth, PACKED_TILE)):
+        for part in tl.static_range(PARTS):
+            if part % PER_SHORT == 0:
+                tile = turn * (PARTS // PER_SHORT) + part // PER_SHORT
+                codes = tl.load(weight + tile * num_columns * PART, live, 0)
+            start = turn * PACKED_TILE + part * PART
             inputs = start + ks
             x_mask = live_rows[None, :]
             if RAGGED:
@@ -118,23 +151,21 @@ def _four_bit_product(
             if order is not None:
                 inputs = tl.load(order + inputs, inputs < depth, 0)
             values = tl.load(sources + inputs[:, None], x_mask, 0.0)
-            if quarter * QUARTER % SPAN == 0:
-                words = _quarter_scales(scales, live, start, num_columns, depth, GROUP, SPAN)
-            if MXFP4:
-                weights = widen_mxfp4(codes, words, quarter, values.dtype, PAIRED)
-            else:
-                weights = widen_int4(codes, words, quarter, values.dtype, PAIRED)
+            if part * PART % SPAN == 0:
+                words = _part_scales(scales, live, start, num_columns, depth, PART, GROUP, SPAN)
+            weights = _widen(codes, words, part % PER_SHORT, values.dtype, ENCODING, PAIRED)
             total = tl.dot(weights, values, total, input_precision="ieee")
             if SYNCHRONOUS:
                 total = _awaited(total)
     return total
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "num_groups"])
 def grouped_linear(
     x: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    row_scales: tl.tensor,
     order: tl.tensor,
     bias: tl.tensor,
     starts: tl.tensor,
@@ -147,11 +178,14 @@ def grouped_linear(
     num_experts: int,
     num_columns: int,
     depth: int,
+    num_groups: int,
     x_stride: int,
     out_stride: int,
     REUSE: tl.constexpr,
     GATE: tl.constexpr,
-    MXFP4: tl.constexpr,
+    ENCODING: tl.constexpr,
+    BITS: tl.constexpr,
+    PART: tl.constexpr,
     PAIRED: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
@@ -189,15 +223,17 @@ def grouped_linear(
         weight += expert * num_columns * depth
         total = _float_product(sources, live_rows, weight, columns, num_columns, depth, UNROLL, RAGGED)
     else:
-        weight += expert * num_columns * tl.cdiv(depth, PACKED_TILE) * QUARTER
-        scales += expert * num_columns * tl.cdiv(depth, GROUP)
+        weight += expert * num_columns * tl.cdiv(depth, PACKED_TILE) * (PACKED_TILE * BITS // 16)
+        scales += expert * num_columns * num_groups
         if order is not None:
             order += expert * depth
-        total = _four_bit_product(
+        total = _quantized_product(
             sources, live_rows, weight, scales, order, columns, num_columns, depth,
-            MXFP4, PAIRED, GROUP, SPAN, RAGGED, SYNCHRONOUS,
+            ENCODING, BITS, PART, PAIRED, GROUP, SPAN, RAGGED, SYNCHRONOUS,
         )  # fmt: skip
 
+    if row_scales is not None:
+        total *= tl.load(row_scales + expert * num_columns + columns, columns < num_columns, 0.0)[:, None]
     if bias is not None:
         total += tl.load(bias + expert * num_columns + columns, columns < num_columns, 0.0)[:, None]
     result = tl.trans(total)

@@ -12,8 +12,17 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from seriatim.kernels.interface import Routing, SwiGLU, check_experts, check_linear, row_stride
-from seriatim.kernels.matrices import FourBit, Linear, Matrix, in_chunks
-from seriatim.kernels.triton import four_bit, grouped, linear
+from seriatim.kernels.matrices import (
+    BYTE_MASK,
+    ZERO_POINT_MASK,
+    Encoding,
+    Linear,
+    Matrix,
+    Quantized,
+    in_chunks,
+    stored_alike,
+)
+from seriatim.kernels.triton import eight_bit, four_bit, grouped, linear
 from seriatim.kernels.triton.launcher import Launcher, cdiv
 from seriatim.kernels.triton.tile_set import Matmul
 from seriatim.kernels.triton.tiles import Chip, LinearTile, most_stages, power_of_two
@@ -21,15 +30,30 @@ from seriatim.kernels.triton.tiles import Chip, LinearTile, most_stages, power_o
 _K_TILE: int = linear.K_TILE.value
 _PACKED_TILE: int = four_bit.PACKED_TILE.value
 _TMA_BYTES = 16
+_SCALED_BY_BYTES = (Encoding.MXFP4, Encoding.NVFP4)  # Four of their scales share a word.
 
 
 def _format(weight: Linear) -> str:
-    words = [
-        "float" if weight.scales is None else "mxfp4" if weight.is_mxfp4 else f"int4/{weight.group_size}"
-    ]
+    words = [f"{weight.encoding.value}/{weight.group_size}" if weight.encoding else "float"]
     words += ["paired"] if weight.widens_in_pairs else []
-    words += [name for name in ("order", "bias") if getattr(weight, name) is not None]
+    words += [name for name in ("order", "row_scales", "bias") if getattr(weight, name) is not None]
     return " ".join(words)
+
+
+def kernel_of(weight: Linear, is_routed: bool = False) -> str:
+    """Its key in `TILES`."""
+    if weight.encoding:
+        return "four-bit" if weight.encoding.bits == 4 else "eight-bit"
+    return "experts" if is_routed else "linear"
+
+
+def _widens_in_pairs(encoding: Encoding, scales: Tensor, dtype: torch.dtype) -> bool:
+    """Whether every scale is exact in `dtype`. A 16-bit multiply then rounds as the float32 form does."""
+    if encoding in _SCALED_BY_BYTES or dtype == torch.float32:
+        return dtype == torch.bfloat16
+    zero_point = ZERO_POINT_MASK if encoding.bits == 4 else BYTE_MASK * (encoding is Encoding.ASYMMETRIC_INT8)
+    values = (scales & ~zero_point).view(torch.float32)
+    return scales.is_meta or torch.equal(values.to(dtype).float(), values)
 
 
 def _suits_tma(matrix: Tensor) -> bool:
@@ -53,7 +77,7 @@ class MatmulCalls(Launcher):
         return self._with_widening(self._pack_expert(weight, bias))
 
     def pack_experts(self, experts: Iterable[tuple[Matrix, Tensor | None]], count: int) -> Linear:
-        return self._with_widening(super().pack_experts(experts, count))
+        return self._with_widening(super().pack_experts(stored_alike(experts), count))
 
     def pack_gate_up(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         """Each gate goes beside its up, so that one thread has both sums."""
@@ -63,24 +87,32 @@ class MatmulCalls(Launcher):
             packed=_alternate(packed.packed, 0 if packed.scales is None else 1),
             bias=None if packed.bias is None else _alternate(packed.bias, 0),
             scales=None if packed.scales is None else _alternate(packed.scales, 1),
+            row_scales=None if packed.row_scales is None else _alternate(packed.row_scales, 0),
         )
 
     def _pack_expert(self, weight: Matrix, bias: Tensor | None) -> Linear:
         columns, depth = weight.shape
         bias = None if bias is None else bias.to(self.device, torch.float32)
-        if isinstance(weight, FourBit):
-            codes, scales = four_bit.pack(weight, self.device)
-            order = None if weight.order is None else weight.order.to(self.device)
-            return Linear(codes, bias, columns, depth, scales, weight.group_size, order, weight.is_mxfp4)
+        if isinstance(weight, Quantized):
+            if weight.encoding.bits == 8:
+                weight = eight_bit.with_row_scales(weight)
+            codes, scales = (four_bit if weight.encoding.bits == 4 else eight_bit).pack(weight, self.device)
+            order, row_scales = (
+                None if each is None else each.to(self.device).contiguous()
+                for each in (weight.order, weight.row_scales)
+            )
+            return Linear(
+                codes, bias, columns, depth, scales, weight.group_size, order, weight.encoding, row_scales
+            )
         packed = self._scratch(weight.dtype, columns, depth)
         for first, rows in in_chunks(weight):
             packed[first : first + len(rows)].copy_(rows)
         return Linear(packed, bias, columns, depth)
 
     def _with_widening(self, weight: Linear) -> Linear:
-        if weight.scales is None:
+        if weight.encoding is None or weight.scales is None:
             return weight
-        in_pairs = four_bit.widens_in_pairs(weight.is_mxfp4, weight.scales, self.activation_dtype)
+        in_pairs = _widens_in_pairs(weight.encoding, weight.scales, self.activation_dtype)
         return replace(weight, widens_in_pairs=in_pairs)
 
     def linear(self, x: Tensor, weight: Linear, out: Tensor, tile: LinearTile | None = None) -> None:
@@ -106,7 +138,7 @@ class MatmulCalls(Launcher):
     def _choose(
         self, x: Tensor, weight: Linear, routing: Routing | None, gate: str, out: Tensor
     ) -> LinearTile:
-        kernel = "four-bit" if weight.scales is not None else "experts" if routing else "linear"
+        kernel = kernel_of(weight, routing is not None)
         tokens = max(16, power_of_two(len(x))) if routing is None else power_of_two(len(routing.ids))
         shape = (tokens, weight.out_features, weight.in_features)
         is_aligned = kernel == "linear" and _suits_tma(x) and _suits_tma(weight.packed)
@@ -167,18 +199,20 @@ class MatmulCalls(Launcher):
         held = len(weight.packed) if routing else 1
         # Each expert may end on a short block.
         blocks = min(rows, (rows + held * (tile.rows - 1)) // tile.rows)
-        group = _PACKED_TILE if weight.is_mxfp4 else weight.group_size
+        group = weight.group_size * (4 if weight.encoding in _SCALED_BY_BYTES else 1)
         turn = tile.unroll * _K_TILE if weight.scales is None else _PACKED_TILE
         self.launch(
             grouped.grouped_linear,
             (blocks * cdiv(weight.out_features, tile.columns),),
-            *(x, weight.packed, weight.scales, weight.order, weight.bias),
+            *(x, weight.packed, weight.scales, weight.row_scales, weight.order, weight.bias),
             *((routing.starts, routing.pairs) if routing else (None, None)),
             *(out, *map(float, astuple(gate)), rows, held, weight.out_features, weight.in_features),
-            *(row_stride(x), row_stride(out)),
+            *(0 if weight.scales is None else weight.scales.shape[-2], row_stride(x), row_stride(out)),
             REUSE=len(out) // len(x),
             GATE=gate_name,
-            MXFP4=weight.is_mxfp4,
+            ENCODING=weight.encoding.value if weight.encoding else "",
+            BITS=weight.encoding.bits if weight.encoding else 0,
+            PART=weight.packed.shape[-1] if weight.encoding else 0,
             PAIRED=weight.widens_in_pairs,
             GROUP=group,
             SPAN=math.gcd(group, _PACKED_TILE),

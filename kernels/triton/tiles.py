@@ -78,7 +78,7 @@ TILES = {
         LinearTile(16, 32, warps=4, stages=5, unroll=4): 0.7,
         LinearTile(16, 16, warps=2, stages=5, unroll=4): 0.0,
     },
-    # In these two, a tile's columns are the product's tall side.
+    # In the others, a tile's columns are the product's tall side.
     "experts": {
         LinearTile(128, 128, warps=8, stages=3): 0.7,
         LinearTile(64, 128, warps=8, stages=4): 0.7,
@@ -99,14 +99,25 @@ TILES = {
         LinearTile(16, 64, warps=4, stages=7): 0.7,
         LinearTile(16, 32, warps=2, stages=8): 0.0,
     },
+    "eight-bit": {
+        LinearTile(128, 128, warps=8, stages=4): 0.7,
+        LinearTile(64, 128, warps=8, stages=4): 0.7,
+        LinearTile(64, 64, warps=4, stages=4): 0.7,
+        LinearTile(32, 128, warps=8, stages=4): 1.4,
+        LinearTile(32, 64, warps=4, stages=5): 0.7,
+        LinearTile(16, 128, warps=8, stages=4): 2.8,
+        LinearTile(16, 64, warps=4, stages=6): 0.7,
+        LinearTile(16, 32, warps=2, stages=8): 0.0,
+    },
 }
 FLOAT32_TILE = LinearTile(32, 32, warps=4, stages=2)  # Tensor cores would round float32 inputs.
 _EPILOGUE_BYTES = 1024
+_CODE_BITS = {"four-bit": 4, "eight-bit": 8}
 
 
 def stage_bytes(kernel: str, tile: LinearTile) -> int:
-    if kernel == "four-bit":
-        return int(PACKED_TILE.value * (4 * tile.rows + tile.columns) // 2 + 16 * tile.columns)
+    if bits := _CODE_BITS.get(kernel):
+        return int(PACKED_TILE.value * (16 * tile.rows + bits * tile.columns) // 8 + 16 * tile.columns)
     return int((tile.rows + tile.columns) * tile.unroll * K_TILE.value * 2)
 
 
@@ -114,7 +125,7 @@ def fitted(kernel: str, tile: LinearTile, chip: Chip) -> LinearTile | None:
     """The tile with as many of its stages as shared memory holds, unless that is too few to hide a load."""
     if tile.persistent and not chip.has_tma:
         return None
-    if kernel == "four-bit" and tile.rows > 64 and 100 <= chip.capability < 120:
+    if kernel in _CODE_BITS and tile.rows > 64 and 100 <= chip.capability < 120:
         return (
             None  # Triton 3.7 gives each of a turn's four products a sum in tensor memory, which overflows.
         )

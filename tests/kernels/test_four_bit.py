@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from seriatim.kernels.matrices import FourBit, int4_scales
+from seriatim.kernels.matrices import Encoding, Quantized, int4_scales
 from seriatim.kernels.reference.weights import widen
 from tests.support.bits import assert_same_bits, poisoned
 from tests.support.quantized import random_matrix
@@ -48,7 +48,7 @@ def test_every_code_has_its_published_value(kernels, reference):
     e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6] * 2)
     for each in (kernels, reference):
         for exponent in (20, 127, 130, 240):
-            weight = FourBit(words, torch.tensor([[exponent]], dtype=torch.uint8), 32, is_mxfp4=True)
+            weight = Quantized(Encoding.MXFP4, words, torch.tensor([[exponent]], dtype=torch.uint8), 32)
             assert torch.equal(run(each, torch.eye(32), weight)[:, 0], e2m1 * 2.0 ** (exponent - 127))
         for scale in (65504, 6e-8, -0.3337):
             scales = torch.tensor([[scale, scale]]).half()
@@ -58,7 +58,10 @@ def test_every_code_has_its_published_value(kernels, reference):
                 * scales[0, 0].float()
             )
             assert torch.equal(
-                run(each, torch.eye(32), FourBit(words, int4_scales(scales, zeros), 16))[:, 0], expected
+                run(
+                    each, torch.eye(32), Quantized(Encoding.GPTQ_INT4, words, int4_scales(scales, zeros), 16)
+                )[:, 0],
+                expected,
             )
 
 

@@ -25,7 +25,7 @@ def main(cpu, cache):
     import torch
 
     from seriatim.kernels.cpu.backend import CpuKernels
-    from seriatim.kernels.matrices import FourBit, Linear
+    from seriatim.kernels.matrices import Encoding, Linear, Quantized
     from seriatim.kernels.warm_up import warm_up, warm_up_weights
 
     compiled = {}
@@ -45,9 +45,10 @@ def main(cpu, cache):
     kernels = Compiling()
     warm_up(kernels, torch.bfloat16)
     words = torch.zeros(32, 4, dtype=torch.int32)
-    mxfp4 = FourBit(words, torch.zeros(32, 1, dtype=torch.uint8), 32, is_mxfp4=True)
-    lone = kernels.pack_linear(FourBit(words, words[:, :1], 32))
-    warm_up_weights(kernels, [lone], [kernels.pack_experts([(mxfp4, None)], 1)])
+    mxfp4 = Quantized(Encoding.MXFP4, words, torch.zeros(32, 1, dtype=torch.uint8), 32)
+    lone = kernels.pack_linear(Quantized(Encoding.GPTQ_INT4, words, words[:, :1], 32))
+    fp8 = kernels.pack_linear(Quantized(Encoding.FP8, words.byte(), words[:, :1].float(), 4))
+    warm_up_weights(kernels, [lone, fp8], [kernels.pack_experts([(mxfp4, None)], 1)])
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine("neoverse-n1")

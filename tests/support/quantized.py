@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 from safetensors.torch import load_file, save_file
 
-from seriatim.kernels.matrices import FourBit, int4_scales
+from seriatim.kernels.matrices import Encoding, Quantized, int4_scales, int8_scales
 from tests.support.wheels import wheel
 
 
@@ -104,18 +104,44 @@ def to_gptq(folder, group_size=32, sym=True, desc_act=False, checkpoint_format="
 
 
 def random_matrix(kind, columns, depth):
-    """`kind` is a dtype, "mxfp4", or an Int4 group size, which is negative for shuffled inputs."""
+    """`kind` is a dtype, "mxfp4", GPTQ Int4's group size, or as in "fp8/128" another encoding's.
+
+    The size is negative for shuffled inputs, and 0 for one group.
+    """
+    if "/" in str(kind):
+        encoding, group_size = kind.split("/")
+        return _random_codes(Encoding(encoding), int(group_size), columns, depth)
     if isinstance(kind, torch.dtype):
         return (torch.randn(columns, depth) * depth**-0.5).to(kind)
     words = _words(torch.randint(0, 16, (columns, depth)))
     if kind == "mxfp4":
-        return FourBit(
-            words, torch.randint(120, 124, (columns, depth // 32), dtype=torch.uint8), 32, is_mxfp4=True
-        )
+        return Quantized(Encoding.MXFP4, words, torch.randint(120, 124, (columns, depth // 32)).byte(), 32)
     shape = (columns, -(-depth // abs(kind)))
     order = torch.randperm(depth).int() if kind < 0 else None
     scales = int4_scales((0.02 * torch.randn(shape)).half(), torch.randint(0, 16, shape).int())
-    return FourBit(words, scales, abs(kind), order)
+    return Quantized(Encoding.GPTQ_INT4, words, scales, abs(kind), order)
+
+
+def _random_codes(encoding, group_size, columns, depth):
+    """Scales have 11 bits, so bfloat16 rounds them and float16 does not."""
+    order = torch.randperm(depth).int() if group_size < 0 else None
+    group_size = abs(group_size) or depth
+    shape = (columns, -(-depth // group_size))
+    codes = torch.randint(0, 256, (columns, depth)).byte()
+    if encoding.bits == 4:
+        codes = _words(codes % 16)
+    if encoding is Encoding.NVFP4:
+        return Quantized(
+            encoding, codes, torch.randint(0, 127, shape).byte(), 16, None, torch.rand(columns) / 999
+        )
+    scales = (torch.randn(shape) / (50 if encoding is Encoding.INT4 else 999)).half().float()
+    if encoding is Encoding.FP8:
+        codes[codes % 128 == 127] = 1
+    elif encoding is Encoding.INT4:
+        scales = int4_scales(scales, torch.randint(0, 16, shape).int())
+    elif encoding is Encoding.ASYMMETRIC_INT8:
+        scales = int8_scales(scales, torch.randint(-128, 128, shape))
+    return Quantized(encoding, codes, scales, group_size, order)
 
 
 def autogptq(module):

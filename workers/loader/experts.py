@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 
 import torch
 
-from seriatim.kernels.matrices import FourBit, Matrix
+from seriatim.kernels.matrices import Matrix, Quantized
 from seriatim.workers.config.model import ExpertSpec, ModelSpec
 from seriatim.workers.errors import StartupError
-from seriatim.workers.loader.projections import Projection, fuse, ignore_projection, read_projection
+from seriatim.workers.loader.expert_stack import ExpertStack
+from seriatim.workers.loader.projections import Projection, fuse, ignore_projection, joined, read_projection
 from seriatim.workers.loader.quantization.base import QuantizationMethod, Shape
 from seriatim.workers.loader.quantization.registry import method_of
 from seriatim.workers.loader.reader import Weights
@@ -44,10 +45,14 @@ class StoredExperts(ABC):
     def skip(self, expert: int) -> None:  # noqa: B027  (Nor has each expert always tensors of its own.)
         """Leave an expert to another rank."""
 
+    def _as_expert(self, matrix: Matrix) -> Matrix:
+        """In the form that its stack shares, and quantised if that is to be done here."""
+        return self._quantization.as_expert(matrix) if self._quantization else matrix
+
 
 def _alternated(halves: Matrix) -> Matrix:
     rows = torch.arange(halves.shape[0]).view(2, -1).T.flatten()
-    return halves[rows] if isinstance(halves, FourBit) else halves[:][rows]
+    return halves[rows] if isinstance(halves, Quantized) else halves[:][rows]
 
 
 class QwenExperts(StoredExperts):
@@ -62,7 +67,7 @@ class QwenExperts(StoredExperts):
         weight, _ = read_projection(
             self._weights, self._quantization, self._name(expert, part), shape, rows, False
         )
-        return Projection(self._quantization.as_expert(weight) if self._quantization else weight)
+        return Projection(self._as_expert(weight))
 
     def gate_up(self, expert: int, rows: range) -> Projection:
         fused = fuse([self._read(expert, part, (self._inner, self._hidden), rows) for part in ("gate", "up")])
@@ -88,18 +93,20 @@ class GraniteExperts(StoredExperts):
 
     def _open(self) -> None:
         block = f"{self._layer}.block_sparse_moe"
-        count = self._count
-        hidden = self._hidden
-        inner = self._inner
-        self._gate_up = self._weights.take(f"{block}.input_linear.weight", (count, 2 * inner, hidden))
-        self._down = self._weights.take(f"{block}.output_linear.weight", (count, hidden, inner))
+        shapes = {"input": (2 * self._inner, self._hidden), "output": (self._hidden, self._inner)}
+        self._gate_up, self._down = (
+            ExpertStack(
+                self._weights, self._quantization, f"{block}.{part}_linear.weight", self._count, shape
+            )
+            for part, shape in shapes.items()
+        )
 
     def gate_up(self, expert: int, rows: range) -> Projection:
-        halves = [self._gate_up[expert, first + rows.start : first + rows.stop] for first in (0, self._inner)]
-        return Projection(_alternated(torch.cat(halves)))
+        halves = (range(first + rows.start, first + rows.stop) for first in (0, self._inner))
+        return Projection(_alternated(joined([self._gate_up.read(expert, half) for half in halves])))
 
     def down(self, expert: int, rows: range) -> Projection:
-        return Projection(self._down[expert, rows.start : rows.stop])
+        return Projection(self._down.read(expert, rows))
 
 
 class _GptOssStack:
@@ -134,7 +141,9 @@ class GptOssExperts(StoredExperts):
         self._down = stack("down_proj", (self._hidden, self._inner))
 
     def gate_up(self, expert: int, rows: range) -> Projection:
-        return self._gate_up.read(expert, slice(2 * rows.start, 2 * rows.stop))
+        matrix, bias = self._gate_up.read(expert, slice(2 * rows.start, 2 * rows.stop))
+        return Projection(self._as_expert(matrix), bias)
 
     def down(self, expert: int, rows: range) -> Projection:
-        return self._down.read(expert, slice(rows.start, rows.stop))
+        matrix, bias = self._down.read(expert, slice(rows.start, rows.stop))
+        return Projection(self._as_expert(matrix), bias)

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from seriatim.kernels.matrices import FourBit, Matrix
+from seriatim.kernels.matrices import Matrix, Quantized, storage_of
 from seriatim.workers.errors import StartupError
 from seriatim.workers.loader.quantization.base import QuantizationMethod, Shape
+from seriatim.workers.loader.quantization.stored import stored_type
 from seriatim.workers.loader.reader import Stored, Weights
+
+_CODE_TYPES = (torch.float8_e4m3fn, torch.int8, torch.uint8)
 
 
 class Projection(NamedTuple):
@@ -50,6 +53,8 @@ def read_projection(
 ) -> Projection:
     """Those outputs of a linear layer, quantised if its tensors are."""
     bias = weights.take(f"{name}.bias", shape[:1])[rows.start : rows.stop] if biased else None
+    for tensor in method.unused_tensors if method else ():
+        weights.ignore(f"{name}.{tensor}")
     if method and (matrix := method.read_linear(weights, name, shape, rows)) is not None:
         # Some quantisers store a bias of zeros for every layer that has none.
         if not biased and weights.has(f"{name}.bias") and weights.take(f"{name}.bias", shape[:1])[:].any():
@@ -57,21 +62,43 @@ def read_projection(
         return Projection(matrix, bias)
     if weights.has(f"{name}.qweight"):
         raise StartupError(
-            f"the checkpoint has {name}.qweight, but no quantization_config that says GPTQ. "
-            "--quantization gptq reads a quantize_config.json instead"
+            f"the checkpoint has {name}.qweight, but no quantization_config that says GPTQ or AWQ. "
+            "--quantization gptq reads a quantize_config.json instead, "
+            "and --quantization awq a quant_config.json"
+        )
+    if weights.has(f"{name}.weight_packed") or stored_type(weights, f"{name}.weight") in _CODE_TYPES:
+        raise StartupError(
+            f"the checkpoint's {name} is quantised, but no quantization_config says how, or it is a layer "
+            "that has to be in floats"
         )
     return Projection(StoredRows(((weights.take(f"{name}.weight", shape), rows),)), bias)
 
 
 def ignore_projection(weights: Weights, method: QuantizationMethod | None, name: str) -> None:
-    for tensor in ("weight", "bias", *(method.tensors if method else ())):
+    for tensor in ("weight", "bias", *(method.tensors + method.unused_tensors if method else ())):
         weights.ignore(f"{name}.{tensor}")
 
 
 def _alike(a: Matrix, b: Matrix) -> bool:
-    if not (isinstance(a, FourBit) and isinstance(b, FourBit)):
+    if not (isinstance(a, Quantized) and isinstance(b, Quantized)):
         return type(a) is type(b)
+    if storage_of(a) != storage_of(b):
+        return False
     return a.order is b.order if a.order is None or b.order is None else torch.equal(a.order, b.order)
+
+
+def joined(matrices: Sequence[Matrix]) -> Matrix:
+    """The outputs of matrices that are stored alike, end to end."""
+    first = matrices[0]
+    if isinstance(first, Quantized):
+        each = [matrix.by_output for matrix in matrices if isinstance(matrix, Quantized)]
+        tensors: dict[str, Any] = {name: torch.cat([own[name] for own in each]) for name in first.by_output}
+        return replace(first, **tensors)
+    if isinstance(first, StoredRows):
+        return StoredRows(
+            tuple(part for each in matrices if isinstance(each, StoredRows) for part in each.parts)
+        )
+    return torch.cat([matrix[:] for matrix in matrices if not isinstance(matrix, Quantized)])
 
 
 def fuse(parts: Sequence[Projection]) -> Sequence[Projection]:
@@ -82,9 +109,4 @@ def fuse(parts: Sequence[Projection]) -> Sequence[Projection]:
         return parts
     biases = [part.bias for part in parts if part.bias is not None]
     bias = torch.cat(biases) if biases else None
-    if isinstance(first, FourBit):
-        words, scales = zip(*((w.words, w.scales) for w in weights if isinstance(w, FourBit)), strict=True)
-        return [Projection(replace(first, words=torch.cat(words), scales=torch.cat(scales)), bias)]
-    return [
-        Projection(StoredRows(tuple(p for w in weights if isinstance(w, StoredRows) for p in w.parts)), bias)
-    ]
+    return [Projection(joined(weights), bias)]

@@ -15,6 +15,7 @@ from seriatim.kernels.expert_tree import EXPERT_RANGES
 from seriatim.kernels.interface import HeadNorm, Kernels, SwiGLU
 from seriatim.kernels.matrices import Linear
 from seriatim.kernels.reference.backend import ReferenceKernels
+from seriatim.kernels.triton.matmul_calls import kernel_of
 from seriatim.kernels.triton.tile_set import Matmul
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.devices.base import Device
@@ -106,10 +107,10 @@ def windowed_attention(side: Side) -> Iterator[Tensor]:
     return attention(replace(side, spec=expert_model(side.spec)))
 
 
-def four_bits(side: Side) -> Iterator[Tensor]:
+def quantized(side: Side) -> Iterator[Tensor]:
     kernels = side.kernels
     columns, depth = linear_shapes(side.spec)["qkv"]
-    for kind, rows in [("int4", 3), ("shuffled", scaled(side.spec, 300))]:
+    for kind, rows in [*((kind, 3) for kind in inputs.QUANTIZED_KINDS), ("shuffled", scaled(side.spec, 300))]:
         weight = kernels.pack_linear(
             inputs.matrix(kind, columns, depth), side.draw(columns, dtype=side.dtype)
         )
@@ -124,7 +125,7 @@ def _stack(kernels: Kernels, kind: str, shape: tuple[int, int], count: int) -> L
 
 
 def experts(side: Side) -> Iterator[Tensor]:
-    """A layer of three, in MXFP4 and in the model's dtype. The mix is finished from two halves, and whole."""
+    """A layer of three, in MXFP4, FP8 and the model's dtype. It is mixed from two halves, and whole."""
     kernels = side.kernels
     spec = expert_model(side.spec)
     hidden = spec.hidden_size
@@ -134,7 +135,7 @@ def experts(side: Side) -> Iterator[Tensor]:
     routing = inputs.routing(kernels, rows, k, count)
     kernels.route(side.draw(rows, count, dtype=torch.float32), True, routing)
     yield from (routing.ids, routing.weights, routing.pairs, routing.starts)
-    for kind in ("mxfp4", str(side.dtype).removeprefix("torch.")):
+    for kind in ("mxfp4", "inexact fp8", str(side.dtype).removeprefix("torch.")):
         gate_up, down = (
             _stack(kernels, kind, linear_shapes(spec)[name], count) for name in ("gate_up", "down")
         )
@@ -199,7 +200,7 @@ def _tile_results(gpu: Gpu, spec: ModelSpec, kind: str) -> dict[str, Tensor]:
     kernels = gpu.kernels
     shape = linear_shapes(spec)["output"]
     weight = kernels.pack_linear(inputs.matrix(kind, *shape))
-    kernel = "linear" if weight.scales is None else "four-bit"
+    kernel = kernel_of(weight)
     trial = MatmulTrial(kernels, Matmul(kernel, kind, scaled(spec, 130), *shape, float32_out=True), [weight])
     return {str(tile): trial.result(tile) for tile in kernels.tiles.allowed(kernel)}
 
@@ -211,11 +212,11 @@ def _every_tile(gpu: Gpu, spec: ModelSpec, kind: str) -> tuple[bool, str]:
     return True, f"{len(others) + 1} tiles give the same bits"
 
 
-def _check_dtype(spec: ModelSpec, dtype: str, four_bit_kind: str, report: Report) -> None:
+def _check_dtype(spec: ModelSpec, dtype: str, quantized_kinds: tuple[str, ...], report: Report) -> None:
     gpu = Gpu(getattr(torch, dtype))
     ours = Side(gpu, spec, getattr(torch, dtype))
-    kinds = (dtype, four_bit_kind)
-    computations = (linear, rowwise, attention, windowed_attention, four_bits, experts, sampler)
+    kinds = (dtype, *quantized_kinds)
+    computations = (linear, rowwise, attention, windowed_attention, quantized, experts, sampler)
     with gpu.kernels.compiling():
         for kind in kinds:
             _tile_results(gpu, spec, kind)
@@ -232,6 +233,6 @@ def _check_dtype(spec: ModelSpec, dtype: str, four_bit_kind: str, report: Report
 
 
 def run(spec: ModelSpec, report: Report) -> None:
-    """Each four-bit format is tried in the dtype that it is published in."""
-    _check_dtype(spec, "bfloat16", "mxfp4", report)
-    _check_dtype(spec, "float16", "int4", report)
+    """Each format's tiles are tried in the dtype that it is published in."""
+    _check_dtype(spec, "bfloat16", ("mxfp4", "nvfp4", "inexact fp8"), report)
+    _check_dtype(spec, "float16", ("int4", "int8"), report)

@@ -12,7 +12,18 @@ from pathlib import Path
 from seriatim.cluster.cli.gpu_check.report import Cell, Report
 from seriatim.cluster.cli.gpu_check.sections import EXTRA_SECTIONS, MACHINE, SECTIONS, run_apart
 
-_MODELS = ("qwen3-8b", "gpt-oss-20b", "qwen2.5-7b-gptq", "toy", "toy-experts")
+_MODELS = (
+    "qwen3-8b",
+    "gpt-oss-20b",
+    "qwen2.5-7b-gptq",
+    "qwen3-8b-fp8-block",
+    "qwen3-8b-w8a8",
+    "qwen3-8b-awq",
+    "qwen3-8b-nvfp4",
+    "qwen3-30b-a3b-fp8-block",
+    "toy",
+    "toy-experts",
+)
 _BASELINES = {"torch": "torch_baseline", "vLLM": "vllm_baseline"}
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from seriatim.cluster.cli.gpu_check.offline import (
     ints,
 )
 from seriatim.cluster.cli.gpu_check.report import Report
+from seriatim.kernels.matrices import Encoding
+from seriatim.kernels.triton.backend import TritonKernels
 from seriatim.kernels.triton.launcher import Launch
 from seriatim.kernels.triton.tiles import Chip
 from seriatim.workers.config.model import ModelSpec
@@ -51,11 +54,21 @@ def _launch_the_rest(model: OfflineModel, spec: ModelSpec) -> None:
         trial = MatmulTrial(kernels, matmul, list(weights.values()))
         for tile in kernels.tiles.candidates(matmul):
             trial.launch(tile, trial.weights[0])
+    _launch_inexact(kernels)
     row = ints(1, spec.hidden_size).to(kernels.activation_dtype)
     AbsentPeers(kernels, 4).gather_columns(row, row.repeat(1, 4))
     kernels.silu_and_mul(row.repeat(1, 2), row)
     if spec.experts:
         kernels.add_subtrees(ints(4, 1, spec.hidden_size).float(), ints(4), row)
+
+
+def _launch_inexact(kernels: TritonKernels) -> None:
+    """Scales that are not here count as exact. Those that 16 bits would round take other kernels."""
+    for matmul, weights in list(kernels.matmuls.items()):
+        weight = next(iter(weights.values()))
+        if weight.widens_in_pairs and weight.encoding is not Encoding.MXFP4 and weight.row_scales is None:
+            trial = MatmulTrial(kernels, matmul, [replace(weight, widens_in_pairs=False)])
+            trial.launch(kernels.tiles.choose(matmul), trial.weights[0])
 
 
 def _inspect(

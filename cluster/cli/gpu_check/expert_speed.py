@@ -1,4 +1,4 @@
-"""Four-bit linear layers and whole layers of experts, beside cuBLAS on the same shapes in bfloat16."""
+"""Quantised linear layers and whole layers of experts, beside cuBLAS on the same shapes in bfloat16."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,10 +21,10 @@ from seriatim.workers.startup.tuning.trial import noise
 _ROWS = (1, 4, 32, 256, 2048, 8192)
 
 
-def _four_bit(gpu: Gpu, spec: ModelSpec, name: str) -> Iterator[Comparison]:
+def _quantized(gpu: Gpu, spec: ModelSpec, name: str, kind: str) -> Iterator[Comparison]:
     kernels = gpu.kernels
     columns, depth = linear_shapes(spec)[name]
-    first = kernels.pack_linear(inputs.matrix("int4", columns, depth))
+    first = kernels.pack_linear(inputs.matrix(kind, columns, depth))
     weights = [
         replace(first, packed=first.packed.clone()) for _ in range(copies_past_l2(first.packed.nbytes))
     ]
@@ -33,7 +33,7 @@ def _four_bit(gpu: Gpu, spec: ModelSpec, name: str) -> Iterator[Comparison]:
         x = noise(kernels, rows, depth)
         out = noise(kernels, rows, columns)
         yield Comparison(
-            f"int4 linear, {name}, {rows} rows",
+            f"{kind} linear, {name}, {rows} rows",
             [partial(kernels.linear, x, weight, out) for weight in weights],
             [partial(torch.mm, x, weight.T, out=out) for weight in wide],
         )
@@ -82,10 +82,12 @@ class _ExpertLayer:
 
 
 def _comparisons(gpu: Gpu, spec: ModelSpec) -> Iterator[Comparison]:
-    for kind in ("mxfp4", "bfloat16"):
+    for kind in ("mxfp4", "inexact fp8", "bfloat16"):
         yield from map(_ExpertLayer(gpu, expert_model(spec), kind).comparison, all_scaled(spec, *_ROWS))
     for name in ("qkv", "gate_up", "down"):
-        yield from _four_bit(gpu, spec, name)
+        yield from _quantized(gpu, spec, name, "int4")
+    for kind in ("fp8", "inexact fp8", "int8 by row", "nvfp4"):
+        yield from _quantized(gpu, spec, "gate_up", kind)
 
 
 def run(spec: ModelSpec, report: Report) -> None:

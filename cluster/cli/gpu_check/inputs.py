@@ -1,6 +1,7 @@
 """Random inputs for single kernels, on whichever device a back end uses."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from seriatim.cluster.cli.gpu_check.models import worker_config
 from seriatim.kernels.interface import AttentionMetadata, Kernels, KVCache, Logprobs, Routing, SamplingState
-from seriatim.kernels.matrices import MXFP4_GROUP, FourBit, int4_scales
+from seriatim.kernels.matrices import MXFP4_GROUP, NVFP4_GROUP, Encoding, Quantized, int4_scales, int8_scales
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.devices.base import Device
 from seriatim.workers.protocol.sampling_params import SamplingParams
@@ -17,6 +18,12 @@ from seriatim.workers.protocol.scheduler_output import NewSequenceData, Schedule
 from seriatim.workers.runner.sequence_states import SequenceStates
 
 BLOCK_SIZE = 16
+# Every way in which a kernel widens a code. bfloat16 would round an inexact one's scales.
+QUANTIZED_KINDS = (
+    *("int4", "inexact int4", "mxfp4", "nvfp4"),
+    *("fp8", "inexact fp8", "fp8 by row", "int8", "inexact int8", "int8 by row"),
+    *("asymmetric int8", "inexact asymmetric int8"),
+)
 
 
 def ints(kernels: Kernels, values: Sequence[int]) -> Tensor:
@@ -27,26 +34,43 @@ def poisoned(kernels: Kernels, *shape: int, dtype: torch.dtype | None = None) ->
     return torch.full(shape, torch.nan, dtype=dtype or kernels.activation_dtype, device=kernels.device)
 
 
-def matrix(kind: str, columns: int, depth: int, seed: int = 0) -> Tensor | FourBit:
+def matrix(kind: str, columns: int, depth: int, seed: int = 0) -> Tensor | Quantized:
     """On the host, and the same for the same arguments.
 
-    `kind` is a dtype's name, mxfp4, int4, inexact (int4 whose scales bfloat16 would round), or shuffled
-    (those in act-order).
+    `kind` is a dtype's name, one of `QUANTIZED_KINDS`, or shuffled (inexact int4 in act-order).
     """
     seeded = torch.Generator().manual_seed(seed)
-    if kind not in ("int4", "inexact", "shuffled", "mxfp4"):
-        weights: Tensor = torch.randn(columns, depth, generator=seeded) * depth**-0.5
-        return weights.to(getattr(torch, kind))
-    words = torch.randint(-(2**31), 2**31, (columns, depth // 8), generator=seeded).int()
-    if kind == "mxfp4":
-        exponents = torch.randint(119, 122, (columns, depth // MXFP4_GROUP), generator=seeded)
-        return FourBit(words, exponents.byte(), MXFP4_GROUP, is_mxfp4=True)
-    groups = (columns, -(-depth // 128))
-    factors = (torch.rand(groups, generator=seeded) + 1) / 400
-    factors = factors.bfloat16() if kind == "int4" else factors
-    scales = int4_scales(factors.half(), torch.randint(16, groups, generator=seeded).int())
-    order = torch.randperm(depth, generator=seeded).int() if kind == "shuffled" else None
-    return FourBit(words, scales, 128, order)
+    if kind == "shuffled":
+        order = torch.randperm(depth, generator=seeded).int()
+        return replace(_quantized("inexact int4", columns, depth, seeded), order=order)
+    if kind in QUANTIZED_KINDS:
+        return _quantized(kind, columns, depth, seeded)
+    weights: Tensor = torch.randn(columns, depth, generator=seeded) * depth**-0.5
+    return weights.to(getattr(torch, kind))
+
+
+def _quantized(kind: str, columns: int, depth: int, seeded: torch.Generator) -> Quantized:
+    encoding = Encoding(kind.removeprefix("inexact ").removesuffix(" by row"))
+
+    def drawn(low: int, high: int, width: int) -> Tensor:
+        return torch.randint(low, high, (columns, width), generator=seeded, dtype=torch.uint8)
+
+    codes = drawn(0, 256, depth) if encoding.bits == 8 else drawn(0, 256, depth // 2).view(torch.int32)
+    if encoding is Encoding.MXFP4:
+        return Quantized(encoding, codes, drawn(119, 122, depth // MXFP4_GROUP), MXFP4_GROUP)
+    if encoding is Encoding.NVFP4:
+        row_scales = (torch.rand(columns, generator=seeded) + 1) / 400
+        return Quantized(encoding, codes, drawn(48, 64, depth // NVFP4_GROUP), NVFP4_GROUP, None, row_scales)
+    group_size = depth if kind.endswith("by row") else 128
+    groups = -(-depth // group_size)
+    divisor = {Encoding.INT4: 400, Encoding.FP8: 40}.get(encoding, 6400)
+    factors = (torch.rand(columns, groups, generator=seeded) + 1) / divisor
+    scales = (factors if kind.startswith("inexact") else factors.bfloat16()).half().float()
+    if encoding is Encoding.INT4:
+        scales = int4_scales(scales, drawn(0, 16, groups).int())
+    elif encoding is Encoding.ASYMMETRIC_INT8:
+        scales = int8_scales(scales, drawn(0, 256, groups))
+    return Quantized(encoding, codes & 0xBF if encoding is Encoding.FP8 else codes, scales, group_size)
 
 
 def routing(kernels: Kernels, tokens: int, k: int, num_experts: int) -> Routing:

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from seriatim.cluster.cli.gpu_check.formats import FORMATS
 from seriatim.workers.config.model import ExpertSpec, ModelSpec
 from seriatim.workers.config.source import ModelSource
 from seriatim.workers.config.worker import WorkerConfig
+from seriatim.workers.loader.quantization.registry import method_of
 from seriatim.workers.models.read_spec import read_spec
 
-_FOUR_BIT_BYTES = 4.25 / 8
 _QWEN3_8B = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
@@ -30,7 +31,7 @@ _GPT_OSS_20B = {
     "num_attention_heads": 64,
     "num_local_experts": 32,
     "num_experts_per_tok": 4,
-    "quantization_config": {"quant_method": "mxfp4"},
+    "quantization_config": FORMATS["mxfp4"].config,
 }
 _QWEN25_7B_GPTQ = {
     "architectures": ["Qwen2ForCausalLM"],
@@ -42,13 +43,21 @@ _QWEN25_7B_GPTQ = {
     "num_attention_heads": 28,
     "num_key_value_heads": 4,
     "rope_theta": 1e6,
-    "quantization_config": {
-        "quant_method": "gptq",
-        "bits": 4,
-        "group_size": 128,
-        "sym": True,
-        "desc_act": False,
-    },
+    "quantization_config": FORMATS["gptq"].config,
+}
+_QWEN3_30B_A3B_FP8 = _QWEN3_8B | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "intermediate_size": 768,  # No layer is dense. `linear_shapes` takes this for an expert's.
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "quantization_config": FORMATS["fp8-block"].config,
 }
 # Small enough for Triton's interpreter, which is how the check's own code is tested.
 _SMALL = {
@@ -66,6 +75,11 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3-8b": _QWEN3_8B,
     "gpt-oss-20b": _GPT_OSS_20B,
     "qwen2.5-7b-gptq": _QWEN25_7B_GPTQ,
+    **{
+        f"qwen3-8b-{name}": _QWEN3_8B | {"quantization_config": FORMATS[name].config}
+        for name in ("fp8-block", "w8a8", "awq", "nvfp4")
+    },
+    "qwen3-30b-a3b-fp8-block": _QWEN3_30B_A3B_FP8,
     "toy": _QWEN3_8B | _SMALL | {"num_hidden_layers": 1},
     "toy-experts": _GPT_OSS_20B | _SMALL | _FEW_EXPERTS,
 }
@@ -120,8 +134,10 @@ def step_bytes(spec: ModelSpec, tokens: int) -> float:
     mlp: float = sizes["gate_up"] + sizes["down"]
     if experts := spec.experts:
         mlp *= busy_experts(experts.count, experts.per_token, tokens)
-    attention *= _FOUR_BIT_BYTES if spec.quantization and spec.quantization.method == "gptq" else 2
-    mlp *= _FOUR_BIT_BYTES if spec.quantization else 2
+    method = method_of(spec)
+    weight_bytes = method.bits_per_weight / 8 if method else 2
+    attention *= 2 if method and method.method == "mxfp4" else weight_bytes
+    mlp *= weight_bytes
     return 2 * sizes["logits"] + spec.num_layers * (attention + mlp)
 
 

@@ -25,7 +25,6 @@ from seriatim.workers.devices.host import Host
 from seriatim.workers.distributed.collectives import Communicator
 from seriatim.workers.distributed.peer_memory import suits_peer_memory
 from seriatim.workers.grammar.masks import mask_words
-from seriatim.workers.loader.quantization.gptq import Gptq
 from seriatim.workers.models.causal_lm import CausalLM
 from seriatim.workers.runner.graph_shapes import PassShape
 from seriatim.workers.runner.sequence_states import SequenceStates
@@ -108,8 +107,6 @@ class OfflineModel:
 
     def __init__(self, spec: ModelSpec, kernels: TritonKernels, layers: int = 2, ranks: int = 1) -> None:
         spec = replace(spec, num_layers=layers)
-        if isinstance(spec.quantization, Gptq):  # Or the loader would look at the zero points.
-            spec = replace(spec, quantization=replace(spec.quantization, symmetric=False))
         dtype = str(kernels.activation_dtype).removeprefix("torch.")
         config = worker_config(spec, dtype, max_num_batched_tokens=MOST_TOKENS, max_num_seqs=MOST_ROWS)
         self.kernels = kernels

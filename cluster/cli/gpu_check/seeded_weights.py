@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seriatim.cluster.cli.gpu_check.formats import FORMATS
 from seriatim.cluster.cli.gpu_check.models import is_toy, step_bytes
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices import gpu
-from seriatim.workers.loader.quantization.gptq import Gptq
-from seriatim.workers.loader.quantization.mxfp4 import Mxfp4
+from seriatim.workers.loader.quantization.registry import method_of, read_quantization
 
-_PACKED_SUFFIXES: dict[type, str] = {Gptq: "_proj.qweight", Mxfp4: "_blocks"}
+# By how their names end. Each makes weights about as large as a real model's.
+_SCALES = {".scales": 2**-9, "weight_scale_inv": 2**-5, "weight_scale_2": 2**-8}
+_WEIGHT_SCALES = {torch.float8_e4m3fn: 2**-5, torch.int8: 2**-12, torch.int32: 2**-9}  # By the codes' type.
 
 
 class SeededWeights:
@@ -29,7 +31,10 @@ class SeededWeights:
         self.num_bytes = int(step_bytes(config.spec, 1 << 20))
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._device = device or gpu.CURRENT_GPU
-        self._packed_suffix = _PACKED_SUFFIXES.get(type(config.spec.quantization))
+        method = method_of(config.spec)
+        formats = (each for each in FORMATS.values() if method and read_quantization(each.config) == method)
+        self._code_types = next((each.tensors for each in formats), {})
+        self._is_eight_bit = bool(method and method.bits_per_weight >= 8)
         draw = np.random.default_rng(0)
         length = 10_007 if is_toy(config.spec) else 1_000_003
         self._normal = torch.from_numpy(draw.standard_normal(length, np.float32)).to(self._device)
@@ -44,9 +49,13 @@ class SeededWeights:
             return run.roll(-start).repeat(-(-count // len(run)))[:count]
 
         if name.endswith("qzeros"):
-            return torch.full(shape, 0x77777777, dtype=dtype, device=self._device)
-        if name.endswith(".scales"):
-            return torch.full(shape, 2**-9, dtype=dtype, device=self._device)
+            middle = 0x7F7F7F7F if self._is_eight_bit else 0x77777777
+            return torch.full(shape, middle, dtype=dtype, device=self._device)
+        if dtype == torch.float8_e4m3fn:  # Codes below 2, or NVFP4's scales from 1 to 2.
+            run = self._bytes & 0xBF if name.endswith("weight") else self._bytes % 8 + 0x38
+            return repeated(run, count).view(dtype).view(shape)
+        if scale := self._scale(name):
+            return torch.full(shape, scale, dtype=dtype, device=self._device)
         if name.endswith("_scales"):
             return repeated(self._bytes % 2 + 119, count).view(shape)
         if not dtype.is_floating_point:
@@ -59,14 +68,21 @@ class SeededWeights:
             values = self._normal * shape[1] ** -0.5
         return repeated(values.to(dtype), count).view(shape)
 
+    def _scale(self, name: str) -> float | None:
+        if name.endswith("weight_scale"):
+            return _WEIGHT_SCALES[next(iter(self._code_types.values()))]
+        if name.endswith(".scales") and self._is_eight_bit:
+            return _WEIGHT_SCALES[torch.int8]
+        return next((scale for ending, scale in _SCALES.items() if name.endswith(ending)), None)
+
     def digest(self) -> str:
         return "seeded"
 
     def has(self, name: str) -> bool:
-        return self._packed_suffix is not None and name.endswith(self._packed_suffix)
+        return name.endswith(tuple(self._code_types))
 
     def stored_as(self, name: str) -> tuple[tuple[int, ...], torch.dtype | None]:
-        return (), None
+        return (), next((dtype for ending, dtype in self._code_types.items() if name.endswith(ending)), None)
 
     def ignore(self, name: str) -> None:
         """Nothing is stored, so nothing can be left over."""

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from seriatim.kernels.interface import Kernels
-from seriatim.kernels.matrices import FourBit, Linear, int4_scales
+from seriatim.kernels.matrices import Encoding, Linear, Quantized, int4_scales
 from seriatim.kernels.reference.weights import widen
 from seriatim.kernels.triton import tiles
 from seriatim.kernels.triton.tile_set import Matmul, TileSet
@@ -72,7 +72,7 @@ def test_every_code_and_scale_widens_in_pairs_to_the_bits_of_float32(reference, 
         drawn = torch.randint(-(2**15), 2**15, (16 * 24, 4), dtype=torch.int16).view(half)
         finite = drawn.where(drawn.abs() < torch.finfo(half).max / 16, torch.finfo(half).tiny / 8)
         scales = int4_scales(finite, (torch.arange(len(drawn)) % 16).int()[:, None])
-    weight = FourBit(words.expand(len(scales), -1), scales, 32, is_mxfp4=scales.dtype == torch.uint8)
+    weight = Quantized(Encoding(kind), words.expand(len(scales), -1), scales, 32)
     assert kernels.pack_linear(weight).widens_in_pairs == (kind == "int4" or half == torch.bfloat16)
     expected = widen(reference.pack_linear(weight)).to(half).float().T + 0.0
     assert_same_bits(run(kernels, torch.eye(128).to(half), weight), expected)

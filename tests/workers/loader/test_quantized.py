@@ -61,9 +61,9 @@ def test_a_model_gives_the_bytes_of_its_widened_twin(checkpoint, family):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"quant_method": "compressed-tensors"}, "quant_method 'compressed-tensors'"),
+        ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes'"),
         ({"quant_method": "mxfp4"}, "gpt-oss only"),
-        ({"bits": 8}, "bits=8"),
+        ({"bits": 3}, "bits=3"),
         ({"checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),
         ({"checkpoint_format": "gptq_v2"}, "zero points of model.layers.0.self_attn.q_proj are not all 8"),
         ({"group_size": 12}, "group_size=12"),
@@ -111,8 +111,8 @@ def test_the_flag_may_name_the_format_and_cannot_change_it(checkpoint, tiny):
         start(gptq, quantization="mxfp4")
     with pytest.raises(StartupError, match="are not quantised"):
         start(tiny, quantization="gptq")
-    with pytest.raises(ValidationError, match="'awq' is not supported"):
-        start(gptq, quantization="awq")
+    with pytest.raises(ValidationError, match="'gguf' is not supported"):
+        start(gptq, quantization="gguf")
 
 
 def test_an_older_checkpoint_keeps_its_settings_in_a_file_of_their_own(checkpoint, own):

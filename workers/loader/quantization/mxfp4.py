@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 
 import torch
 
-from seriatim.kernels.matrices import MXFP4_GROUP, FourBit
+from seriatim.kernels.matrices import MXFP4_GROUP, Encoding, Quantized
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.config.values import Config
 from seriatim.workers.errors import StartupError
@@ -23,6 +23,10 @@ class Mxfp4(QuantizationMethod):
     def from_config(cls, config: Config) -> Self:
         return cls()
 
+    @property
+    def bits_per_weight(self) -> float:
+        return 4 + 8 / MXFP4_GROUP
+
     def check(self, spec: ModelSpec) -> None:
         if not (spec.experts and spec.experts.layout == "gpt-oss"):
             raise StartupError(f"mxfp4 weights are supported for gpt-oss only, not for {spec.architecture}")
@@ -37,8 +41,8 @@ class Mxfp4(QuantizationMethod):
         blocks = weights.take(f"{name}_blocks", (*groups, MXFP4_GROUP // 2), torch.uint8)
         scales = weights.take(f"{name}_scales", groups, torch.uint8)
 
-        def read(expert: int, rows: slice) -> FourBit:
+        def read(expert: int, rows: slice) -> Quantized:
             words = blocks[expert, rows].flatten(1).view(torch.int32)
-            return FourBit(words, scales[expert, rows], MXFP4_GROUP, is_mxfp4=True)
+            return Quantized(Encoding.MXFP4, words, scales[expert, rows], MXFP4_GROUP)
 
         return read
