@@ -47,12 +47,12 @@ def to_mxfp4(folder):
     rewrite(folder, convert, {"quant_method": "mxfp4", "modules_to_not_convert": kept})
 
 
-def _words(codes):
-    """Eight to a word along the last dimension."""
-    return (codes.long().unflatten(-1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).int()
+def _words(codes, bits=4):
+    """Packed along the last dimension, the first lowest."""
+    return (codes.long().unflatten(-1, (-1, 32 // bits)) << torch.arange(0, 32, bits)).sum(-1).int()
 
 
-def round_to_int4(weight, group_size, sym, order=None):
+def round_to_integers(weight, group_size, sym, order=None, bits=4):
     """Codes [out, in], float16 scales and zero points [out, groups], and each input's group."""
     depth = weight.shape[1]
     groups = torch.arange(depth) // (depth if group_size == -1 else group_size)
@@ -60,20 +60,25 @@ def round_to_int4(weight, group_size, sym, order=None):
     parts = [weight[:, groups == group].float() for group in range(int(groups.max()) + 1)]
     high = torch.stack([(part.abs() if sym else part).amax(1).clamp(min=1e-4) for part in parts], 1)
     low = -high if sym else torch.stack([part.amin(1).clamp(max=0) for part in parts], 1)
-    scales = ((high - low) / 15).half()
-    zeros = torch.full(scales.shape, 8) if sym else (-low / scales).round().clamp(0, 15).long()
-    codes = ((weight.float() / scales[:, groups]).round() + zeros[:, groups]).clamp(0, 15)
+    most = 2**bits - 1
+    scales = ((high - low) / most).half()
+    zeros = (
+        torch.full(scales.shape, 2 ** (bits - 1)) if sym else (-low / scales).round().clamp(0, most).long()
+    )
+    codes = ((weight.float() / scales[:, groups]).round() + zeros[:, groups]).clamp(0, most)
     return codes, scales, zeros, groups
 
 
-def gptq_tensors(codes, scales, zeros, groups, checkpoint_format="gptq"):
+def gptq_tensors(codes, scales, zeros, groups, checkpoint_format="gptq", bits=4):
     """The stored tensors, and the weight that they stand for."""
-    qzeros = _words(zeros.T) - (0x11111111 if checkpoint_format == "gptq" else 0)
-    tensors = {"qweight": _words(codes).T, "qzeros": qzeros, "scales": scales.T, "g_idx": groups.int()}
+    qzeros = _words(zeros.T, bits) - (
+        _words(torch.ones(32 // bits), bits) if checkpoint_format == "gptq" else 0
+    )
+    tensors = {"qweight": _words(codes, bits).T, "qzeros": qzeros, "scales": scales.T, "g_idx": groups.int()}
     return tensors, (codes - zeros[:, groups]) * scales[:, groups].float()
 
 
-def to_gptq(folder, group_size=32, sym=True, desc_act=False, checkpoint_format="gptq", quirks=False):
+def to_gptq(folder, group_size=32, sym=True, desc_act=False, checkpoint_format="gptq", quirks=False, bits=4):
     """Rounded to nearest. With `quirks`, one layer cannot be fused, and biases of zero are stored."""
 
     def convert(name, weight):
@@ -88,8 +93,8 @@ def to_gptq(folder, group_size=32, sym=True, desc_act=False, checkpoint_format="
         order = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(seed))
         if not sym:
             weight = torch.cat([weight[:1].abs(), weight[1:]])  # Its zero points are 0, the awkward case.
-        rounded = round_to_int4(weight, group_size, sym, order if desc_act else None)
-        tensors, widened = gptq_tensors(*rounded, checkpoint_format)
+        rounded = round_to_integers(weight, group_size, sym, order if desc_act else None, bits)
+        tensors, widened = gptq_tensors(*rounded, checkpoint_format, bits)
         if quirks and module.endswith("down_proj"):
             tensors["bias"] = torch.zeros(len(weight)).half()
         return {f"{module}.{key}": tensor for key, tensor in tensors.items()}, widened
@@ -100,7 +105,7 @@ def to_gptq(folder, group_size=32, sym=True, desc_act=False, checkpoint_format="
         "desc_act": desc_act,
         "checkpoint_format": checkpoint_format,
     }
-    rewrite(folder, convert, {"quant_method": "gptq", "bits": 4, **options})
+    rewrite(folder, convert, {"quant_method": "gptq", "bits": bits, **options})
 
 
 def random_matrix(kind, columns, depth):
@@ -153,10 +158,12 @@ def autogptq(module):
     return importlib.import_module(".".join(parts))
 
 
-def packed_by_autogptq(weight, scales, zeros, groups, group_size):
+def packed_by_autogptq(weight, scales, zeros, groups, group_size, bits=4):
     """Its own layer, which holds the stored tensors and can multiply by them."""
     width, depth = weight.shape
-    layer = autogptq("nn_modules.qlinear.qlinear_cuda").QuantLinear(4, group_size, depth, width, bias=False)
+    layer = autogptq("nn_modules.qlinear.qlinear_cuda").QuantLinear(
+        bits, group_size, depth, width, bias=False
+    )
     source = torch.nn.Linear(depth, width, bias=False, dtype=torch.float16)
     source.weight.data = weight.half()
     layer.pack(source, scales.float(), zeros.float(), groups.int())

@@ -9,6 +9,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from seriatim.cluster.cli.gpu_check.formats import DENSE_MODELS
 from seriatim.cluster.cli.gpu_check.report import Cell, Report
 from seriatim.cluster.cli.gpu_check.sections import EXTRA_SECTIONS, MACHINE, SECTIONS, run_apart
 
@@ -16,10 +17,7 @@ _MODELS = (
     "qwen3-8b",
     "gpt-oss-20b",
     "qwen2.5-7b-gptq",
-    "qwen3-8b-fp8-block",
-    "qwen3-8b-w8a8",
-    "qwen3-8b-awq",
-    "qwen3-8b-nvfp4",
+    *DENSE_MODELS,
     "qwen3-30b-a3b-fp8-block",
     "toy",
     "toy-experts",

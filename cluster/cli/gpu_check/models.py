@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from seriatim.cluster.cli.gpu_check.formats import FORMATS
+from seriatim.cluster.cli.gpu_check.formats import DENSE_MODELS, FORMATS
 from seriatim.workers.config.model import ExpertSpec, ModelSpec
 from seriatim.workers.config.source import ModelSource
 from seriatim.workers.config.worker import WorkerConfig
@@ -75,10 +75,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3-8b": _QWEN3_8B,
     "gpt-oss-20b": _GPT_OSS_20B,
     "qwen2.5-7b-gptq": _QWEN25_7B_GPTQ,
-    **{
-        f"qwen3-8b-{name}": _QWEN3_8B | {"quantization_config": FORMATS[name].config}
-        for name in ("fp8-block", "w8a8", "awq", "nvfp4")
-    },
+    **{name: _QWEN3_8B | {"quantization_config": config} for name, config in DENSE_MODELS.items()},
     "qwen3-30b-a3b-fp8-block": _QWEN3_30B_A3B_FP8,
     "toy": _QWEN3_8B | _SMALL | {"num_hidden_layers": 1},
     "toy-experts": _GPT_OSS_20B | _SMALL | _FEW_EXPERTS,

@@ -13,10 +13,6 @@ from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices import gpu
 from seriatim.workers.loader.quantization.registry import method_of, read_quantization
 
-# By how their names end. Each makes weights about as large as a real model's.
-_SCALES = {".scales": 2**-9, "weight_scale_inv": 2**-5, "weight_scale_2": 2**-8}
-_WEIGHT_SCALES = {torch.float8_e4m3fn: 2**-5, torch.int8: 2**-12, torch.int32: 2**-9}  # By the codes' type.
-
 
 class SeededWeights:
     """A stand-in for a checkpoint.
@@ -33,8 +29,15 @@ class SeededWeights:
         self._device = device or gpu.CURRENT_GPU
         method = method_of(config.spec)
         formats = (each for each in FORMATS.values() if method and read_quantization(each.config) == method)
-        self._code_types = next((each.tensors for each in formats), {})
+        tensors: dict[str, str] = next((each.tensors for each in formats), {})
+        self._code_types: dict[str, torch.dtype] = {
+            name: getattr(torch, kind) for name, kind in tensors.items()
+        }
         self._is_eight_bit = bool(method and method.bits_per_weight >= 8)
+        is_fp8 = torch.float8_e4m3fn in self._code_types.values()
+        self._scale = (
+            2**-5 if is_fp8 else 2**-12 if self._is_eight_bit else 2**-9
+        )  # For weights of a real size.
         draw = np.random.default_rng(0)
         length = 10_007 if is_toy(config.spec) else 1_000_003
         self._normal = torch.from_numpy(draw.standard_normal(length, np.float32)).to(self._device)
@@ -54,8 +57,8 @@ class SeededWeights:
         if dtype == torch.float8_e4m3fn:  # Codes below 2, or NVFP4's scales from 1 to 2.
             run = self._bytes & 0xBF if name.endswith("weight") else self._bytes % 8 + 0x38
             return repeated(run, count).view(dtype).view(shape)
-        if scale := self._scale(name):
-            return torch.full(shape, scale, dtype=dtype, device=self._device)
+        if name.endswith((".scales", "weight_scale", "weight_scale_inv", "weight_scale_2")):
+            return torch.full(shape, self._scale, dtype=dtype, device=self._device)
         if name.endswith("_scales"):
             return repeated(self._bytes % 2 + 119, count).view(shape)
         if not dtype.is_floating_point:
@@ -67,13 +70,6 @@ class SeededWeights:
         else:
             values = self._normal * shape[1] ** -0.5
         return repeated(values.to(dtype), count).view(shape)
-
-    def _scale(self, name: str) -> float | None:
-        if name.endswith("weight_scale"):
-            return _WEIGHT_SCALES[next(iter(self._code_types.values()))]
-        if name.endswith(".scales") and self._is_eight_bit:
-            return _WEIGHT_SCALES[torch.int8]
-        return next((scale for ending, scale in _SCALES.items() if name.endswith(ending)), None)
 
     def digest(self) -> str:
         return "seeded"

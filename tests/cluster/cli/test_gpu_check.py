@@ -82,6 +82,25 @@ def test_every_kernel_builds_with_no_fault(check, model, dtype, target):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    "model",
+    [
+        "qwen3-8b-w8a8",
+        "qwen3-8b-gptq-int8",
+        "qwen3-8b-w8a16-asym",
+        "qwen3-8b-nvfp4",
+        "qwen3-30b-a3b-fp8-block",
+    ],
+)
+@pytest.mark.parametrize("target", [80, 90])
+def test_every_way_of_widening_builds_with_no_fault_or_spill(check, model, target):
+    done, results = check("--compile-only", "--model", model, "--targets", target, "--dtypes", "bfloat16")
+    assert done.returncode == 0, done.stdout + done.stderr
+    built = [row for row in rows(results, "compile_only") if row["kernel"].startswith("grouped_linear")]
+    assert {row["spilled_bytes"] for row in built} == {0}
+
+
+@pytest.mark.long
 def test_the_build_leaves_out_no_kernel(check, tmp_path):
     options = ("--targets", 90, "--dtypes", "bfloat16", "--ptx-dir", tmp_path / "ptx")
     _, results = check("--compile-only", "--model", "gpt-oss-20b", *options)

@@ -30,19 +30,20 @@ def own(checkpoint, tmp_path):
 @pytest.mark.parametrize("group_size", [32, 128, -1])
 @pytest.mark.parametrize("sym", [True, False])
 @pytest.mark.parametrize("desc_act", [True, False])
-def test_what_autogptq_packs_is_read_as_autogptq_reads_it(tmp_path, group_size, sym, desc_act):
+@pytest.mark.parametrize("bits", [4, 8])
+def test_what_autogptq_packs_is_read_as_autogptq_reads_it(tmp_path, group_size, sym, desc_act, bits):
     torch.manual_seed(0)
-    rounded = quantized.round_to_int4(
-        torch.randn(64, 288), group_size, sym, torch.randperm(288) if desc_act else None
+    rounded = quantized.round_to_integers(
+        torch.randn(64, 288), group_size, sym, torch.randperm(288) if desc_act else None, bits
     )
-    ours, weight = quantized.gptq_tensors(*rounded)
-    layer = quantized.packed_by_autogptq(weight, *rounded[1:], group_size)
+    ours, weight = quantized.gptq_tensors(*rounded, bits=bits)
+    layer = quantized.packed_by_autogptq(weight, *rounded[1:], group_size, bits)
     assert {name: each.tolist() for name, each in layer.state_dict().items()} == {
         name: each.tolist() for name, each in ours.items()
     }, "the packer that makes the other tests' checkpoints differs"
 
     save_file({f"w.{name}": each for name, each in layer.state_dict().items()}, tmp_path / "w")
-    gptq = Gptq(None if group_size == -1 else group_size, desc_act, sym, True)
+    gptq = Gptq(None if group_size == -1 else group_size, desc_act, sym, True, bits)
     kernels = CpuKernels()
     read = gptq.read_linear(WeightReader([tmp_path / "w"], torch.float16), "w", (64, 288), range(5, 62))
     kernels.linear(torch.eye(288), kernels.pack_linear(read), out := torch.empty(288, 57))
