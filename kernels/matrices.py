@@ -103,7 +103,6 @@ def _select(tensor: Tensor, rows: slice | Tensor) -> Tensor:
 
 
 Matrix = Rows | Quantized
-FourBit = Quantized
 
 
 def storage_of(matrix: Matrix) -> tuple[Encoding, int] | None:

@@ -113,12 +113,7 @@ def test_its_bits_are_those_of_this_numerics_version(written, tmp_path, base, na
     api = InProcess(formats.with_pinned_tensors(folder, tmp_path / "model"), max_model_len=256, **settings)
     method = api.source.engine.runner.config.spec.quantization
     found = {"bits": pinned.digest_of(api, pinned.SCORED), "options": fingerprint_of(method=method)[:16]}
-    import os  # PIN
 
-    if os.environ.get("PIN"):  # PIN
-        old = json.loads(PINNED.read_text())  # PIN
-        old[str(NUMERICS_VERSION)][f"{base}: {name}"] = found  # PIN
-        PINNED.write_text(json.dumps(old, indent=2) + "\n")  # PIN
     assert found == json.loads(PINNED.read_text())[str(NUMERICS_VERSION)][f"{base}: {name}"]
 
 
@@ -129,5 +124,4 @@ def test_smollm2_agrees_with_its_dequantised_model(smollm2, tmp_path, name):
     settings = formats.write(source, tmp_path / "model", name)
     prompt = AutoTokenizer.from_pretrained(checkpoints.SMOLLM2).encode(PASSAGE)
     found = errors(tmp_path / "model", prompt, output=4, dtype="float32", **settings)
-    print(f"\nERR {name}: {found.max():.1e}")  # PIN
     assert found.max() < 5e-4

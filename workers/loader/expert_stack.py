@@ -1,6 +1,6 @@
 """One projection of all a layer's experts in one tensor, quantised or not."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
@@ -22,6 +22,10 @@ class _Part:
     is_transposed: bool
     shape: tuple[int, ...]
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.stack.dtype
+
     def __getitem__(self, index: Index) -> Tensor:
         indices = index if isinstance(index, tuple) else (index,)
         if not self.is_transposed:
@@ -39,7 +43,6 @@ class _OneExpert:
     count: int
     is_transposed: bool
     expert: int = 0
-    opened: dict[str, Stored] = field(default_factory=dict)
 
     def _stacked(self, name: str) -> str:
         """A stack's scales have its name and their own ending, as in down_proj_scale_inv."""
@@ -49,22 +52,16 @@ class _OneExpert:
         return self.is_transposed and len(shape) == 2
 
     def has(self, name: str) -> bool:
-        return name in self.opened or self.weights.has(self._stacked(name))
+        return self.weights.has(self._stacked(name))
 
     def stored_as(self, name: str) -> tuple[tuple[int, ...], torch.dtype | None]:
-        opened = self.opened.get(name)
-        (_, *rest), dtype = self._described(name) if opened is None else (opened.shape, opened.dtype)
-        return tuple(reversed(rest) if self._flips(tuple(rest)) else rest), dtype
-
-    def _described(self, name: str) -> tuple[tuple[int, ...], torch.dtype | None]:
         shape, dtype = self.weights.stored_as(self._stacked(name))
-        return shape or (self.count,), dtype
+        return shape[:0:-1] if self._flips(shape[1:]) else shape[1:], dtype
 
-    def take(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> _Part:
-        if name not in self.opened:
-            whole = (self.count, *(shape[::-1] if self._flips(shape) else shape))
-            self.opened[name] = self.weights.take(self._stacked(name), whole, dtype)
-        return _Part(self.opened[name], self.expert, self._flips(shape), shape)
+    def take(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Stored:
+        whole = (self.count, *(shape[::-1] if self._flips(shape) else shape))
+        stack = self.weights.take(self._stacked(name), whole, dtype)
+        return _Part(stack, self.expert, self._flips(shape), shape)
 
 
 class ExpertStack:
@@ -82,6 +79,8 @@ class ExpertStack:
         self._first = _OneExpert(weights, name, count, is_transposed)
         self._method = method
         self._shape = shape
+        if method is None:  # So that a wrong shape is found before any expert is read.
+            self._first.take(f"{_LAYER}.weight", shape)
         layer = name.removesuffix(".weight")
         for tensor in method.unused_tensors if method else ():
             for separator in "._":

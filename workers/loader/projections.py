@@ -66,12 +66,15 @@ def read_projection(
             "--quantization gptq reads a quantize_config.json instead, "
             "and --quantization awq a quant_config.json"
         )
-    if weights.has(f"{name}.weight_packed") or stored_type(weights, f"{name}.weight") in _CODE_TYPES:
-        raise StartupError(
-            f"the checkpoint's {name} is quantised, but no quantization_config says how, or it is a layer "
-            "that has to be in floats"
-        )
-    return Projection(StoredRows(((weights.take(f"{name}.weight", shape), rows),)), bias)
+    try:
+        return Projection(StoredRows(((weights.take(f"{name}.weight", shape), rows),)), bias)
+    except StartupError:
+        if weights.has(f"{name}.weight_packed") or stored_type(weights, f"{name}.weight") in _CODE_TYPES:
+            raise StartupError(
+                f"the checkpoint's {name} is quantised, but no quantization_config says how, or it is a "
+                "layer that has to be in floats"
+            ) from None
+        raise
 
 
 def ignore_projection(weights: Weights, method: QuantizationMethod | None, name: str) -> None:
