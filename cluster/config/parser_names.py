@@ -2,5 +2,37 @@
 
 from typing import Literal
 
-ReasoningParserName = Literal["auto", "none", "openai_gptoss", "qwen3", "deepseek_r1"]
-ToolParserName = Literal["auto", "none", "openai", "hermes", "llama3_json", "granite"]
+ReasoningParserName = Literal[
+    "auto",
+    "none",
+    "openai_gptoss",
+    "qwen3",
+    "deepseek_r1",
+    "deepseek_v3",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "kimi_k2",
+    "mistral",
+    "olmo3",
+]
+ToolParserName = Literal[
+    "auto",
+    "none",
+    "openai",
+    "hermes",
+    "llama3_json",
+    "granite",
+    "deepseek_v3",
+    "deepseek_v31",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "kimi_k2",
+    "mistral",
+    "olmo3",
+    "phi4_mini_json",
+    "pythonic",
+    "qwen3_coder",
+    "qwen3_xml",
+]

@@ -67,9 +67,8 @@ class GrammarCompiler:
         self, constraint: Constraint, compiled: CompiledGrammar, text: str, tokens: Sequence[int]
     ) -> None:
         """Raise unless a finished answer matches. `tokens` has its end token too."""
-        needed = (
-            None if constraint.kind in ("json", "choice") else dataclasses.replace(compiled, alphabet=_KNOWN)
-        )
+        by_text = constraint.kind in ("json", "choice", "tool_input")
+        needed = None if by_text else dataclasses.replace(compiled, alphabet=_KNOWN)
         try:
             fault = await asyncio.wrap_future(
                 self._checkers.submit(self._check, constraint, needed, text, tokens)

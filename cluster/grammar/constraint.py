@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-Kind = Literal["json", "regex", "choice", "grammar", "structural_tag", "reply"]
+Kind = Literal["json", "regex", "choice", "grammar", "structural_tag", "reply", "tool_input"]
 
 
 class Refusal(Exception):

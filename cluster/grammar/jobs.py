@@ -26,6 +26,7 @@ from seriatim.cluster.grammar.schema import Schema
 from seriatim.cluster.grammar.sets import Sets
 from seriatim.cluster.grammar.simplify import Simplified
 from seriatim.cluster.grammar.structural_tag import StructuralTag
+from seriatim.cluster.grammar.tool_input import ToolInput
 from seriatim.workers.grammar.engines import FIRST_BYTE_SLOT, Tables
 from seriatim.workers.grammar.masks import mask_words
 from seriatim.workers.grammar.matcher import ALLOWANCE_S, TOKEN_ALLOWANCE_S, Grammar, GrammarFailure
@@ -165,6 +166,8 @@ def find_fault(
     """Why a finished answer is wrong, if it is. `tokens` has its end token too. JSON needs no grammar."""
     if constraint.kind == "json":
         return _schema(constraint.source).fault(text)
+    if constraint.kind == "tool_input":
+        return None if _tool_input(constraint.source).matches(text) else "it leaves the grammar"
     if constraint.kind == "choice":
         return None if text in json.loads(constraint.source) else "it is none of the choices"
     if constraint.kind == "regex":
@@ -185,6 +188,11 @@ def find_fault(
 @lru_cache(maxsize=64)
 def _schema(source: str) -> Schema:
     return Schema(json.loads(source))
+
+
+@lru_cache(maxsize=64)
+def _tool_input(source: str) -> ToolInput:
+    return ToolInput(source)
 
 
 @lru_cache(maxsize=8)

@@ -25,6 +25,7 @@ MOST_SMALL_VALUES = 200
 # Otherwise llguidance allows only one spelling of text that is certain, which bad_words could then rule out.
 NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 _SEPARATORS = (", ", ": ")
+_FIXED = {"whitespace_flexible": False, "item_separator": _SEPARATORS[0], "key_separator": _SEPARATORS[1]}
 _INTEGER_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _PLAIN_KEYWORDS = {"type", "enum", "anyOf", "items", "minItems", "maxItems"}
 _PLAIN_KEYWORDS |= {"properties", "required", "additionalProperties"}
@@ -106,14 +107,19 @@ def as_lark(simple: Simplified, fixed_whitespace: bool) -> str:
 
 
 def _lark(simple: Simplified, fixed_whitespace: bool) -> str:
-    fixed = {"whitespace_flexible": False, "item_separator": _SEPARATORS[0], "key_separator": _SEPARATORS[1]}
-    options = fixed if fixed_whitespace else {"whitespace_pattern": "|".join(filter(None, _GAPS))}
+    options = _FIXED if fixed_whitespace else {"whitespace_pattern": "|".join(filter(None, _GAPS))}
     return _json_rule(simple, simple.document, options)
 
 
 def item_in_lark(simple: Simplified, item: Simple) -> str:
     """A part of the schema on its own, in the same spellings as it has within the whole."""
     return _json_rule(simple, item, {"whitespace_flexible": False})
+
+
+def part_in_lark(simple: Simplified, part: Simple) -> str:
+    """A part of the schema as one value among arguments that are not JSON."""
+    definitions = {"$defs": simple.definitions} if '"$ref"' in json.dumps(part) else {}
+    return _json_rule(simple, part | definitions, _FIXED)
 
 
 def _json_rule(simple: Simplified, body: Simple, options: dict[str, Any]) -> str:

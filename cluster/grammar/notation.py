@@ -31,6 +31,11 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+def regex_of(text: str) -> str:
+    """A pattern for just that text, which can stand between Lark's slashes or in a class."""
+    return "".join(char if char.isalnum() else f"\\x{{{ord(char):x}}}" for char in text)
+
+
 def in_rust(pattern: str) -> str:
     return "".join(map(_piece_in_rust, _PIECE.findall(pattern)))
 

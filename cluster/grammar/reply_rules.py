@@ -14,6 +14,7 @@ class ToolRule:
     name: str
     schema: str  # As JSON.
     param: str  # The field that gave it.
+    input_grammar: str | None = None  # A custom tool's, as the JSON of its syntax and definition.
 
 
 @dataclass(frozen=True)

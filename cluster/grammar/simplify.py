@@ -18,7 +18,7 @@ from seriatim.cluster.grammar.schema import Part, Schema
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _FARTHEST_BOUND = 10**18  # llguidance refuses the limits of an int64, which many schemas give.
 _NEAR_ZERO = 1e-15
-_BY_TYPE = {
+BY_TYPE = {
     "object": (
         *("properties", "required", "additionalProperties", "patternProperties", "propertyNames"),
         *("minProperties", "maxProperties", "unevaluatedProperties"),
@@ -41,7 +41,7 @@ _UNENFORCED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("contains", "if", "$dynamicRef", "$recursiveRef"), ()),
     "not": (False,),
 }
-_TYPED = {keyword for keywords in _BY_TYPE.values() for keyword in keywords}
+_TYPED = {keyword for keywords in BY_TYPE.values() for keyword in keywords}
 _KEYWORDS = {"type", "enum", "const", "format", *_TYPED, *_JOINS, *_UNENFORCED}
 
 _LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
@@ -89,11 +89,11 @@ class Simplified:
             self._simplify(part, joined, definition)
         for node, part in self._choices:
             keep_apart(schema, self.definitions, node, part)
-        self._root = root
+        self.root = root
 
     @property
     def document(self) -> Simple:
-        return self._root | ({"$defs": self.definitions} if self.definitions else {})
+        return self.root | ({"$defs": self.definitions} if self.definitions else {})
 
     def _simplify(self, part: Part, joined: bool, node: Simple | None = None) -> Simple:
         """`joined` says that other schemas apply to the same value, so nothing may be narrowed."""
@@ -117,7 +117,7 @@ class Simplified:
         joined |= bool(joins) and (len(given.keys() - {"type"}) > 1 or len(given.get("allOf", ())) > 1)
         if types := [types] if isinstance(types, str) else types:
             node["type"] = types[0] if len(types) == 1 else types
-            idle = _TYPED.difference(*(_BY_TYPE.get(kind, ()) for kind in types))
+            idle = _TYPED.difference(*(BY_TYPE.get(kind, ()) for kind in types))
             given = {keyword: value for keyword, value in given.items() if keyword not in idle}
         self._object(node, part, given, joined)
         self._array(node, part, given, joined)
@@ -313,7 +313,7 @@ def _implied_types(given: dict[str, Any]) -> list[str]:
     if "$ref" in given or any(body.keys() & {"type", "enum", "const", "$ref"} for body in joined):
         return []
     used = set(given).union(*(body for body in given.get("allOf", ()) if isinstance(body, dict)))
-    kinds = [kind for kind, keywords in _BY_TYPE.items() if kind != "integer" and used.intersection(keywords)]
+    kinds = [kind for kind, keywords in BY_TYPE.items() if kind != "integer" and used.intersection(keywords)]
     return kinds or (["string"] if "format" in given else [])
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 # An image's place in a turn's content. It is half a surrogate pair, which no request's text can hold.
 IMAGE_PLACE = "\ud800"
+INPUT_KEY = "input"  # The one argument of a custom tool.
 
 
 class Picture:
@@ -57,6 +58,8 @@ class Function:
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
+    is_custom: bool = False  # The client takes its one argument as a text.
+    input_grammar: str | None = None  # For that text: the JSON of a syntax and a definition.
 
     def described(self) -> dict[str, Any]:
         """As chat templates expect a tool."""

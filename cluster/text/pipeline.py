@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from seriatim.cluster.text.parsers.config import Syntax
-from seriatim.cluster.text.parsers.harmony import HarmonyParser
 from seriatim.cluster.text.parsers.parser import FINISH, Parser, Part, Section, merged
-from seriatim.cluster.text.parsers.tagged import TaggedParser
+from seriatim.cluster.text.parsers.selection import make_parser
 from seriatim.cluster.text.stops import StopMatch, StopMatcher
 from seriatim.cluster.text.vocabulary import Vocabulary, utf8_decoder
 from seriatim.workers.protocol.sampling_params import SamplingParams
@@ -94,8 +93,7 @@ class TextPipeline:
         if syntax := options.syntax:
             self._markers = {token: marker for marker, token in syntax.parsers.markers.items()}
             unprinted = self._markers.keys() & vocabulary.special_ids if options.skip_special_tokens else ()
-            kind = HarmonyParser if syntax.parsers.is_harmony else TaggedParser
-            self._parser = kind(syntax, frozenset(map(self._markers.__getitem__, unprinted)))
+            self._parser = make_parser(syntax, frozenset(map(self._markers.__getitem__, unprinted)))
 
     def feed_plain(self, records: Sequence[TokenRecord]) -> list[Delta]:
         """`feed` for as many leading records as need no holding and end nothing, which is the usual case."""

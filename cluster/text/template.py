@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from seriatim.cluster.text.messages import Function
 from seriatim.workers.errors import StartupError
 
 # Variables and arguments that a request's own fields set.
@@ -18,6 +19,11 @@ _PINNED_CLOCK = (
 _DATE_CODES = [
     f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFgGhHIjklmMpPrRSTuUVwWxXyYzZf"
 ]
+_TOOL_FIELDS = ("tools", "functions")
+_TRIAL = "a_trial_text"
+_QUESTION = {"role": "user", "content": "a"}
+_CALL_ID = "call00000"
+_TOOL = Function("f", "a", {"type": "object", "properties": {}, "required": []}).described()
 
 
 def read_template(setting: str) -> str:
@@ -41,8 +47,18 @@ class ChatTemplate:
         self._source = _PINNED_CLOCK + source
         self._special_tokens = special_tokens
         self.knows_developer_role = "developer" in source
-        self.knows_tools = bool(re.search(r"\btools\b", source))
-        self.knows_tool_calls = "tool_calls" in source
+        # Phi's and OLMo's take the tools as JSON, in a field of the system message.
+        self.tools_field = next((each for each in _TOOL_FIELDS if self._shows_field(each)), None)
+        self.knows_tools = bool(re.search(r"\btools\b", source)) and self.tools_field != "tools"
+        instructions = [{"role": "system", "content": text} for text in ("a", _TRIAL)]
+        self.knows_later_system = self._shows([*instructions, _QUESTION])
+        has_calls = "tool_calls" in source
+        takes_data = has_calls and self._shows_call({})
+        self.needs_arguments_as_text = has_calls and not takes_data and self._shows_call("{}")
+        self.knows_tool_calls = takes_data or self.needs_arguments_as_text
+        self.knows_tool_role = (
+            self.knows_tools or self.knows_tool_calls or (has_calls and self._shows_result())
+        )
         self.image_marker = ""
         self.knows_image_parts = False
         self.knows_plain_content = True
@@ -57,18 +73,34 @@ class ChatTemplate:
         except Exception:  # It compiled. A template is free to refuse this conversation.
             return
 
+    def _shows(self, messages: list[dict[str, Any]], wanted: str = _TRIAL, **variables: Any) -> bool:
+        try:
+            return wanted in self.render(messages, datetime.date.today(), variables=variables)
+        except Exception:
+            return False
+
+    def _shows_field(self, field: str) -> bool:
+        return self._shows([{"role": "system", "content": "a", field: _TRIAL}, _QUESTION])
+
+    def _shows_call(self, arguments: Any) -> bool:
+        call = {"id": _CALL_ID, "type": "function", "function": {"name": _TRIAL, "arguments": arguments}}
+        result = {"role": "tool", "content": "a", "tool_call_id": _CALL_ID}
+        messages: list[dict[str, Any]] = [
+            _QUESTION,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            result,
+        ]
+        return self._shows(messages, tools=[_TOOL])
+
+    def _shows_result(self) -> bool:
+        answer = {"role": "assistant", "content": "a"}
+        return self._shows([_QUESTION, answer, {"role": "tool", "content": _TRIAL}])
+
     def expect_images(self, marker: str) -> None:
         """Try out how it takes them. `marker` is what it should write for one."""
-
-        def shows(content: Any, wanted: str) -> bool:
-            try:
-                return wanted in self.render([{"role": "user", "content": content}], datetime.date.today())
-            except Exception:
-                return False
-
         self.image_marker = marker
-        self.knows_plain_content = shows("a trial text", "a trial text")
-        self.knows_image_parts = shows([{"type": "image"}], marker)
+        self.knows_plain_content = self._shows([{"role": "user", "content": _TRIAL}])
+        self.knows_image_parts = self._shows([{"role": "user", "content": [{"type": "image"}]}], marker)
 
     def render(
         self,

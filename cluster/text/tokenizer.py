@@ -1,9 +1,10 @@
 """A model's tokenizer and chat template."""
 
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
+from seriatim.cluster.text import tiktoken_file
 from seriatim.cluster.text.control_tokens import ControlTokens
 from seriatim.cluster.text.template import ChatTemplate, read_template
 from seriatim.cluster.text.vocabulary import read_vocabulary
@@ -17,7 +18,7 @@ _SETTINGS_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
-_OLDER_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+_OLDER_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", tiktoken_file.FILE)
 
 
 def fetch_tokenizer(source: ModelSource) -> Path:
@@ -55,7 +56,10 @@ class Tokenizer:
 
         folder = fetch_tokenizer(source)
         try:
-            loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            if (folder / tiktoken_file.FILE).is_file() and not (folder / "tokenizer.json").is_file():
+                loaded = tiktoken_file.load_tiktoken(folder)
+            else:
+                loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._backend = loaded.backend_tokenizer
         except Exception as error:
             check_tokenizer(folder)
@@ -63,7 +67,8 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self.vocabulary = read_vocabulary(self._backend)
-        self.control_tokens = ControlTokens(self._backend, loaded.unk_token_id)
+        # The special tokens, and any other added ones that match a regex.
+        self.control_tokens = cache(partial(ControlTokens, self._backend, loaded.unk_token_id))
         self.added_tokens = {
             token.content: i for i, token in self._backend.get_added_tokens_decoder().items()
         }
@@ -103,10 +108,10 @@ class Tokenizer:
             end = max(end, stop)
         return starts
 
-    def encode_rendered(self, rendered: str, add_special_tokens: bool) -> list[int]:
-        """A template's output, in which `control_tokens.hide` may have left placeholders."""
-        if self.control_tokens.holds_hidden(rendered):
-            return self.control_tokens.encode(rendered, add_special_tokens)
+    def encode_rendered(self, rendered: str, add_special_tokens: bool, control: ControlTokens) -> list[int]:
+        """A template's output, in which `control.hide` may have left placeholders."""
+        if control.holds_hidden(rendered):
+            return control.encode(rendered, add_special_tokens)
         return self.encode(rendered, add_special_tokens)
 
     def spelling(self, token: int) -> str:

@@ -90,15 +90,17 @@ def _steps(decoder: dict[str, Any]) -> list[dict[str, Any]]:
     )
 
 
+def byte_spellings() -> dict[int, str]:
+    """In a byte-level vocabulary, printable bytes are themselves, and the rest count up from U+0100."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(0x100)) - set(printable))
+    return {byte: chr(byte) for byte in printable} | {byte: chr(0x100 + n) for n, byte in enumerate(others)}
+
+
 def _piece_reader(steps: list[dict[str, Any]]) -> Callable[[str], bytes]:
     kinds = {step["type"] for step in steps}
     if kinds == {"ByteLevel"}:
-        # Printable bytes stand for themselves, and the rest, in order, for the characters from U+0100.
-        printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-        byte_of = {chr(byte): bytes([byte]) for byte in printable}
-        byte_of |= {
-            chr(0x100 + n): bytes([b]) for n, b in enumerate(sorted(set(range(0x100)) - set(printable)))
-        }
+        byte_of = {char: bytes([byte]) for byte, char in byte_spellings().items()}
         return lambda spelling: b"".join(byte_of.get(char) or char.encode() for char in spelling)
 
     plain = all(step["type"] != "Replace" or "String" in step["pattern"] for step in steps)

@@ -14,6 +14,7 @@ _ITEM = (
     r"output_item.added "
     r"(content_part.added (output_text.delta )*output_text.done content_part.done "
     r"|content_part.added (reasoning_text.delta )*reasoning_text.done content_part.done "
+    r"|(custom_tool_call_input.delta )*custom_tool_call_input.done "
     r"|(function_call_arguments.delta )*function_call_arguments.done )"
     r"output_item.done "
 )
@@ -48,16 +49,13 @@ def final_of(events):
         own = [event for event in events if event.get("output_index") == index]
         assert {event.get("item_id") or event["item"]["id"] for event in own} == {item["id"]}
         assert "".join(event.get("delta", "") for event in own) == text_in(item)
-        assert [
-            event.get("text", event.get("arguments"))
-            for event in own
-            if "text" in event or "arguments" in event
-        ] == [text_in(item)]
+        wholes = [event[key] for event in own for key in ("text", "arguments", "input") if key in event]
+        assert wholes == [text_in(item)]
     return final
 
 
 def text_in(item):
-    return item["arguments"] if item["type"] == "function_call" else item["content"][0]["text"]
+    return item["content"][0]["text"] if "content" in item else item.get("arguments", item.get("input"))
 
 
 def said_in_response(response):
@@ -67,9 +65,7 @@ def said_in_response(response):
         kind: "".join(text_in(item) for item in response["output"] if item["type"] == kind)
         for kind in ("message", "reasoning")
     }
-    calls = [
-        (item["name"], item["arguments"]) for item in response["output"] if item["type"] == "function_call"
-    ]
+    calls = [(item["name"], text_in(item)) for item in response["output"] if "call_id" in item]
     finish = "length" if response["status"] == "incomplete" else "tool_calls" if calls else "stop"
     return texts["message"], texts["reasoning"], calls, finish
 

@@ -80,8 +80,8 @@ def test_through_openai_agents(url, kind, streamed):
             "Forecaster", tools=[get_weather], model=kind("tiny", client), model_settings=settings
         )
         if not streamed:
-            return await agents.ModelRunner.run(agent, QUESTION)
-        result = agents.ModelRunner.run_streamed(agent, QUESTION)
+            return await agents.Runner.run(agent, QUESTION)
+        result = agents.Runner.run_streamed(agent, QUESTION)
         assert [event async for event in result.stream_events()]
         return result
 

@@ -20,7 +20,7 @@ from seriatim.cluster.media.urls import read_data_url
 from seriatim.cluster.protocol.errors import RequestError, bad_field
 from seriatim.cluster.text import harmony_prompt
 from seriatim.cluster.text.messages import PastCall, Picture, Turn, joined
-from seriatim.cluster.text.parsers.config import END_THINK, THINK, Opening
+from seriatim.cluster.text.parsers.config import Opening
 from seriatim.cluster.text.template_messages import template_messages
 
 if TYPE_CHECKING:
@@ -102,13 +102,14 @@ def render(
         raise bad_field("chat_template_kwargs", f"may not set {', '.join(reserved)}")
     images = _read_images(model, dialogue, context.image_salt(cache_salt))
     given = (dialogue.turns, dialogue.tools.shown, options.chat_template_kwargs)
-    hidden = (
-        given if model.settings.allow_control_tokens_in_messages else tokenizer.control_tokens.hide(given)
-    )
+    control = tokenizer.control_tokens(model.parsers.calls.control_tokens)
+    hidden = given if model.settings.allow_control_tokens_in_messages else control.hide(given)
     date = template_date(model, options, context)
     is_harmony = model.parsers.is_harmony and not model.settings.chat_template
     rendered = (_in_harmony if is_harmony else _by_template)(model, dialogue, date, *hidden)
-    ids = tokenizer.encode_rendered(model.bounded(dialogue.param, rendered), options.add_special_tokens)
+    ids = tokenizer.encode_rendered(
+        model.bounded(dialogue.param, rendered), options.add_special_tokens, control
+    )
     tokens = model.images.expand(ids, images, dialogue.param) if model.images and images else Tokens(ids)
     return tokens, _opening(model, dialogue, rendered)
 
@@ -121,8 +122,11 @@ def template_date(model: ServedModel, options: PromptOptions, context: RequestCo
 def _with_default_variables(model: ServedModel, dialogue: Dialogue) -> Dialogue:
     """The request's own win, and so does its reasoning effort over the variables that it would set."""
     defaults = dict(model.settings.default_chat_template_kwargs)
-    for name in ("reasoning_effort", "enable_thinking") if dialogue.effort else ():
-        defaults.pop(name, None)
+    switches = {"enable_thinking", model.parsers.thoughts.switch}
+    if dialogue.effort or switches & dialogue.options.chat_template_kwargs.keys():
+        defaults = {name: each for name, each in defaults.items() if name not in switches}
+    if dialogue.effort:
+        defaults.pop("reasoning_effort", None)
     variables = defaults | dialogue.options.chat_template_kwargs
     return replace(dialogue, options=dialogue.options.model_copy(update={"chat_template_kwargs": variables}))
 
@@ -177,33 +181,37 @@ def _by_template(
             "enable_thinking": dialogue.effort != "none",
             **variables,
         }
+    if "enable_thinking" in variables:
+        variables = {model.parsers.thoughts.switch: variables["enable_thinking"], **variables}
     if tools and template.knows_tools:
         variables = {**variables, "tools": [tool.described() for tool in tools]}
-    messages = template_messages(turns, tools, template, model.parsers)
     options = dialogue.options
-    try:
-        return template.render(messages, date, options.opens_turn, options.continue_final_message, variables)
-    except Exception as error:  # A template may raise anything over input that it did not expect.
-        reason = str(error).partition("\n")[0][:500]
-        raise bad_field(dialogue.param, f"the chat template refused them: {reason}") from None
+    for is_strict in (False, True):
+        messages = template_messages(turns, tools, template, model.parsers, is_strict)
+        try:
+            return template.render(
+                messages, date, options.opens_turn, options.continue_final_message, variables
+            )
+        except Exception as error:  # A template may raise anything over input that it did not expect.
+            reason = str(error).partition("\n")[0][:500]
+    raise bad_field(dialogue.param, f"the chat template refused them: {reason}")
 
 
 def _opening(model: ServedModel, dialogue: Dialogue, rendered: str) -> Opening:
     """Read from how the prompt ends, so that it holds whichever switch a template has for thinking."""
     parsers = model.parsers
     options = dialogue.options
+    form = parsers.thoughts
     end = rendered.rstrip()
     if parsers.reasoning is None:
         return "answer"
     if options.continue_final_message:
         said = dialogue.turns[-1].content
-        return (
-            "reasoning" if not parsers.is_harmony and said.rfind(THINK) > said.rfind(END_THINK) else "answer"
-        )
+        is_open = not parsers.is_harmony and said.rfind(form.start) > said.rfind(form.end)
+        return "reasoning" if is_open else "answer"
     if parsers.is_harmony:
         return "undecided"
-    if end.endswith((THINK, END_THINK)):
-        return "reasoning" if end.endswith(THINK) else "answer"
-    # R1 may leave its opening tag out, so all that comes before the closing one is reasoning.
+    if end.endswith((form.start + form.label, form.end)):
+        return "answer" if end.endswith(form.end) else "reasoning"
     is_off = dialogue.effort == "none" or options.chat_template_kwargs.get("enable_thinking") is False
-    return "reasoning" if parsers.reasoning == "deepseek_r1" and not is_off else "undecided"
+    return "reasoning" if form.is_implied and not is_off else "undecided"

@@ -9,7 +9,7 @@ from seriatim.cluster.grammar.constraint import Constraint
 from seriatim.cluster.grammar.reply_rules import ReplyRules, ToolRule
 from seriatim.cluster.protocol.errors import bad_field
 from seriatim.cluster.text.messages import Function
-from seriatim.cluster.text.parsers.config import CHANNEL, END_THINK, Opening, Syntax
+from seriatim.cluster.text.parsers.config import CHANNEL, Opening, Syntax
 
 _ANY_ARGUMENTS = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -36,8 +36,9 @@ def reply_form(
     if parsers.is_harmony and opening == "answer" and plan.must_call:
         raise bad_field("tool_choice", "cannot ask for a call while the final message is continued")
 
-    free = Syntax(parsers, opening, names, one_call=not plan.parallel)
-    marker = CHANNEL if parsers.is_harmony else END_THINK
+    schemas = {tool.name: tool.parameters for tool, _ in plan.callable}
+    free = Syntax(parsers, opening, names, one_call=not plan.parallel, schemas=schemas)
+    marker = CHANNEL if parsers.is_harmony else parsers.thoughts.end
     if answer and answer.kind in ("grammar", "structural_tag") and marker in answer.source:
         if plan.is_enforced:
             raise bad_field(
@@ -53,7 +54,7 @@ def reply_form(
     )
     param = answer.param if answer and not plan.is_enforced else "tools"
     source = check_size(rules.to_json(), param) if tools else rules.to_json()
-    syntax = Syntax(parsers, opening, names, has_set_answer=rules.answer is not None)
+    syntax = Syntax(parsers, opening, names, has_set_answer=rules.answer is not None, schemas=schemas)
     return ReplyForm(syntax, Constraint("reply", source, fixed_whitespace, param), rules)
 
 
@@ -70,8 +71,10 @@ def _check_automatic_choice(model: ServedModel) -> None:
 
 
 def _rule(tool: Function, path: str, must_call: bool) -> ToolRule:
-    param = f"{path}.parameters"
+    param = f"{path}.format" if tool.is_custom else f"{path}.parameters"
     schema = (tool.parameters or _NO_ARGUMENTS) if tool.strict or must_call else _ANY_ARGUMENTS
     if schema.get("type", "object") != "object":
         raise bad_field(f"{param}.type", "must be object")
-    return ToolRule(tool.name, source_of("json", {**schema, "type": "object"}, param), param)
+    return ToolRule(
+        tool.name, source_of("json", {**schema, "type": "object"}, param), param, tool.input_grammar
+    )

@@ -80,11 +80,6 @@ class ChosenTools(_Mention, _Allowed):
     def must_call(self) -> bool:
         return self.type == "function" or (self.allowed_tools or self).mode == "required"
 
-    def as_in_responses(self) -> dict[str, Any]:
-        tools = [{"type": "function", "name": name} for name in self.names]
-        mode = "required" if self.must_call else "auto"
-        return tools[0] if self.type == "function" else {"type": self.type, "mode": mode, "tools": tools}
-
 
 ToolChoice = Annotated[Literal["none", "auto", "required"] | ChosenTools, BeforeValidator(only_functions)]
 
@@ -115,16 +110,26 @@ class ToolPlan:
 def plan_tools(
     tools: Sequence[ChatTool | ResponsesTool], choice: str | ChosenTools, parallel: bool
 ) -> ToolPlan:
-    by_name: dict[str, tuple[Function, str]] = {}
+    functions = []
     for index, tool in enumerate(tools):
         given, path = (
             (tool.function, f"tools[{index}].function")
             if isinstance(tool, ChatTool)
             else (tool, f"tools[{index}]")
         )
-        if given.name in by_name:
-            raise bad_field(f"{path}.name", f"{given.name!r} is the name of an earlier tool")
-        by_name[given.name] = Function(given.name, given.description, given.parameters, given.strict), path
+        functions.append((Function(given.name, given.description, given.parameters, given.strict), path))
+    return plan_functions(functions, choice, parallel)
+
+
+def plan_functions(
+    tools: Sequence[tuple[Function, str]], choice: str | ChosenTools, parallel: bool
+) -> ToolPlan:
+    """Each tool comes with the path of its field."""
+    by_name: dict[str, tuple[Function, str]] = {}
+    for function, path in tools:
+        if function.name in by_name:
+            raise bad_field(f"{path}.name", f"{function.name!r} is the name of an earlier tool")
+        by_name[function.name] = function, path
     if choice == "none" or (choice == "auto" and not tools):
         return ToolPlan()
     if not tools:

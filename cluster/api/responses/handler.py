@@ -10,19 +10,23 @@ from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.conversation import Dialogue
 from seriatim.cluster.api.inputs.sampling import Budget, check_top_count
 from seriatim.cluster.api.inputs.served_model import ServedModel
-from seriatim.cluster.api.inputs.tools import plan_tools
+from seriatim.cluster.api.responses.custom_input import CustomInput
 from seriatim.cluster.api.responses.input import kept, turns_of
-from seriatim.cluster.api.responses.log import ResponseLog
+from seriatim.cluster.api.responses.log import CUT_SHORT, ResponseLog
 from seriatim.cluster.api.responses.protocol import InputItem, ResponsesRequest
+from seriatim.cluster.api.responses.tools import HostedTool, Tool, Toolbox, described
 from seriatim.cluster.api.responses.truncation import truncated
 from seriatim.cluster.protocol.errors import bad_field
 from seriatim.cluster.protocol.json_text import Json
 from seriatim.cluster.text.messages import Turn
 from seriatim.cluster.text.parsers.parser import Part
 from seriatim.cluster.text.pipeline import Delta, Events, Token
+from seriatim.cluster.text.template_messages import with_instruction
 
 _LOGPROBS = "message.output_text.logprobs"
 _NOT_HERE = {"n": 1, "best_of": None, "prompt_logprobs": None, "return_token_ids": False}
+# No open model was trained on the field, so it is said in words.
+_VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough and detailed answers."}
 
 
 def _writable(digits: str) -> int | float:
@@ -37,6 +41,12 @@ def _check(model: ServedModel, request: ResponsesRequest) -> None:
     if request.background and not request.store:
         raise bad_field("background", "needs store to be true")
     check_top_count(model, "top_logprobs", request.top_logprobs)
+
+
+def _toolbox(request: ResponsesRequest, earlier: Sequence[InputItem], given: Sequence[InputItem]) -> Toolbox:
+    lists: dict[str, Sequence[Tool]] = {"tools": request.tools}
+    lists["previous_response_id.tools"] = [tool for item in earlier for tool in item.tools]
+    return Toolbox(lists | {f"input[{index}].tools": item.tools for index, item in enumerate(given)})
 
 
 def _tokens_of(part: Part, tokens: Sequence[Token]) -> list[Token]:
@@ -69,10 +79,14 @@ class ResponseHandler(DialogueHandler):
         given: Sequence[InputItem],
     ) -> None:
         _check(model, request)
-        if not (turns := turns_of(list(map(InputItem.model_validate, earlier)), given)):
+        before = list(map(InputItem.model_validate, earlier))
+        if not (turns := turns_of(before, given)):
             raise bad_field("input", "is required, and may not be empty")
         turns[:0] = [Turn("system", request.instructions)] if request.instructions else []
-        tools = plan_tools(request.tools, request.tool_choice, request.parallel_tool_calls)
+        if request.text.verbosity in _VERBOSITY:
+            turns = with_instruction(turns, _VERBOSITY[request.text.verbosity])
+        self.toolbox = _toolbox(request, before, given)
+        tools = self.toolbox.plan(request.tool_choice, request.parallel_tool_calls)
         dialogue = Dialogue(turns, tools, request, request.reasoning.effort, "input", "reasoning.effort")
         budget = Budget.of(model, request, request.max_output_tokens, "max_output_tokens")
         if request.truncation == "auto" and request.truncate_prompt_tokens is None:
@@ -87,7 +101,8 @@ class ResponseHandler(DialogueHandler):
         self.log = ResponseLog(json.loads(json.dumps(self._settings(request)), parse_int=_writable))
         self._unlisted: list[Token] = []  # Since the last part.
         self._kind: str | None = None
-        self._is_whole = False
+        self._custom_input: CustomInput | None = None  # While the open item is a custom tool's call.
+        self._finish_reason = "length"
 
     def _settings(self, request: ResponsesRequest) -> Json:
         params = self._choices[0].params
@@ -98,15 +113,15 @@ class ResponseHandler(DialogueHandler):
             **{name: getattr(request, name) for name in (*echoed, *kept_as)},
             "id": self._stored_id(),
             "created_at": self.context.origin.created,
-            "model": self._model.names[0],
+            "model": self.model_name,
             "seed": params.seed,
             "template_date": self._date,
             "temperature": params.temperature,
             "top_p": params.top_p,
-            "tools": [tool.model_dump(exclude=set(tool.model_extra or ())) for tool in request.tools],
-            "tool_choice": choice if isinstance(choice, str) else choice.as_in_responses(),
+            "tools": [described(tool) for tool in request.tools if not isinstance(tool, HostedTool)],
+            "tool_choice": choice if isinstance(choice, str) else choice.described(),
             "reasoning": {"effort": request.reasoning.effort, "summary": None},
-            "text": {"format": request.text.format.described()},
+            "text": {"format": request.text.format.described(), "verbosity": request.text.verbosity},
             "truncation": request.truncation,
         }
 
@@ -137,7 +152,7 @@ class ResponseHandler(DialogueHandler):
             "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
             "total_tokens": prompt_tokens + num_tokens,
         }
-        return self.log.finish(self._is_whole, usage)
+        return self.log.finish(self._finish_reason, usage)
 
     def _events(self, delta: Delta) -> Iterator[Json]:
         self._count(delta)
@@ -154,19 +169,25 @@ class ResponseHandler(DialogueHandler):
                 yield from self._open(part)
             logprobs = self._formats.chat(_tokens_of(part, self._unlisted))
             self._unlisted = []
-            if part.text:
-                yield self.log.add_text(part.text, logprobs)
+            if text := self._custom_input.feed(part.text) if self._custom_input else part.text:
+                yield self.log.add_text(text, logprobs)
         if delta.finish_reason is not None:
-            self._is_whole = delta.finish_reason != "length"
-            if self._kind is None or (
-                self._kind == "reasoning" and self._is_whole
-            ):  # Clients look for an answer.
+            self._finish_reason = delta.finish_reason
+            is_whole = delta.finish_reason not in CUT_SHORT
+            if self._kind is None or (self._kind == "reasoning" and is_whole):  # Clients look for an answer.
                 yield from self.log.close_item("completed")
                 yield from self._open(Part("content", ""))
-            yield from self.log.close_item("completed" if self._is_whole else "incomplete")
+            yield from self.log.close_item("completed" if is_whole else "incomplete")
 
     def _open(self, part: Part) -> list[Json]:
         self._kind = part.kind
-        if part.name is not None:
-            return self.log.open_item("function_call", name=part.name, call_id=self._call_id(0, part.call))
-        return self.log.open_item("reasoning" if part.kind == "reasoning" else "message")
+        self._custom_input = None
+        if part.name is None:
+            return self.log.open_item("reasoning" if part.kind == "reasoning" else "message")
+        tool = self.toolbox.by_full_name[part.name]
+        fields = {"name": tool.name, "call_id": self._call_id(0, part.call)}
+        fields |= {"namespace": tool.namespace} if tool.namespace else {}
+        if not tool.function.is_custom:
+            return self.log.open_item("function_call", **fields)
+        self._custom_input = CustomInput()
+        return self.log.open_item("custom_tool_call", **fields)

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from seriatim.cluster.api.inputs.conversation import past_call
-from seriatim.cluster.api.responses.protocol import ContentPart, InputImage, InputItem, Part
+from seriatim.cluster.api.responses.protocol import CALLS, OUTPUTS, ContentPart, InputImage, InputItem, Part
+from seriatim.cluster.api.responses.tools import described, full_name
 from seriatim.cluster.protocol.errors import bad_field
-from seriatim.cluster.text.messages import PastCall, Picture, Turn, joined
+from seriatim.cluster.text.messages import INPUT_KEY, PastCall, Picture, Turn, joined
 
 _NEEDS = {
     "message": ("role", "content"),
     "function_call": ("call_id", "name", "arguments"),
     "function_call_output": ("call_id", "output"),
+    "custom_tool_call": ("call_id", "name", "input"),
+    "custom_tool_call_output": ("call_id", "output"),
 }
 
 
@@ -34,8 +37,9 @@ def _said(item: InputItem, index: int) -> tuple[str, list[Picture]]:
 
 def kept(item: InputItem) -> dict[str, Any]:
     """All that a later turn needs of an item."""
-    fields = item.model_dump(exclude_defaults=True, include=InputItem.model_fields.keys() - {"id"})
-    return {
+    fields = item.model_dump(exclude_defaults=True, include=InputItem.model_fields.keys() - {"tools"})
+    tools = {"tools": list(map(described, item.tools))} if item.tools else {}
+    return tools | {
         name: [{key: part[key] for key in ("type", "text", "image_url") if key in part} for part in value]
         if isinstance(value, list)
         else value
@@ -51,10 +55,15 @@ def turns_of(earlier: Sequence[InputItem], given: Sequence[InputItem]) -> list[T
         for field in _NEEDS.get(item.type, ()):
             if getattr(item, field) is None:
                 raise bad_field(f"input[{index}].{field}", f"is required in an item of type {item.type}")
+        if item.type == "additional_tools":
+            continue
         content, images = _said(item, index)
-        if item.type == "function_call_output":
+        if item.type in OUTPUTS:
             if item.call_id not in names:
-                raise bad_field(f"input[{index}].call_id", "is not the id of an earlier function_call")
+                raise bad_field(
+                    f"input[{index}].call_id",
+                    f"is not the id of an earlier {item.type.removesuffix('_output')}",
+                )
             turns.append(Turn("tool", content, names[item.call_id], call_id=item.call_id, images=images))
         elif item.type == "message" and item.role != "assistant":
             turns.append(Turn(str(item.role), content, images=images))
@@ -76,11 +85,12 @@ class _Reply:
 
     def goes_on_with(self, item: InputItem) -> bool:
         """An answer ends a turn, unless calls follow it."""
-        return item.type == "function_call" or bool(self.calls) or not self._texts
+        return item.type in CALLS or bool(self.calls) or not self._texts
 
     def add(self, item: InputItem) -> None:
-        if item.type == "function_call":
-            self.calls.append(past_call(item.call_id, str(item.name), item.arguments))
+        if item.type in CALLS:
+            arguments = item.arguments if item.type == "function_call" else {INPUT_KEY: item.input}
+            self.calls.append(past_call(item.call_id, full_name(item.namespace, str(item.name)), arguments))
         elif item.type == "reasoning":
             self._thoughts.append(_text(item.content or item.summary))
         elif isinstance(item.content, list):

@@ -7,15 +7,18 @@ from typing import Any, Literal
 from seriatim.cluster.protocol.json_text import JsonArray
 
 Json = dict[str, Any]
-ItemType = Literal["message", "reasoning", "function_call"]
-_ITEM_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
+ItemType = Literal["message", "reasoning", "function_call", "custom_tool_call"]
+ITEM_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
+_CALL_TEXTS = {"function_call": "arguments", "custom_tool_call": "input"}
 # What an item's deltas are called.
 _STREAMS = {
     "message": "output_text",
     "reasoning": "reasoning_text",
     "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
 }
-_ITEM_ID = re.compile(r"(?:msg|rs|fc)_([0-9a-f]{48})_(\d{1,9})")
+_ITEM_ID = re.compile(r"(?:msg|rs|fc|ctc)_([0-9a-f]{48})_(\d{1,9})")
+CUT_SHORT = ("length", "abort")
 ENDED = ("completed", "incomplete", "failed", "cancelled")
 
 
@@ -85,12 +88,12 @@ class ResponseLog:
         kinds = ["in_progress"] if self.num_events else ["created", "in_progress"]
         return [self._change(kind, status="in_progress", system_fingerprint=fingerprint) for kind in kinds]
 
-    def finish(self, is_whole: bool, usage: Json) -> Json:
-        if is_whole:
+    def finish(self, finish_reason: str, usage: Json) -> Json:
+        """OpenAI has no reason for a choice that the server ended, and its clients take no other."""
+        if finish_reason not in CUT_SHORT:
             return self._change("completed", status="completed", usage=usage, completed_at=int(time.time()))
-        return self._change(
-            "incomplete", status="incomplete", usage=usage, incomplete_details={"reason": "max_output_tokens"}
-        )
+        details = {"reason": "max_output_tokens" if finish_reason == "length" else None}
+        return self._change("incomplete", status="incomplete", usage=usage, incomplete_details=details)
 
     def fail(self, message: str, status: int = 500) -> Json:
         code = "invalid_prompt" if status < 500 else "server_error"
@@ -103,12 +106,12 @@ class ResponseLog:
 
     def open_item(self, kind: ItemType, **fields: str) -> list[Json]:
         index = len(self._response["output"])
-        item: Json = {"type": kind, "id": f"{_ITEM_PREFIXES[kind]}_{self.id.removeprefix('resp_')}_{index}"}
-        blanks: Json = {"arguments": ""} if kind == "function_call" else {"content": []}
+        item: Json = {"type": kind, "id": f"{ITEM_PREFIXES[kind]}_{self.id.removeprefix('resp_')}_{index}"}
+        blanks: Json = {_CALL_TEXTS[kind]: ""} if kind in _CALL_TEXTS else {"content": []}
         extras: dict[str, Json] = {"message": {"role": "assistant"}, "reasoning": {"summary": []}}
         item |= {"status": "in_progress", **blanks, **extras.get(kind, {}), **fields}
         events = [self._event("output_item.added", output_index=index, item=item)]
-        if kind != "function_call":
+        if kind not in _CALL_TEXTS:
             events.append(self._event("content_part.added", **self._place(item), part=self._part(item)))
         return events
 
@@ -126,6 +129,8 @@ class ResponseLog:
         kind = f"{_STREAMS[item['type']]}.done"
         if item["type"] == "function_call":
             events = [self._event(kind, **place, name=item["name"], arguments=whole["arguments"])]
+        elif item["type"] == "custom_tool_call":
+            events = [self._event(kind, **place, input=whole["input"])]
         else:
             (part,) = whole["content"]
             said = {key: part[key] for key in ("text", "logprobs") if key in part}
@@ -137,7 +142,7 @@ class ResponseLog:
 
     def _place(self, item: Json) -> Json:
         place = {"item_id": item["id"], "output_index": len(self._response["output"])}
-        return place if item["type"] == "function_call" else place | {"content_index": 0}
+        return place if item["type"] in _CALL_TEXTS else place | {"content_index": 0}
 
     def _part(self, item: Json) -> Json:
         part = {"type": _STREAMS[item["type"]], "text": "".join(self._texts)}
@@ -148,9 +153,9 @@ class ResponseLog:
         )
 
     def _filled(self, item: Json, status: str) -> Json:
-        is_call = item["type"] == "function_call"
+        field = _CALL_TEXTS.get(item["type"])
         return (
             item
             | {"status": status}
-            | ({"arguments": "".join(self._texts)} if is_call else {"content": [self._part(item)]})
+            | ({field: "".join(self._texts)} if field else {"content": [self._part(item)]})
         )

@@ -1,6 +1,6 @@
 """The bodies of /v1/responses."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Tag
 
@@ -19,10 +19,22 @@ from seriatim.cluster.api.inputs.fields import (
 )
 from seriatim.cluster.api.inputs.history import plain_part
 from seriatim.cluster.api.inputs.messages import UNSUPPORTED_IN_PROMPTS, Effort, PromptOptions
-from seriatim.cluster.api.inputs.tools import MAX_TOOLS, ResponsesTool, ToolChoice, only_functions
+from seriatim.cluster.api.inputs.tools import MAX_TOOLS
+from seriatim.cluster.api.responses.tools import NamedTools, Tool
 from seriatim.cluster.protocol.errors import bad_field
 
-_ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
+ItemType = Literal[
+    "message",
+    "reasoning",
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+    "additional_tools",
+    "item_reference",
+]
+CALLS = ("function_call", "custom_tool_call")
+OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
 
 def _known_part(given: Any) -> Any:
@@ -41,7 +53,7 @@ def _known_part(given: Any) -> Any:
 def _known_item(item: Any) -> Any:
     if not isinstance(item, dict):
         return item
-    if item.get("type") not in (None, *_ITEM_TYPES):
+    if item.get("type") not in (None, *get_args(ItemType)):
         raise ValueError(f"an item of type {item['type']!r} is not supported")
     return {"type": "item_reference", **item} if item.keys() == {"id"} else item
 
@@ -75,23 +87,26 @@ Parts = Items[
 class InputItem(Fields):
     """A message, some reasoning, a call or a call's output. Which fields it needs depends on its type."""
 
-    bookkeeping = frozenset({"status", "phase", "encrypted_content", "parsed_arguments"})
-
-    type: Literal["message", "reasoning", "function_call", "function_call_output", "item_reference"] = (
-        "message"
+    bookkeeping = frozenset(
+        {"status", "phase", "encrypted_content", "parsed_arguments", "caller", "created_by"}
     )
+
+    type: ItemType = "message"
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | Parts | None = None
     summary: Parts = []
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str | None = None
+    input: str | None = None
     output: str | Parts | None = None
+    tools: Items[Tool] = Field(default=[], max_length=MAX_TOOLS)
 
     def parts(self, index: int) -> dict[str, str | Part]:
         """What a message or a function's output says. Each part is keyed by the path of its image, if any."""
-        field = "output" if self.type == "function_call_output" else "content"
+        field = "output" if self.type in OUTPUTS else "content"
         said = getattr(self, field) or ""
         path = f"input[{index}].{field}"
         if isinstance(said, str):
@@ -116,9 +131,8 @@ class TextFormat(Fields):
 class TextConfig(Fields):
     """The request's `text` object."""
 
-    unsupported = {"verbosity": ("medium",)}
-
     format: TextFormat = TextFormat(schema=None)
+    verbosity: Literal["low", "medium", "high"] = "medium"
 
 
 class ReasoningConfig(Fields):
@@ -143,12 +157,12 @@ class ResponsesRequest(GenerationRequest, PromptOptions):
         "max_tokens": (),
         "reasoning_effort": (),
     }
-    bookkeeping = BOOKKEEPING | {"max_tool_calls", "prompt_cache_options"}
+    bookkeeping = BOOKKEEPING | {"max_tool_calls", "prompt_cache_options", "client_metadata"}
 
     input: str | Items[Annotated[InputItem, BeforeValidator(_known_item)]] = []
     instructions: str | None = None
-    tools: Items[Annotated[ResponsesTool, BeforeValidator(only_functions)]] = Field([], max_length=MAX_TOOLS)
-    tool_choice: ToolChoice = "auto"
+    tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningConfig = Field(default_factory=ReasoningConfig)
     text: TextConfig = Field(default_factory=TextConfig)
@@ -193,13 +207,15 @@ class OutputText(_Open):
 class OutputItem(_Open):
     """A message, some reasoning or a call in a response."""
 
-    type: Literal["message", "reasoning", "function_call"]
+    type: Literal["message", "reasoning", "function_call", "custom_tool_call"]
     id: str
     status: Literal["in_progress", "completed", "incomplete"]
     content: list[OutputText] = []
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str | None = None
+    input: str | None = None
 
 
 class ResponseUsage(_Open):
@@ -236,3 +252,13 @@ class ResponseEvent(_Open):
     delta: str | None = None
     item: OutputItem | None = None
     response: Response | None = None
+
+
+class ItemList(BaseModel):
+    """A page of a response's input items."""
+
+    object: Literal["list"]
+    data: list[dict[str, Any]]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool

@@ -13,6 +13,7 @@ from seriatim.cluster.api.common.service import Service, as_request_error
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.parsing import MAX_BODY_BYTES
 from seriatim.cluster.api.responses.handler import ResponseHandler
+from seriatim.cluster.api.responses.input_items import page_of
 from seriatim.cluster.api.responses.log import home_of
 from seriatim.cluster.api.responses.protocol import InputItem, ResponsesRequest
 from seriatim.cluster.api.responses.store import LEASE_S
@@ -49,7 +50,8 @@ class ResponsesService:
             earlier = [*orjson.loads(history), *orjson.loads(response)["output"]]
         given = await self._items(request, context.tenant)
         parts = request, context, earlier, given
-        return await self._service.in_thread(parts, ResponseHandler, self._service.model, *parts), unknown
+        handler = await self._service.in_thread(parts, ResponseHandler, self._service.model, *parts)
+        return handler, [*handler.toolbox.left_out, *unknown]
 
     async def whole(self, handler: ResponseHandler) -> Json:
         if handler.request.background:
@@ -82,6 +84,12 @@ class ResponsesService:
 
     async def retrieve(self, tenant: str, response_id: str) -> Json:
         return dict(orjson.loads(await self._store("get", tenant, response_id)))
+
+    async def input_items(
+        self, tenant: str, response_id: str, after: str | None, limit: int, order: str
+    ) -> Json:
+        history = orjson.loads(await self._store("history", tenant, response_id))
+        return await self._service.in_thread(history, page_of, response_id, history, after, limit, order)
 
     async def resume(self, tenant: str, response_id: str, starting_after: int) -> Stream:
         """A background response's events, whose ids here are their numbers."""

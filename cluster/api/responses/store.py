@@ -104,6 +104,10 @@ class Store:
             return entry
         return dumps(entry.log.snapshot()) if entry.log else entry.response
 
+    async def history(self, tenant: str, response_id: str) -> bytes | RequestError:
+        entry = self._find(tenant, response_id)
+        return entry if isinstance(entry, RequestError) else entry.history
+
     async def conversation(self, tenant: str, response_id: str) -> tuple[bytes, bytes] | RequestError:
         """The items before a response, and the response."""
         if isinstance(entry := self._find(tenant, response_id, "previous_response_id"), RequestError):

@@ -1,7 +1,7 @@
 """The HTTP routes of stored responses, under /v1/responses/."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import FastAPI, Query, Request, Response
 
@@ -38,6 +38,16 @@ def add_response_routes(app: FastAPI, responses: ResponsesService) -> None:
         if last_id := http.headers.get(HEADER, "").strip():
             starting_after = _number_of(last_id)
         return EventStream(responses.resume(tenant, response_id, starting_after), {}, named=True)
+
+    @app.get("/v1/responses/{response_id}/input_items", response_model=protocol.ItemList)
+    async def input_items(
+        http: Request,
+        response_id: str,
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> Response:
+        return LargeJson(await responses.input_items(http.scope["tenant"], response_id, after, limit, order))
 
     @app.post("/v1/responses/{response_id}/cancel", response_model=reply)
     async def cancel(http: Request, response_id: str) -> Response:

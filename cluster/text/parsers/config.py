@@ -1,14 +1,14 @@
-"""How a model marks its reasoning and its tool calls, and how that is told from its files."""
+"""A model's parsers, and what one request's replies can hold."""
 
-import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from seriatim.cluster.text.parsers import detection
+from seriatim.cluster.text.parsers.formats import CALL_FORMATS, REASONING_FORMATS, CallFormat, ReasoningFormat
 from seriatim.workers.errors import StartupError
 
-THINK = "<think>"
-END_THINK = "</think>"
 START = "<|start|>"
 CHANNEL = "<|channel|>"
 CONSTRAIN = "<|constrain|>"
@@ -17,35 +17,6 @@ END = "<|end|>"
 CALL = "<|call|>"
 RETURN = "<|return|>"
 HARMONY_MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
-
-
-@dataclass(frozen=True)
-class CallFormat:
-    """Calls as JSON objects, in a block: an opener, `before`, the calls, `after` and any closer."""
-
-    openers: tuple[str, ...]  # We write the first.
-    before: str = ""
-    separator: str = ""  # Between calls. With none, each has a block of its own, on a new line.
-    after: str = ""
-    closer: str = ""
-    bare: bool = False  # A block at the start of the answer needs no opener.
-    arguments_key: str = "arguments"
-
-    def write(self, calls: Sequence[tuple[str, Any]]) -> str:
-        objects = [
-            json.dumps({"name": name, self.arguments_key: each}, ensure_ascii=False) for name, each in calls
-        ]
-        blocks = [self.separator.join(objects)] if self.separator else objects
-        return "\n".join(
-            f"{self.openers[0]}{self.before}{block}{self.after}{self.closer}" for block in blocks
-        )
-
-
-CALL_FORMATS = {
-    "hermes": CallFormat(("<tool_call>",), before="\n", after="\n", closer="</tool_call>"),
-    "granite": CallFormat(("<|tool_call|>", "<tool_call>"), before="[", separator=", ", after="]", bare=True),
-    "llama3_json": CallFormat(("<|python_tag|>",), separator="; ", bare=True, arguments_key="parameters"),
-}
 
 
 @dataclass(frozen=True)
@@ -72,7 +43,16 @@ class ParserConfig:
     @property
     def calls(self) -> CallFormat:
         """A model with no format of its own can still be made to call, by a grammar."""
-        return CALL_FORMATS[self.tools or "hermes"]
+        return CALL_FORMATS.get(self.tools or "", CALL_FORMATS["hermes"])
+
+    @property
+    def thoughts(self) -> ReasoningFormat:
+        return REASONING_FORMATS.get(self.reasoning or "", ReasoningFormat())
+
+    def split(self, framing: str) -> list[str]:
+        """Into the markers that are tokens, and the texts between them."""
+        markers = "|".join(map(re.escape, self.markers)) or "(?!)"
+        return list(filter(None, re.split(f"({markers})", framing)))
 
 
 # Where a reply begins: in reasoning that the prompt opened, before any that it may have, or in the answer.
@@ -88,17 +68,7 @@ class Syntax:
     tool_names: frozenset[str] = frozenset()  # A call of anything else is text.
     has_set_answer: bool = False  # A constrained one, which may hold anything. Calls can only replace it.
     one_call: bool = False  # The reply ends with its first call.
-
-
-def _detect_tools(template: str, added_tokens: Mapping[str, int]) -> str | None:
-    """A template that shows its format decides. One that was reworded still has its family's tokens."""
-    if "<function=" in template or "<arg_key>" in template:  # Those calls are XML.
-        return None
-    marks = {"<|tool_call|>": "granite", "<tool_call>": "hermes", "<|python_tag|>": "llama3_json"}
-    shown = [name for mark, name in marks.items() if mark in template]
-    if "<|start_header_id|>" in template and "ipython" in template:
-        shown.append("llama3_json")
-    return next(iter(shown or [name for mark, name in marks.items() if mark in added_tokens]), None)
+    schemas: Mapping[str, Any] = field(default_factory=dict)  # Of each tool's arguments, as they were given.
 
 
 def read_parser_config(
@@ -122,12 +92,15 @@ def read_parser_config(
             "openai_gptoss", "openai", {marker: added_tokens[marker] for marker in HARMONY_MARKERS}
         )
 
-    detected = "qwen3" if THINK in template or END_THINK in template or END_THINK in added_tokens else None
+    own_calls = detection.detect_calls(template, added_tokens, architecture)
+    own_reasoning = detection.detect_reasoning(template, added_tokens, own_calls)
     named = ParserConfig(
-        {"auto": detected, "none": None}.get(reasoning, reasoning),
-        {"auto": _detect_tools(template, added_tokens), "none": None}.get(tools, tools),
+        detection.reasoning_version(
+            {"auto": own_reasoning, "none": None}.get(reasoning, reasoning), template
+        ),
+        detection.calls_version({"auto": own_calls, "none": None}.get(tools, tools), template, added_tokens),
     )
-    used = [*named.calls.openers, named.calls.closer, *((THINK, END_THINK) if named.reasoning else ())]
+    used = [*named.calls.markers, *((named.thoughts.start, named.thoughts.end) if named.reasoning else ())]
     return ParserConfig(
         named.reasoning,
         named.tools,

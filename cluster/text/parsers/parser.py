@@ -48,6 +48,7 @@ class Parser(ABC):
         self._unprinted = unprinted
         self._symbols: deque[str] = deque()
         self._parts: list[Part] = []
+        self._spellings: dict[str, list[str]] = {}
         self.section: Section = "framing"
         self.num_calls = self.num_whole_calls = 0
         self.is_cut_short = False  # Set it before the FINISH of a reply that the model did not end itself.
@@ -90,13 +91,52 @@ class Parser(ABC):
             start += 1
         return start
 
-    def _length_of(self, marker: str, start: int = 0) -> Reading[int]:
-        """How many symbols from `start` are the marker, or 0 if they are not."""
-        symbols = [marker] if marker in self._syntax.parsers.markers else marker
+    def _symbols_of(self, framing: str) -> list[str]:
+        if framing not in self._spellings:
+            parsers = self._syntax.parsers
+            pieces = ([piece] if piece in parsers.markers else piece for piece in parsers.split(framing))
+            self._spellings[framing] = [symbol for piece in pieces for symbol in piece]
+        return self._spellings[framing]
+
+    def _length_of(self, framing: str, start: int = 0) -> Reading[int]:
+        """How many symbols from `start` are exactly the framing, or 0 if they are not."""
+        symbols = self._symbols_of(framing)
         for index, symbol in enumerate(symbols, start):
             if (yield from self._peek(index)) != symbol:
                 return 0
         return len(symbols)
+
+    def _follow(self, framing: str, start: int = 0) -> Reading[tuple[int, bool]]:
+        """How far the symbols from `start` agree with the framing, and whether that is all of it.
+
+        Any whitespace may stand before it, beside its markers, and where it has some. None is taken after it.
+        """
+        may_have_spaces = True
+        for symbol in self._symbols_of(framing.strip()):
+            if may_have_spaces or symbol in _SPACES or len(symbol) > 1:
+                start = yield from self._spaces(start)
+            if symbol not in _SPACES:
+                if (yield from self._peek(start)) != symbol:
+                    return start, False
+                start += 1
+            may_have_spaces = len(symbol) > 1
+        return start, True
+
+    def _skip(self, framing: str) -> Reading[bool]:
+        """Take the framing if it comes next, or as much of it as there is before the reply ends."""
+        end, is_whole = yield from self._follow(framing)
+        if is_whole or (yield from self._peek(end)) == FINISH:
+            self._take(end)
+        return is_whole
+
+    def _take_to_finish(self, framing: str) -> Reading[bool]:
+        """Take the beginning of the framing, if the reply was cut short there."""
+        for index, symbol in enumerate(self._symbols_of(framing)):
+            if (found := (yield from self._peek(index))) != symbol:
+                if is_cut := found == FINISH and self.is_cut_short:
+                    self._take(index)
+                return is_cut
+        return False
 
     def _emit(self, kind: Section, text: str) -> None:
         self.section = kind
@@ -107,3 +147,7 @@ class Parser(ABC):
         self._parts.append(Part("call", "", self.num_calls, name))
         self.section = "call"
         self.num_calls = self.num_calls + 1
+
+    def _close_call(self) -> None:
+        self.section = "framing"
+        self.num_whole_calls = self.num_whole_calls + 1

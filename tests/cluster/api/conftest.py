@@ -2,6 +2,7 @@ import functools
 
 import pytest
 
+from tests.support.call_formats import FAMILY_DIALECTS
 from tests.support.dialects import DIALECTS
 from tests.support.in_process import InProcess, ScriptedSource
 
@@ -10,7 +11,7 @@ from tests.support.in_process import InProcess, ScriptedSource
 def _speakers(checkpoint):
     @functools.cache
     def speaker(dialect, scripted):
-        tokenizer, settings = DIALECTS[dialect]
+        tokenizer, settings = (DIALECTS | FAMILY_DIALECTS)[dialect]
         source = ScriptedSource() if scripted else None
         return InProcess(checkpoint("llama", tokenizer), source, max_model_len=2048, **settings)
 

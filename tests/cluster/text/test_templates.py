@@ -44,7 +44,7 @@ def prompt(api, **body):
     [
         ("qwen3", "qwen3", "hermes"),
         ("qwen2_5", None, "hermes"),
-        ("qwen3_coder", None, None),
+        ("qwen3_coder", None, "qwen3_coder"),
         ("deepseek_r1_distill", "qwen3", None),
         ("llama3", None, None),
         ("llama3_1", None, "llama3_json"),

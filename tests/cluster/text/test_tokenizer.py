@@ -52,9 +52,9 @@ def test_a_plain_conversation_is_tokenised_as_transformers_does(pair):
         expected = oracle.apply_chat_template(
             messages, add_generation_prompt=more, continue_final_message=continued
         )
-        rendered = ours.template.render(ours.control_tokens.hide(messages), DAY, more, continued)
-        assert ours.encode_rendered(rendered, False) == expected["input_ids"]
-        assert ours.control_tokens.encode(rendered, False) == expected["input_ids"]
+        rendered = ours.template.render(ours.control_tokens().hide(messages), DAY, more, continued)
+        assert ours.encode_rendered(rendered, False, ours.control_tokens()) == expected["input_ids"]
+        assert ours.control_tokens().encode(rendered, False) == expected["input_ids"]
 
 
 @given(
@@ -65,7 +65,8 @@ def test_a_control_tokens_spelling_in_a_message_stays_text(pair, parts):
     content = "".join(parts)
 
     def prompt(text):
-        return ours.encode_rendered(ours.template.render(ours.control_tokens.hide(user(text)), DAY), False)
+        control = ours.control_tokens()
+        return ours.encode_rendered(ours.template.render(control.hide(user(text)), DAY), False, control)
 
     def controls(ids):
         return [token for token in ids if token in ours.vocabulary.special_ids]

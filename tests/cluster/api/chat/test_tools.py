@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 
 from seriatim.cluster.text.parsers.config import read_parser_config
+from tests.support.call_formats import FAMILY_DIALECTS, FAMILY_TRANSCRIPTS
 from tests.support.client import user
 from tests.support.dialects import (
     ANALYSIS,
@@ -56,7 +57,10 @@ def check_calls(samples, is_named=False):
             jsonschema.validate(json.loads(arguments), SCHEMAS[name])
 
 
-@pytest.fixture(params=[each for each in DIALECTS if each != "qwen3, spelt out"])
+@pytest.fixture(
+    params=[each for each in DIALECTS if each != "qwen3, spelt out"]
+    + [pytest.param(each, marks=pytest.mark.long) for each in FAMILY_DIALECTS if each != "pythonic"]
+)
 def model(request, speaking):
     return speaking(request.param, scripted=False)
 
@@ -89,6 +93,11 @@ def test_a_named_call_is_made_once(model, choice):
 
 def test_strict_calls_are_right_and_text_stays_free(model):
     check_calls(samples := ask(model, tools=tools(strict=True)))
+    if model.model.parsers.tools in FAMILY_DIALECTS:  # These weights seldom open some of their calls.
+        bias = dict.fromkeys(model.model.parsers.markers.values(), 9) | dict.fromkeys(
+            model.model.eos_token_ids, 5
+        )
+        check_calls(samples := samples + ask(model, tools=tools(strict=True), logit_bias=bias))
     assert any(calls for _, _, calls, _ in samples) and any(content for content, *_ in samples)
 
 
@@ -162,13 +171,14 @@ def test_a_model_with_no_format_of_its_own_can_be_made_to_call(api):
         ("llama", 4),
         ("granite", 0),
         ("granite", 2),
+        *((dialect, 0) for dialect in FAMILY_DIALECTS),
     ],
 )
 def test_the_grammar_takes_what_models_write_of_their_own_accord(speaking, dialect, index):
     """The final check replays it. One tool is strict, which puts the other's calls under the grammar too."""
     api = speaking(dialect)
-    transcript = TRANSCRIPTS[dialect][index]
-    script(api, transcript.said.replace("</think><", "</think>\n\n<"))
+    transcript = (TRANSCRIPTS | FAMILY_TRANSCRIPTS)[dialect][index]
+    script(api, transcript.said.replace("</think><tool_call>", "</think>\n\n<tool_call>"))
     reply = api.post({"messages": user("Go."), "tools": [*tools(DIAL), *tools(FUNCTIONS[1], strict=True)]})
     assert said_in(reply.json())[:3] == (transcript.content, transcript.reasoning, transcript.calls)
 

@@ -16,6 +16,7 @@ from seriatim.cluster.api.responses.handler import ResponseHandler
 from seriatim.cluster.api.responses.protocol import InputItem, ResponsesRequest
 from seriatim.cluster.protocol.json_text import dumps
 from tests.support import checkpoints
+from tests.support.call_formats import FAMILY_DIALECTS, FAMILY_TRANSCRIPTS
 from tests.support.client import collect, events_of, user
 from tests.support.dialects import DIALECTS, TRANSCRIPTS, said_in, script, tools
 from tests.support.responses import essence_of, final_of, respond, said_in_response
@@ -24,9 +25,11 @@ from tests.system.matrix import essence
 COMMON = {"seed": 1, "template_date": "2030-01-02", "top_logprobs": 1}
 CHAT = {**COMMON, "messages": user("Go."), "tools": tools(), "logprobs": True, "return_token_ids": True}
 RESPONSE = {**COMMON, "input": "Go.", "tools": tools(flat=True), "store": False}
+EVERY_TRANSCRIPT = TRANSCRIPTS | FAMILY_TRANSCRIPTS
+LONG = [pytest.param(each, marks=pytest.mark.long) for each in FAMILY_DIALECTS]
 CASES = [
     pytest.param(dialect, each, id=f"{dialect} {i}")
-    for dialect, listed in TRANSCRIPTS.items()
+    for dialect, listed in EVERY_TRANSCRIPT.items()
     for i, each in enumerate(listed)
 ]
 
@@ -103,11 +106,11 @@ async def replay(api, **fields):
 
 
 @pytest.mark.parametrize(
-    "dialect", [pytest.param(each, marks=[pytest.mark.long] * ("spelt" in each)) for each in DIALECTS]
+    "dialect", [pytest.param(each, marks=[pytest.mark.long] * ("spelt" in each)) for each in DIALECTS] + LONG
 )
 def test_cut_at_every_length_and_under_every_grouping_streams_and_wholes_agree(speaking, dialect):
     async def sweep(api):
-        for transcript in TRANSCRIPTS[dialect]:
+        for transcript in EVERY_TRANSCRIPT[dialect]:
             tokens = script(api, transcript.said)
             for length in range(1, len(tokens)):
                 api.source.group = 1 + length % 5
@@ -127,14 +130,14 @@ def test_cut_at_every_length_and_under_every_grouping_streams_and_wholes_agree(s
     asyncio.run(sweep(speaking(dialect)))
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("dialect", [*DIALECTS, *LONG])
 @settings(max_examples=60)
 @given(data=st.data())
 def test_damaged_transcripts_agree_too_and_lose_no_word(speaking, dialect, data):
     """Pieces of two are spliced, with stray tokens and words between, and come in groups of any sizes."""
     api = speaking(dialect)
     word = "Ж"
-    first, second = (api.encode(data.draw(st.sampled_from(TRANSCRIPTS[dialect])).said) for _ in range(2))
+    first, second = (api.encode(data.draw(st.sampled_from(EVERY_TRANSCRIPT[dialect])).said) for _ in range(2))
     pieces = [first[: data.draw(st.integers(0, len(first)))]]
     strays = st.sampled_from([api.encode(word), *([token] for token in {*first, *second})])
     pieces += [

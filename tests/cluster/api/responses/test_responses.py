@@ -179,10 +179,7 @@ def test_a_model_that_says_nothing_still_gives_a_message(scripted):
 @pytest.mark.parametrize(
     ("fields", "param", "said"),
     [
-        *(
-            ({"tools": [{"type": kind}]}, "tools[0]", kind)
-            for kind in ("web_search", "code_interpreter", "mcp", "custom")
-        ),
+        ({"tools": [{"type": "functoin"}]}, "tools[0]", "functoin"),
         ({"tools": tools(flat=True), "tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
         ({"tools": tools(DIAL)}, "tools[0].name", "required"),
         ({"input": []}, "input", "required"),
