@@ -63,6 +63,7 @@ def generate_dataset(
     concurrency: int = 1,
     batch_size: int = 256,
     seed: int = 0,
+    adapter: str | None = None,
     tools: list[dict[str, Any]] | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
     template_date: datetime.date | str | None = None,
@@ -89,7 +90,8 @@ def generate_dataset(
         "chat_template_kwargs": chat_template_kwargs,
         "template_date": str(template_date or template_date_for(own)),
     }
-    job = Job(own, app_name, sampling_params.as_fields() if sampling_params else {}, chat, seed)
+    sampling = sampling_params.as_fields() if sampling_params else {}
+    job = Job(own, app_name, sampling | {"model": adapter}, chat, seed)
     on_gpu = own is not None and own.device == "cuda"
     return dataset.map_batches(
         GenerateRows,
@@ -142,7 +144,7 @@ class GenerateRows:
 
         with closing(self._session.answers(requests())) as answers:
             for index, reply in answers:
-                if isinstance(reply, RequestError) and reply.status in (429, 503):
+                if isinstance(reply, RequestError) and reply.status in (404, 429, 503):
                     raise reply  # It says nothing of the row, so the output must not depend on it.
                 added[index] = (
                     _failed(rows[index], reply) if isinstance(reply, RequestError) else _rows(reply)

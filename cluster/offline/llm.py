@@ -4,7 +4,7 @@ import secrets
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from seriatim.cluster.config.checkpoint import Checkpoint, open_checkpoint
 from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.offline.adapters import Adapters
 from seriatim.cluster.offline.outputs import RequestOutput, request_output
 from seriatim.cluster.offline.params import (
     LoRARequest,
@@ -30,7 +31,7 @@ from seriatim.cluster.text.template import read_template
 from seriatim.cluster.text.tokenizer import fetch_tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 Priorities = int | Sequence[int] | None
 
 
@@ -48,6 +49,7 @@ class OfflineModel:
         self._num_resets = 0
         self._lock = threading.Lock()
         self._session = start(settings)
+        self._adapters = Adapters(self._session, settings)
         weakref.finalize(self, self._session.close)
 
     def generate(
@@ -56,7 +58,7 @@ class OfflineModel:
         sampling_params: Params = None,
         *,
         use_tqdm: Progress = True,
-        lora_request: Adapters = None,
+        lora_request: LoRARequests = None,
         priority: Priorities = None,
         tokenization_kwargs: dict[str, Any] | None = None,
         mm_processor_kwargs: dict[str, Any] | None = None,
@@ -82,7 +84,7 @@ class OfflineModel:
         messages: Sequence[Any],
         sampling_params: Params = None,
         use_tqdm: Progress = True,
-        lora_request: Adapters = None,
+        lora_request: LoRARequests = None,
         priority: Priorities = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
@@ -130,7 +132,7 @@ class OfflineModel:
         return self._tokenizer
 
     def get_world_size(self, include_dp: bool = True) -> int:
-        return self.settings.tensor_parallel_size * (self.settings.data_parallel_size if include_dp else 1)
+        return self.settings.workers_per_engine * (self.settings.data_parallel_size if include_dp else 1)
 
     def reset_prefix_cache(self) -> bool:
         """No later request reuses the blocks of an earlier one. It changes no result."""
@@ -177,39 +179,49 @@ class OfflineModel:
     ) -> list[RequestOutput]:
         with self._lock:
             first = self._num_requests
-            self._num_requests += len(sampling)
+            self._num_requests += (count := len(sampling))
 
-        def requests(indices: range, **extra: Any) -> Iterator[tuple[int, str, Json]]:
-            for index in indices:
-                params, priority = sampling[index]
-                try:
-                    fields = {key: value for key, value in fields_of(index).items() if value is not None}
-                except RequestError as error:
-                    raise _explained(f"{name}[{index}]", error) from None
-                body = {**params.as_fields(), "priority": priority, **fields, **extra}
-                if params.seed in (None, -1):
-                    body["seed"] = derived_seed(self._seed, b"%d" % (first + index))
-                if self._num_resets:
-                    body["cache_salt"] = f"{self._num_resets}:{body.get('cache_salt', '')}"
-                yield index, "offline", body
+        def body_of(index: int) -> Json:
+            params, priority = sampling[index]
+            fields = {key: value for key, value in fields_of(index).items() if value is not None}
+            body = {**params.as_fields(), "priority": priority, "model": models[adapters[index]], **fields}
+            if params.seed in (None, -1):
+                body["seed"] = derived_seed(self._seed, b"%d" % (first + index))
+            if self._num_resets:
+                body["cache_salt"] = f"{self._num_resets}:{body.get('cache_salt', '')}"
+            return body
 
-        def replies(indices: range, **extra: Any) -> Generator[tuple[int, Json], None, None]:
-            with closing(self._session.answers(requests(indices, **extra))) as answers:
-                for index, reply in answers:
-                    if isinstance(reply, RequestError):
-                        raise _explained(f"{name}[{index}]", reply)
-                    yield index, reply
-
-        # Those that would start late are checked now, or a bad one would cost all the work before it.
-        for _ in replies(range(self._session.window, len(sampling)), check_only=True):
-            pass
         outputs: dict[int, RequestOutput] = {}
-        count = len(sampling)
-        with closing(ProgressBar(use_tqdm, count)) as bar, closing(replies(range(count))) as ended:
-            for index, reply in ended:
+        with ExitStack() as stack:
+            with _explained("lora_request"):
+                models = stack.enter_context(self._adapters.held(adapters))
+            # Those that would start late are checked now, or a bad one would cost all the work before it.
+            late = range(self._session.window, count)
+            for _ in self._replies(name, late, lambda index: body_of(index) | {"check_only": True}):
+                pass
+            bar = stack.enter_context(closing(ProgressBar(use_tqdm, count)))
+            for index, reply in stack.enter_context(closing(self._replies(name, range(count), body_of))):
                 outputs[index] = output = request_output(str(first + index), reply, adapters[index])
                 bar.add(len(output.prompt_token_ids), sum(len(each.token_ids) for each in output.outputs))
-        return [outputs[index] for index in range(len(sampling))]
+        return [outputs[index] for index in range(count)]
+
+    def _replies(
+        self, name: str, indices: range, body_of: Callable[[int], Json]
+    ) -> Generator[tuple[int, Json], None, None]:
+        """As they come. The first failure ends them all."""
+
+        def requests() -> Iterator[tuple[int, str, Json]]:
+            for index in indices:
+                with _explained(f"{name}[{index}]"):
+                    body = body_of(index)
+                yield index, "offline", body
+
+        with closing(self._session.answers(requests())) as answers:
+            for index, reply in answers:
+                if isinstance(reply, RequestError):
+                    with _explained(f"{name}[{index}]"):
+                        raise reply
+                yield index, reply
 
 
 def _one_each(name: str, given: Any, count: int) -> Sequence[Any]:
@@ -228,5 +240,10 @@ def _tokenization_fields(given: Mapping[str, Any] | None) -> Json:
     return dict(given or {})
 
 
-def _explained(which: str, error: RequestError) -> Exception:
-    return (ValueError if error.status < 500 else RuntimeError)(f"{which}: {error.message}")
+@contextmanager
+def _explained(which: str) -> Iterator[None]:
+    """With the kinds of error that vLLM raises."""
+    try:
+        yield
+    except RequestError as error:
+        raise (ValueError if error.status < 500 else RuntimeError)(f"{which}: {error.message}") from None

@@ -38,13 +38,13 @@ PromptType = str | list[int] | TextPrompt | TokensPrompt
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """An adapter. It is loaded from `lora_path` when it is first used, and is then known by its name."""
+    """An adapter. It is read from `lora_path`, a folder or a hub name, when it is first used."""
 
     lora_name: str
     lora_int_id: int
     lora_path: str = ""
     base_model_name: str | None = None
-    load_inplace: bool = False  # Load it again, though one of that name is there.
+    load_inplace: bool = False  # Read it again at each call.
 
     @property
     def name(self) -> str:
@@ -95,6 +95,7 @@ class SamplingParams:
     min_tokens: int = 0
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
@@ -125,10 +126,12 @@ class SamplingParams:
         given = {name: value for name, value in vars(self).items() if name in OfflineRequest.model_fields}
         if isinstance(self.structured_outputs, StructuredOutputsParams):
             given["structured_outputs"] = dict(vars(self.structured_outputs))
-        for name in ("stop_token_ids", "allowed_token_ids"):
+        for name in ("stop_token_ids", "allowed_token_ids", "logprob_token_ids"):
             given[name] = plain_ids(given[name])
         if self.logprobs is True:  # As in vLLM.
             given["logprobs"] = 1
+        elif self.logprobs is None and given["logprob_token_ids"]:
+            given["logprobs"] = 0
         return {name: value for name, value in given.items() if value is not None}
 
 

@@ -72,6 +72,13 @@ class Session:
             for future in running:
                 future.cancel()
 
+    def call(self, method: str, body: Any) -> Any:
+        """One request's reply. It raises its RequestError."""
+        ((_, reply),) = self.answers([(None, method, body)])
+        if isinstance(reply, RequestError):
+            raise reply
+        return reply
+
     def close(self) -> None:
         atexit.unregister(self.close)
         self._stop()
@@ -88,18 +95,20 @@ class Session:
         try:
             with backend(loop) as self._call:
                 started.set_result(None)
-                loop.run_until_complete(self._wait_and_cancel())
+                loop.run_until_complete(self._stopping.wait())
+                loop.run_until_complete(_cancel_other_tasks())
         except BaseException as error:
             if started.done():
                 raise
+            loop.run_until_complete(_cancel_other_tasks())
             started.set_exception(error)
         finally:
             self._call = None
             loop.close()
 
-    async def _wait_and_cancel(self) -> None:
-        await self._stopping.wait()
-        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+
+async def _cancel_other_tasks() -> None:
+    while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -10,7 +10,7 @@ _UNLIMITED = 1 << 19  # The session's window bounds the queues, so nothing is tu
 
 
 def is_one_rank(settings: Settings) -> bool:
-    return settings.tensor_parallel_size * settings.max_engines == 1
+    return settings.workers_per_engine * settings.max_engines == 1
 
 
 def window_of(settings: Settings) -> int:
@@ -20,7 +20,8 @@ def window_of(settings: Settings) -> int:
 
 def start(settings: Settings) -> Session:
     logger.setLevel(settings.log_level.upper())
-    settings = settings.model_copy(update={"max_queued_seqs": _UNLIMITED, "max_open_requests": _UNLIMITED})
+    limits = dict.fromkeys(("max_queued_seqs", "max_open_requests"), _UNLIMITED)
+    settings = settings.model_copy(update={**limits, "allow_runtime_lora_updating": settings.enable_lora})
     if is_one_rank(settings):
         from seriatim.cluster.offline.in_process import in_process  # It loads torch.
 

@@ -47,7 +47,7 @@ class OfflineRequest(GenerationRequest):
     """The fields of `SamplingParams`."""
 
     max_tokens: TokenCount | None = Field(None, ge=0)
-    logprobs: Int | None = Field(None, ge=0)
+    logprobs: Int | None = Field(None, ge=-1)
     detokenize: bool = True
     check_only: bool = False  # It is validated, and not run.
 
@@ -124,7 +124,7 @@ class OfflineHandler(Handler):
         self._has_set_answer = answer is not None
 
     def _prompt_bytes(self) -> int:
-        return logprob_bytes(self.request.prompt_logprobs) * len(self._choices[0].prompt)
+        return logprob_bytes(self._choices[0].params.prompt_logprobs) * len(self._choices[0].prompt)
 
     async def whole(self, events: Events) -> Json:
         said: list[list[Delta]] = [[] for _ in self._choices]
@@ -171,7 +171,8 @@ class OfflineHandler(Handler):
     def _logprobs(self, record: TokenRecord) -> Logprobs:
         """The position's own token comes first."""
         piece = self._model.vocabulary.piece
-        best = [(token, value, rank) for rank, (token, value) in enumerate(record.top, 1)]
+        ranks = record.top_ranks or range(1, len(record.top) + 1)
+        best = [(token, value, rank) for (token, value), rank in zip(record.top, ranks, strict=True)]
         return {
             token: (value, rank, piece(token).decode(errors="replace") if self.request.detokenize else None)
             for token, value, rank in [(record.token_id, record.logprob, record.rank), *best]

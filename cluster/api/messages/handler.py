@@ -68,6 +68,7 @@ class MessagesHandler(DialogueHandler):
     async def stream(self, events: Events) -> AsyncGenerator[list[Event], None]:
         async with aclosing(self._batches(events)) as batches:
             async for batch in batches:
+                self.cursor.begin(self._resumable_fingerprint())
                 unsent = [
                     Event(event_id, event)
                     for event in batch
@@ -85,7 +86,6 @@ class MessagesHandler(DialogueHandler):
     def _events(self, delta: Delta) -> Iterator[Json]:
         self._count(delta)
         if delta.prompt is not None:
-            self.cursor.begin(self._fingerprint())
             yield {"type": "message_start", "message": self._empty_message()}
         plain = [Part("content", delta.text)] if delta.text else []
         for part in plain if delta.parts is None else delta.parts:

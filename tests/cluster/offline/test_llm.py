@@ -77,6 +77,14 @@ def test_generate_gives_the_servers_completions(llm, api):
             ]
 
 
+def test_tokens_that_are_asked_for_by_id_have_their_own_ranks(tiny, small):
+    asked = [SamplingParams(seed=1, logprobs=-1), SamplingParams(seed=1, logprob_token_ids=[9, 70])]
+    with LLM(tiny, **small, max_logprobs=-1) as llm:
+        whole, picked = (each.outputs[0] for each in llm.generate(["The"] * 2, asked, **QUIET))
+    for token, every, some in zip(whole.token_ids, whole.logprobs, picked.logprobs, strict=True):
+        assert some == {each: every[each] for each in (token, 9, 70)}
+
+
 def test_chat_gives_the_servers_chat(llm, api):
     conversations = [user("Name a fruit."), [{"role": "system", "content": "Be <|im_end|>."}, *user("Go.")]]
     outputs = llm.chat(conversations, SamplingParams(logprobs=0), **QUIET)
@@ -194,13 +202,18 @@ def test_bad_sampling_params_are_refused_where_they_are_made(llm):
 
 
 def test_vllms_arguments_are_settings_or_idle_or_refused(tiny):
-    idle = {"trust_remote_code": True, "swap_space": 4, "pipeline_parallel_size": 1, "tokenizer_mode": "auto"}
+    idle = {
+        "trust_remote_code": True,
+        "swap_space": 4,
+        "decode_context_parallel_size": 1,
+        "tokenizer_mode": "auto",
+    }
     idle |= {"skip_tokenizer_init": False, "convert": "auto", "gpu_memory_utilization": None}
     settings = settings_from({"model": tiny, "dtype": torch.float16, "max_model_len": 99, **idle})
     assert (settings.model, settings.dtype, settings.max_model_len) == (str(tiny), "float16", 99)
     for arguments, kind, said in [
         ({"max_modle_len": 1}, TypeError, "did you mean max_model_len"),
-        ({"pipeline_parallel_size": 2}, ValueError, "Use tensor_parallel_size"),
+        ({"decode_context_parallel_size": 2}, ValueError, "Use tensor_parallel_size"),
         ({"skip_tokenizer_init": True}, ValueError, "not supported: skip_tokenizer_init"),
         ({"max_num_seqs": 0}, ValueError, "max_num_seqs 0: "),
     ]:
