@@ -219,8 +219,7 @@ class OfflineModel:
         with closing(self._session.answers(requests())) as answers:
             for index, reply in answers:
                 if isinstance(reply, RequestError):
-                    with _explained(f"{name}[{index}]"):
-                        raise reply
+                    raise _error_for(f"{name}[{index}]", reply)
                 yield index, reply
 
 
@@ -240,10 +239,14 @@ def _tokenization_fields(given: Mapping[str, Any] | None) -> Json:
     return dict(given or {})
 
 
+def _error_for(which: str, error: RequestError) -> Exception:
+    """Of the kinds that vLLM raises."""
+    return (ValueError if error.status < 500 else RuntimeError)(f"{which}: {error.message}")
+
+
 @contextmanager
 def _explained(which: str) -> Iterator[None]:
-    """With the kinds of error that vLLM raises."""
     try:
         yield
     except RequestError as error:
-        raise (ValueError if error.status < 500 else RuntimeError)(f"{which}: {error.message}") from None
+        raise _error_for(which, error) from None

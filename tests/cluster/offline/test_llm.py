@@ -15,6 +15,7 @@ import torch
 
 from seriatim import LLM, SamplingParams, StructuredOutputsParams, TextPrompt, TokensPrompt
 from seriatim.cluster.cli.llm import settings_from
+from seriatim.cluster.engine.scheduler.scheduler import Scheduler
 from seriatim.cluster.offline.local_executor import LocalExecutor
 from seriatim.workers.runner.model_runner import ModelRunner
 from tests.support import simulated_gpu
@@ -162,7 +163,7 @@ def test_a_bad_prompt_is_named_before_any_work_is_done(llm, monkeypatch, bad, sa
         llm.generate(["a"] * 9 + [bad], **QUIET)
 
 
-def test_an_interrupted_call_frees_its_requests(llm):
+def test_an_interrupted_call_frees_its_requests(llm, monkeypatch):
     class Interrupting:
         def __init__(self, **options):
             self.close = self.set_postfix_str = lambda *_, **__: None
@@ -171,10 +172,17 @@ def test_an_interrupted_call_frees_its_requests(llm):
             raise KeyboardInterrupt
 
     expected = essence(llm.generate(STORY, EVERY_CASE[0], **QUIET))
-    long = SamplingParams(n=1000, max_tokens=500, ignore_eos=True)  # It would outlast the test's timeout.
+    long = SamplingParams(n=1000, max_tokens=500, ignore_eos=True)
+    abort, left = Scheduler.abort, []
+    monkeypatch.setattr(
+        Scheduler, "abort", lambda self, name: (left.append(self.num_waiting), abort(self, name))
+    )
     with pytest.raises(KeyboardInterrupt):
-        llm.generate(["a", "b"], [SamplingParams(max_tokens=1), long], use_tqdm=Interrupting)
+        llm.generate(
+            ["a", "b"], [SamplingParams(max_tokens=200, ignore_eos=True), long], use_tqdm=Interrupting
+        )
     assert essence(llm.generate(STORY, EVERY_CASE[0], priority=1, **QUIET)) == expected
+    assert max(left[1:]) > 0, "the long request ran to its end"
 
 
 def test_a_failed_model_raises_and_a_deleted_one_leaves_no_thread(tiny, small, monkeypatch):
