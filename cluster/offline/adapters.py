@@ -25,7 +25,7 @@ class Adapters:
     @contextmanager
     def held(self, requests: Iterable[LoRARequest | None]) -> Iterator[dict[LoRARequest | None, str | None]]:
         """Gives the `model` by which a request chooses each. It raises RequestError for one that is unfit."""
-        names = {request: request and self._served_name(request) for request in dict.fromkeys(requests)}
+        names = {each: None if each is None else self._served_name(each) for each in dict.fromkeys(requests)}
         own = {str(name): request for request, name in names.items() if request and request.lora_path}
         try:
             with self._lock:
