@@ -57,6 +57,7 @@ PAIRS = [
     ),
 ]
 REQUESTS = [COMMON | body for body, _ in PAIRS]
+CROWD = [*matrix.CROWD, matrix.REQUESTS["long output"] | {"n": 8}]  # That one outgrows a small cache.
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +124,7 @@ def test_same_bytes_under_every_layout(model, layout):
         settings["num_gpu_blocks_override"] *= 2
     api = InProcess(model, **SHARED, **settings)
     for stream in (True, False):
-        assert in_a_crowd(api, stream, matrix.CROWD) == baseline(model)
+        assert in_a_crowd(api, stream, CROWD) == baseline(model)
     assert (api.num_preemptions() > 0) == ("num_gpu_blocks_override" in settings)
     cached = [ask(api, REQUESTS[0])["usage"]["cache_read_input_tokens"] for _ in range(2)]
     assert (cached[1] > 0) == settings.get("enable_prefix_caching", True)
