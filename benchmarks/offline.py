@@ -8,8 +8,9 @@ import statistics
 import sys
 import time
 
-from seriatim import LLM, SamplingParams, TokensPrompt
 from seriatim.cluster.cli.bench.workload import WORKLOADS, Workload
+from seriatim.cluster.cli.llm import LLM
+from seriatim.cluster.offline.params import SamplingParams, TokensPrompt
 from serving import SMOLLM2, WARM_UP, measure, paused, ratio, server, wait_until_quiet
 
 BATCH = WORKLOADS["batch"]
