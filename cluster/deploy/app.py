@@ -60,9 +60,8 @@ def application(settings: Settings, retry_starts: bool = True) -> serve.Applicat
     store: Any = serve.deployment(ResponseStore, name="ResponseStore", **single)
     ledger: Any = serve.deployment(MetricsLedger, name="MetricsLedger", **single)
     coordinator: Any = serve.deployment(Coordinator, name="Coordinator", **single)
-    deployment_id = secrets.token_hex(
-        8
-    )  # In a redeploy, old and new replicas meet each other's coordinators.
+    # In a redeploy, old and new replicas meet each other's coordinators.
+    deployment_id = secrets.token_hex(8)
     followed = (
         coordinator.bind(settings, deployment_id) if settings.is_controlled or settings.enable_lora else None
     )

@@ -94,9 +94,8 @@ class NearbyActor:
 
     def __init__(self, handle: Any, address: str) -> None:
         self.address = address
-        self._handle = ray.cloudpickle.dumps(
-            handle
-        )  # Or Ray would count its holders in every call that passes it.
+        # Or Ray would count its holders in every call that passes it.
+        self._handle = ray.cloudpickle.dumps(handle)
 
     @property
     def handle(self) -> Any:

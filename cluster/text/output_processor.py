@@ -62,9 +62,8 @@ class OutputProcessor:
         for index, choice in enumerate(choices):
             if choice.scored_by is not None and choices[choice.scored_by].num_prompt_records:
                 self._followers.setdefault(choice.scored_by, {})[index] = []
-        self._openings: dict[
-            int, tuple[TokenRecord, ...]
-        ] = {}  # Scores, until a choice's first event has them.
+        # Scores, until a choice's first event has them.
+        self._openings: dict[int, tuple[TokenRecord, ...]] = {}
         self.open_choices = set(range(len(choices)))
         self.num_records = [0] * len(choices)
         self.num_cached_tokens = [0] * len(choices)

@@ -36,14 +36,13 @@ def convolve(
     own = tl.program_id(1) * TILE + tl.arange(0, TILE)
     live = own < channels
     first = tl.load(slots + 3 * start).to(tl.int64)
+    has_state = own < tl.where(first >= 0, channels, 0)
     window: tl.tensor = ()
     weights: tl.tensor = ()
     for tap in tl.static_range(TAPS):
         weights += (tl.load(conv + tap * channels + own, live, 0.0),)
         if tap < TAPS - 1:
-            window += (
-                tl.load(states + (first * (TAPS - 1) + tap) * channels + own, live & (first >= 0), 0.0),
-            )
+            window += (tl.load(states + (first * (TAPS - 1) + tap) * channels + own, has_state, 0.0),)
     tl.debug_barrier()  # The state may go back to the slot that it came from.
     for t in range(start, end):
         newest = tl.load(x + t * x_stride + own, live, 0.0).to(tl.float32)
@@ -58,8 +57,9 @@ def convolve(
         tl.store(mixed + t * channels + own, total / (1.0 + tl.exp(-total)), live)
         for target in tl.static_range(1, 3):
             slot = tl.load(slots + 3 * t + target).to(tl.int64)
-            for tap in tl.static_range(TAPS - 1):
-                tl.store(states + (slot * (TAPS - 1) + tap) * channels + own, window[tap], live & (slot >= 0))
+            if slot >= 0:
+                for tap in tl.static_range(TAPS - 1):
+                    tl.store(states + (slot * (TAPS - 1) + tap) * channels + own, window[tap], live)
 
 
 @triton.jit
@@ -102,7 +102,7 @@ def delta_rule(
     KEYED: tl.constexpr = KEY_HEADS * KEY_SIZE
     own = states + (head * KEY_SIZE + keys) * VALUE_SIZE + values[:, None]
     first = tl.load(slots + 3 * start).to(tl.int64)
-    matrix = tl.load(own + first * SLOT, live & (first >= 0), 0.0)
+    matrix = tl.load(own + first * SLOT, live & (keys < tl.where(first >= 0, KEY_SIZE, 0)), 0.0)
     rate = tl.exp(tl.load(log_rates + head))
     bias = tl.load(step_bias + head)
     tl.debug_barrier()  # The state may go back to the slot that it came from.

@@ -108,6 +108,32 @@ def slow_a_step(world):
     world.slow_steps += 1
 
 
+def update_the_weights(world):
+    world.trainer.start(world.trainer.update)
+
+
+def send_weights_that_do_not_fit(world):
+    world.trainer.start(world.trainer.update, False)
+
+
+def pause_for_a_trainer(world):
+    mode = world.draw.choice(["keep", "keep", "wait", "abort"])
+    world.trainer.start(world.trainer.halt, ("pause", mode, world.draw.random() < 0.5), ("resume",), mode)
+
+
+def sleep_for_a_trainer(world):
+    mode = world.draw.choice(["keep", "keep", "wait", "abort"])
+    world.trainer.start(world.trainer.halt, ("sleep", world.draw.randrange(3), mode), ("wake_up", ()), mode)
+
+
+def kill_the_coordinator(world):
+    world.trainer.replace_coordinator()
+
+
+TRAINER_FAULTS = [
+    *[update_the_weights, pause_for_a_trainer] * 2,
+    *[sleep_for_a_trainer, send_weights_that_do_not_fit, kill_the_coordinator],
+]
 FAULTS = [
     *[kill_a_worker, kill_an_engine, kill_an_output_actor, cancel_a_request, preempt_a_sequence] * 3,
     *[drop_a_message, scale_down, cut_a_connection] * 2,

@@ -9,6 +9,7 @@ from seriatim.cluster.api.common.event_ids import StreamCursor, context_for
 from seriatim.cluster.protocol.chunk import Chunk
 from seriatim.cluster.protocol.errors import RequestError
 from seriatim.cluster.protocol.request import Choice, EngineRequest
+from seriatim.cluster.protocol.state import Adapter
 from seriatim.cluster.text.output_processor import OutputProcessor
 from seriatim.cluster.text.pipeline import TextOptions
 from seriatim.cluster.text.vocabulary import Vocabulary
@@ -39,7 +40,7 @@ VOCABULARY = Vocabulary(
 _STOPS = ["aba", "b a", "山", "cé", "bb"]
 
 
-def random_request(draw, number):
+def random_request(draw, number, has_adapters=False):
     """Its seed is its number, by which the fake workers know it."""
     prompt = [draw.randrange(2)] * draw.randrange(12) + draw.choices(range(IMAGE_TOKEN), k=draw.randint(2, 6))
     spans = ()
@@ -73,7 +74,24 @@ def random_request(draw, number):
         images=images,
         priority=priority,
         tenant="aab"[number % 3],
+        adapter=Adapter("", "", str(key), None) if has_adapters and (key := draw.randrange(5)) else None,
     )
+
+
+class _Reply(OutputProcessor):
+    """It notes which weights each record is said to come from, and where a pause ended a choice."""
+
+    def __init__(self, request, options):
+        super().__init__(request, VOCABULARY, options)
+        self.weights = [{} for _ in request.choices]
+        self.aborted = {}
+
+    def feed(self, chunk):
+        for position, record in enumerate(chunk.records, chunk.start):
+            self.weights[chunk.choice][position] = int(chunk.fingerprint)
+            if record.failure == "aborted":
+                self.aborted[chunk.choice] = position, record
+        return super().feed(chunk)
 
 
 class Client:
@@ -83,7 +101,7 @@ class Client:
         self.ingress = ingress
         self.request = request
         self._options = TextOptions(tuple(draw.sample(_STOPS, draw.randrange(3))), draw.random() < 0.5)
-        self._reply = OutputProcessor(request, VOCABULARY, self._options)
+        self._reply = _Reply(request, self._options)
         self._events = [[] for _ in request.choices]
         self.error = None
         self.has_left = False
@@ -113,13 +131,13 @@ class Client:
 
     def reconnect(self, ingress):
         """Its connection is cut, and it sends the same request there with the id of its last event."""
-        if self.task.done() or self.has_left:
+        if self.task.done() or self.has_left or self.world.trainer:
             return
         self.task.cancel()
         self.ingress = ingress
         self.request = replace(self.request, request_id=f"{self.request.request_id}, resumed")
         fingerprint = self._reply.fingerprint
-        self._reply = OutputProcessor(self.request, VOCABULARY, self._options)
+        self._reply = _Reply(self.request, self._options)
         self._reply.fingerprint = fingerprint
         self.task = ingress.process.start(self._read(0, 0))
         self.world.counts["reconnected"] += self._last_id is not None
@@ -139,8 +157,16 @@ class Client:
             if not (is_lost or self.error):
                 endings = [event.finish_reason is not None for event in got]
                 require(got == expected and sum(endings) == 1, f"choice {index} of {name} did not end once")
+            self._check_stretches(index)
             cached = self._reply.num_cached_tokens[index]
             require(cached < len(self.request.choices[index].prompt), f"{name} has {cached} cached tokens")
+
+    def _check_stretches(self, index):
+        first = self.request.choices[index].num_prompt_records
+        for position, weights in self._reply.weights[index].items() if not self.error else ():
+            told = [each for each in self._reply.stretches[index] if each.start + first <= position]
+            require(not told or int(told[-1].fingerprint) == weights, "a token is put down to other weights")
+        self.world.counts["mixed"] += self._reply.is_mixed
 
     def _solo(self):
         reply = OutputProcessor(self.request, VOCABULARY, self._options)
@@ -148,6 +174,10 @@ class Client:
         events = reply.start()
         for index, choice in enumerate(self.request.choices):
             if choice.needs_model:
-                records = tuple(solo(choice, windows, int(self._reply.fingerprint or 0)))
-                events += reply.feed(Chunk("", 0, index, 0, records))
+                weights = [*self._reply.weights[index].values()] or [int(self._reply.fingerprint or 0)]
+                records = solo(choice, windows, weights, int(self.request.adapter_key or 0))
+                if index in self._reply.aborted:
+                    position, last = self._reply.aborted[index]
+                    records[position:] = [last]
+                events += reply.feed(Chunk("", 0, index, 0, tuple(records)))
         return [[event for event in events if event.choice == i] for i in range(len(self.request.choices))]

@@ -29,6 +29,10 @@ class Loop(asyncio.BaseEventLoop):
     def time(self):
         return self.now
 
+    def run_in_executor(self, executor, function, *arguments):
+        (result := self.create_future()).set_result(function(*arguments))
+        return result
+
     def _run_once(self):
         ready = self._ready
         timers = self._scheduled

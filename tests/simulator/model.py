@@ -34,20 +34,24 @@ def _predict(seen, tokens, position, prompt_len, params, noise):
     return token, -(hash(tuple(seen)) % 1000) / 8
 
 
-def solo(choice, windows, weights=0):
-    """A choice's records, worked out with no blocks, plans or indices."""
+def solo(choice, windows, weights=(0,), adapter=None):
+    """A choice's records, worked out with no blocks, plans or indices.
+
+    `weights` has those of each record. Its last also make the rest.
+    """
     tokens = list(choice.prompt)
     params = choice.params
     length = len(choice.prompt)
-    slots = [[hash((weights, window or 0))] for window in windows]
+    slots = {each: [[hash((each, adapter or 0, window or 0))] for window in windows] for each in weights}
     records = []
     for position in range(1, length + params.max_tokens):
-        for own in slots:
-            own.append(_slot(own[0] if len(own) == 1 else own[-1], tokens, position - 1, choice.images))
+        for own in (own for tables in slots.values() for own in tables):
+            own.append(_slot(own[-1], tokens, position - 1, choice.images))
         if position < params.first_record(length):
             continue
+        tables = slots[weights[min(len(records), len(weights) - 1)]]
         seen = [
-            slot for own, window in zip(slots, windows, strict=True) for slot in own[1:][-(window or 0) :]
+            slot for own, window in zip(tables, windows, strict=True) for slot in own[1:][-(window or 0) :]
         ]
         token, logprob = _predict(seen, tokens, position, length, params, choice.noise)
         records.append(TokenRecord(token, logprob))
@@ -65,7 +69,8 @@ class _Seer:
         prompt = new_seq.tokens[: new_seq.prompt_len]
         params = replace(new_seq.params, prompt_logprobs=None)
         choice = SimpleNamespace(prompt=prompt, params=params, images=new_seq.images, noise=new_seq.choice)
-        self._tokens = [*prompt, *(record.token_id for record in solo(choice, windows, weights))]
+        adapter = new_seq.adapter and int(new_seq.adapter[1])
+        self._tokens = [*prompt, *(record.token_id for record in solo(choice, windows, [weights], adapter))]
 
     def propose(self, tokens, most):
         ahead = (self._tokens[len(tokens) :] + [0] * most)[:most]
@@ -80,6 +85,7 @@ class FakeRunner:
         self.cache = {}
         self.drafts = DraftCounts()
         self._proposers = {}
+        self._adapters = {}  # By slot.
 
     def execute(self, plan):
         budget = self.config.max_num_batched_tokens
@@ -91,6 +97,9 @@ class FakeRunner:
                 a, a.params, list(a.tokens), a.num_computed, a.num_computed, a.next_record, None
             )
             self._proposers[a.seq_index] = self.config.speculation and _Seer(a, windows, self.weights)
+            if a.adapter:
+                require(a.adapter[0] < self.config.lora.num_slots, "an adapter's slot is out of range")
+                self._adapters[a.adapter[0]] = int(a.adapter[1])
             self.states[a.seq_index] = seq, [[] for _ in windows]
         for row in plan.rows:
             seq, tables = self.states[row.seq_index]
@@ -130,7 +139,8 @@ class FakeRunner:
         for table, window in zip(tables, self.config.spec.table_windows, strict=True):
             index = position // self.config.block_size
             require(index < len(table) and table[index] != NULL_BLOCK, "a token has no block of its own")
-            before = hash((self.weights, window or 0))
+            adapter = self._adapters[new_seq.adapter[0]] if new_seq.adapter else 0
+            before = hash((self.weights, adapter, window or 0))
             if position and window == 1:  # It may read no earlier slot.
                 for earlier in range(position):
                     before = _slot(before, tokens, earlier, new_seq.images)
@@ -141,6 +151,8 @@ class FakeRunner:
     def _pick(self, seq, tables):
         position = seq.num_computed
         new_seq = seq.new_seq
+        if adapter := new_seq.adapter:
+            require(self._adapters[adapter[0]] == int(adapter[1]), "a sequence has lost its adapter's slot")
         seen = [
             self.cache.get(self._place(table, each), 0)
             for table, window in zip(tables, self.config.spec.table_windows, strict=True)

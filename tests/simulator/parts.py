@@ -9,12 +9,15 @@ from types import SimpleNamespace
 from seriatim.cluster.client.engine_client import EngineClient
 from seriatim.cluster.client.routing.router import EngineRouter
 from seriatim.cluster.config.hashes import config_hash_of
+from seriatim.cluster.engine.control import follow
 from seriatim.cluster.engine.core import EngineCore
 from seriatim.cluster.metrics.incidents import Incidents
 from seriatim.cluster.output.actor import OrderedOutput
 from seriatim.cluster.output.receiver import Receiver
+from seriatim.cluster.protocol.state import Place
 from tests.simulator.machine import Call, Lost, Process
 from tests.simulator.model import FakeRunner, require
+from tests.simulator.trainer import weights_in
 
 _LAYER_S = 0.4
 
@@ -35,6 +38,7 @@ class Workers:
         self.held = set()
         self._num_layers = 0
         self._open = None
+        self._is_awake = True
         self._queue = deque()
         self._has_work = asyncio.Event()
         self.process.start(self._work())
@@ -74,14 +78,19 @@ class Workers:
             own = {sequence.number for sequence in scheduler._quarantine.current}
             if any(row.sequence not in own for each in scheduler.in_flight for row in each.rows):
                 self._world.fail(f"{name} is not alone in quarantine")
+        trainer = self._world.trainer
+        if plan and trainer and (trainer.is_halted or int(self.fingerprint) < trainer.weights):
+            self._world.fail(f"{self._engine.name} goes on as before a pause or an update")
         return self._in_turn(self._execute, plan)
 
     def _execute(self, plan):
+        require(self._is_awake or not plan, "a plan came to workers that sleep")
         result = self._runner.execute(plan) if plan else None
         seqs = [self._runner.states[row.seq_index][0] for row in plan.rows] if plan else []
         for each in seqs:
             needed = {each.params.grammar, *(span.key for span in each.new_seq.images)} - {None}
-            require(needed <= self.held, "a plan needs a grammar or an image that the workers lack")
+            needed |= {int(each.new_seq.adapter[1])} if each.new_seq.adapter else set()
+            require(needed <= self.held, "a plan needs a grammar, image or adapter that the workers lack")
         if any(self._world.is_poisoned(each) for each in seqs):
             self._world.note_poisoning(self._engine)
             self.kill()
@@ -103,6 +112,26 @@ class Workers:
         self._in_turn(self.held.difference_update, keys)
 
     drop_grammars = drop_images
+
+    def load_adapter(self, adapter):
+        return self._load(int(adapter.key))
+
+    def drop_adapters(self, keys):
+        self.drop_images(list(map(int, keys)))
+
+    async def propose_weights(self, content):
+        await self.ping()
+        self._proposed = weights_in(content)
+        return "they do not fit" if self._proposed is None else ""
+
+    async def switch_weights(self):
+        await self._in_turn(setattr, self._runner, "weights", self._proposed)
+        self.fingerprint = str(self._proposed)
+
+    async def set_awake(self, weights, cache):
+        await self._in_turn(setattr, self, "_is_awake", weights and cache)
+        if not cache:
+            await self._in_turn(self._runner.cache.clear)
 
     async def ping(self):
         await self._in_turn(int)
@@ -147,6 +176,7 @@ class Serve:
         self.engines = []
         self._listed = {}
         self._queued = []
+        self.num_starting = 0
 
     def names(self):
         return list(self._listed)
@@ -155,7 +185,28 @@ class Serve:
         return list(self._listed.values())
 
     def add(self, weights):
-        self.engines.append(engine := Engine(self._world, f"engine {len(self.engines)}", weights))
+        if self._world.trainer:
+            self.num_starting += 1
+            Process(self._world.network, "Serve").start(self._start_follower())
+        else:
+            self._list(self._new_engine(weights))
+
+    def _new_engine(self, weights):
+        self.engines.append(Engine(self._world, f"engine {len(self.engines)}", weights))
+        return self.engines[-1]
+
+    async def _start_follower(self):
+        """The weights may change again while it loads those that it was told of."""
+        world = self._world
+        follower = world.trainer.follower(f"follower {world.draw.random()}")
+        weights = (await follower.peek()).weights
+        await asyncio.sleep(world.draw.choice([0, 0, 0.3]))
+        engine = self._new_engine(weights_in(weights and weights.content))
+        await engine.process.start(follow(engine.core, engine.workers, follower, weights, Place("", None)))
+        self.num_starting -= 1
+        self._list(engine)
+
+    def _list(self, engine):
         self._listed[engine.name] = engine
         self._world.note(f"{engine.name} starts")
         queued = self._queued

@@ -12,7 +12,10 @@ from seriatim.cluster.api.common.event_ids import StreamCursor
 from seriatim.cluster.client.failover import Failover
 from seriatim.cluster.client.resumable_request import ResumableRequest
 from seriatim.cluster.client.routing.router import EngineRouter
+from seriatim.cluster.control.members import Members
+from seriatim.cluster.engine.control import EngineControl
 from seriatim.cluster.engine.executor import health
+from seriatim.cluster.engine.scheduler.adapter_slots import AdapterSlots
 from seriatim.cluster.engine.scheduler.block_pool import BlockPool
 from seriatim.cluster.engine.scheduler.block_table import BlockTable
 from seriatim.cluster.engine.scheduler.scheduler import Scheduler
@@ -22,7 +25,7 @@ from seriatim.cluster.output.receiver import Receiver
 from seriatim.cluster.text.output_processor import OutputProcessor
 from seriatim.workers.runner.sequence_states import SequenceState
 from tests.simulator.__main__ import outcome_of
-from tests.simulator.faults import FAULTS
+from tests.simulator.faults import FAULTS, TRAINER_FAULTS
 from tests.simulator.world import World
 from tests.support.on_ray import ROOT
 
@@ -43,7 +46,11 @@ PLANTED = {
     "a busy engine is given up": (health.watch, "pulse.result() != last_count or ", ""),
     "a frozen output actor is waited for": (Receiver._watch, "+= 1", "+= 0"),
     "a lost message is waited for": (ResumableRequest._attempt, "_SHORTFALL *", "999 *"),
-    "chunks are released past a gap": (reorder._Log.add, "setdefault(position,", "setdefault(self.end,"),
+    "chunks are released past a gap": (
+        reorder._Log.add,
+        "early.setdefault(position,",
+        "early.setdefault(self.end,",
+    ),
     "an attempt is never closed": (
         Receiver.line.__wrapped__,
         'self._tell_once_open(line, "close")',
@@ -66,6 +73,18 @@ PLANTED = {
     "a resumed stream repeats an event": (StreamCursor.advance, "<= sent", "< sent"),
     "drafts outrun their slots": (Scheduler._row, "spare = 0", "pass"),
     "drafts in flight take no blocks": (Scheduler._reserve, " + sequence.num_spare", ""),
+    "an update keeps the old cache": (
+        EngineControl.apply,
+        "resets_cache = is_new or",
+        "resets_cache = is_new and",
+    ),
+    "a pause is answered before it holds": (Members.change, "await self.applied()", "pass"),
+    "an adapter's slot is taken while it runs": (
+        AdapterSlots.arrange,
+        "not self._num_running[each] and ",
+        "",
+    ),
+    "an adapter is left out of a block's key": (Scheduler._root_key, "request.adapter_key", "None"),
     "a choice's early chunks are lost": (
         OutputProcessor.feed,
         "self._followers[scorer][index].append(chunk)",
@@ -82,11 +101,12 @@ def test_the_quick_set_passes_and_meets_every_fault():
         "suspects",
         "preemptions",
         "drafts",
+        "mixed",
         "rate_limit_exceeded",
         "request_fails_engines",
         "too_many_failovers",
     }
-    assert endings | {fault.__name__ for fault in FAULTS} <= set(counts)
+    assert endings | {fault.__name__ for fault in FAULTS + TRAINER_FAULTS} <= set(counts)
 
 
 def test_a_seed_replays_the_same_in_another_process():

@@ -8,12 +8,13 @@ from types import SimpleNamespace
 
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.runtime.log import logger
-from seriatim.workers.config.worker import Speculation, WorkerConfig
-from tests.simulator.faults import FAULTS
+from seriatim.workers.config.worker import LoraLimits, Speculation, WorkerConfig
+from tests.simulator.faults import FAULTS, TRAINER_FAULTS
 from tests.simulator.load import MAX_MODEL_LEN, Client, random_request
 from tests.simulator.machine import Loop, Network
 from tests.simulator.model import IMAGE_TOKEN, VOCAB, Violation, require
 from tests.simulator.parts import Ingress, Serve
+from tests.simulator.trainer import Trainer
 
 _LIMIT_S = 120
 
@@ -27,11 +28,11 @@ class World:
         self.network = Network(self.loop, draw)
         windows = draw.choice([(None,), (None,), (None, draw.randint(1, 12)), (draw.randint(1, 12),)])
         width = 1 / 4  # So that an image's embedding is one byte.
-        vision = SimpleNamespace(image_token=IMAGE_TOKEN, rope_sections=None)
+        vision = SimpleNamespace(image_token=IMAGE_TOKEN, rope_sections=None, width=width)
         self.config = WorkerConfig(
             None,
             SimpleNamespace(
-                vocab_size=VOCAB, hidden_size=width, table_windows=windows, vision=vision, named_values=dict
+                vocab_size=VOCAB, table_windows=windows, vision=vision, named_values=dict, values_per_state=0
             ),
             "float32",
             MAX_MODEL_LEN,
@@ -39,6 +40,7 @@ class World:
             max_num_batched_tokens=draw.choice([3, 8, 64]),
             block_size=draw.choice([1, 3, 4, 16]),
             speculation=Speculation("ngram", 1 + seed % 7, 1, 1) if seed % 5 in (1, 4) else None,
+            lora=LoraLimits(1 + seed % 8 // 4, 1) if seed % 4 == 2 else None,
         )
         self.num_blocks = self.config.min_cache_blocks + draw.choice([0, 2, 50])
         self.settings = Settings(
@@ -51,6 +53,9 @@ class World:
             image_cache_bytes=draw.choice([3, 100]),
             max_queued_seqs=draw.choice([1, *[100] * 5]),
             max_failovers=draw.choice([0, 1, 4, *[20] * 7]),
+            enable_sleep_mode=seed % 3 == seed % 2,
+            max_loras=1,
+            max_cpu_loras=3,
             health_timeout_s=1,
             step_timeout_s=1.5,
             shutdown_timeout=draw.choice([0, 0.3]),
@@ -59,12 +64,12 @@ class World:
         self._usual_step_s = draw.choice([0.004, 0.02, 0.05])
         self.repeats = draw.choice([0, 0.3])
         self.drops = []
+        self.trainer = None
         self.slow_steps = 0
         self._poison = (0, draw.randrange(10)) if draw.random() < 0.12 else None
         self.num_harms = self._num_poisonings = self._num_mistrials = 0
-        self.unlucky = (
-            set()
-        )  # Requests that were quarantined when a fault, and not they, stopped the workers.
+        # Requests that were quarantined when a fault, and not they, stopped the workers.
+        self.unlucky = set()
 
     def note(self, text):
         self.trace.append(f"{self.loop.now:8.3f} {text}")
@@ -125,14 +130,17 @@ class World:
     async def _play(self):
         draw = self.draw
         self.serve = Serve(self)
+        self.trainer = Trainer(self) if self.settings.is_controlled else None
         for weights in draw.choice([[0], [0], [0, 0], [0, 0], [0, 0, 0], [0, 1], [0, 0, 1]]):
             self.serve.add(weights)
+        await self._until(lambda: self.serve.num_starting and "an engine never started")
+        started = self.loop.now
         self.ingresses = [Ingress(self, f"ingress {i}") for i in range(draw.choice([1, 1, 2]))]
-        requests = [random_request(draw, number) for number in range(draw.randint(2, 7))]
+        requests = [random_request(draw, number, self.config.lora) for number in range(draw.randint(2, 7))]
         self.clients = [Client(self, draw.choice(self.ingresses), request) for request in requests]
         for at_s in sorted(draw.random() for _ in range(draw.randrange(6))):
-            await asyncio.sleep(at_s - self.loop.now)
-            fault = draw.choice(FAULTS)
+            await asyncio.sleep(started + at_s - self.loop.now)
+            fault = draw.choice(TRAINER_FAULTS if self.trainer and draw.random() < 0.5 else FAULTS)
             self.note(fault.__name__.replace("_", " "))
             self.counts[fault.__name__] += 1
             fault(self)
@@ -164,18 +172,29 @@ class World:
             is_due = {
                 "request_fails_engines": (self._poison and name == "request 0") or name in self.unlucky,
                 "too_many_failovers": is_past_bound,
-                "engine_unavailable": is_past_bound and not settings.max_failovers,
+                "engine_unavailable": (is_past_bound and not settings.max_failovers)
+                or ("a pause aborted" in str(client.error) and self.trainer.has_aborted),
                 "rate_limit_exceeded": settings.max_queued_seqs == 1,
             }
             require(is_due.get(client.error.code), f"{name} failed for no good reason: {client.error}")
 
     def _leftover(self):
+        if self.trainer and not (self.trainer.is_done and not self.serve.num_starting):
+            return "a trainer's call was never answered, or an engine never started"
         for engine in self.serve.listed():
             scheduler = engine.scheduler
             loop = engine.core
             if engine.workers.was_harmed or engine.process.is_stopped or engine.is_leaving:
                 return f"{engine.name} was never replaced"
-            if loop._calls or scheduler._requests or scheduler.running or scheduler.num_waiting:
+            if self.trainer and int(engine.workers.fingerprint) != self.trainer.weights:
+                return f"{engine.name} does not have the current weights"
+            if (
+                loop._adapters._in_use
+                or loop._calls
+                or scheduler._requests
+                or scheduler.running
+                or scheduler.num_waiting
+            ):
                 return f"{engine.name} still has requests"
             if (
                 scheduler.pool.num_free != self.num_blocks

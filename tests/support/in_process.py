@@ -15,6 +15,7 @@ from seriatim.cluster.api.server.routes import build_routes
 from seriatim.cluster.client.failover import Failover
 from seriatim.cluster.config.checkpoint import open_checkpoint
 from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.control.sources import open_adapter
 from seriatim.cluster.engine.local import LocalEngine
 from seriatim.cluster.protocol.chunk import Chunk
 from seriatim.cluster.protocol.outcome import RetryableFailure
@@ -43,15 +44,17 @@ def local_engine(settings, device=None):
         device = device or Host(CpuKernels(settings.threads_per_worker or 2))
         runner = ModelRunner(config, device, SingleRank())
         runner.allocate_cache(count_blocks(config, runner.model.footprint, Room(256 << 20)))
-    tower = (
-        Tower(dataclasses.replace(config, device="cpu")) if config.spec.vision else None
-    )  # No GPU is real.
+    # No GPU is real.
+    tower = Tower(dataclasses.replace(config, device="cpu")) if config.spec.vision else None
     engine = LocalEngine(
         runner, settings.plans_in_flight, settings.max_decode_steps, settings.enable_prefix_caching, tower
     )
     for cache in runner.caches:
         cache.keys.fill_(float("nan"))
         cache.values.fill_(float("nan"))
+    for state in runner.recurrent.states if runner.recurrent else ():
+        state.inputs.fill_(float("nan"))
+        state.matrices.fill_(float("nan"))
     return engine
 
 
@@ -171,6 +174,9 @@ class InProcess(Client):
     def __init__(self, model, source=None, **settings):
         settings = Settings(model=str(model), served_model_name="tiny", **settings)
         self.model = ServedModel(settings)
+        self.model.adapters = {
+            each.name: open_adapter(each.name, each.path, settings) for each in settings.lora_modules
+        }
         self.source = source or ModelSource(local_engine(settings))
         self.model.grammars = _COMPILERS.setdefault(
             (tuple(self.model.vocabulary.pieces), self.model.vocab_limit, settings.grammar_timeout_s),

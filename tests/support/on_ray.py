@@ -1,5 +1,6 @@
 """Real deployments: applications on the shared Ray, and `seriatim serve` as a process."""
 
+import asyncio
 import contextlib
 import ipaddress
 import os
@@ -15,7 +16,7 @@ import ray
 from ray import serve
 
 from seriatim.cluster import build_app
-from tests.support.client import COMPLETIONS, Client, strict_json
+from tests.support.client import COMPLETIONS, Client, collected, strict_json
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
@@ -88,6 +89,21 @@ def last_event_after(client, harm):
         *_, last, done = lines
     assert done == "data: [DONE]"
     return strict_json(last.removeprefix("data: "))
+
+
+def in_mid_stream(app, body, act):
+    """The reply, when `act` is done after its first chunk."""
+
+    async def read():
+        streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
+        async with app.session() as session, session.stream("POST", COMPLETIONS, json=streamed) as response:
+            parts = response.aiter_bytes()
+            first = await anext(parts)
+            await asyncio.to_thread(act)
+            response._content = first + b"".join([part async for part in parts])
+            return collected(response)
+
+    return asyncio.run(read())
 
 
 @contextlib.contextmanager

@@ -1,13 +1,12 @@
 """transformers in float32, on a checkpoint or on its widened twin."""
 
-from pathlib import Path
-
 import torch
-from transformers import AutoModelForCausalLM
 
 from seriatim.cluster.config.settings import Settings
+from seriatim.cluster.control.sources import open_adapter
 from seriatim.cluster.protocol.request import Choice, EngineRequest
 from seriatim.workers.protocol.sampling_params import SamplingParams
+from tests.support import adapters
 from tests.support.in_process import local_engine
 
 PASSAGE = (
@@ -17,16 +16,17 @@ PASSAGE = (
 )
 
 
-def errors(model, prompt, device=None, output=24, **settings):
+def errors(model, prompt, device=None, output=24, adapter=None, **settings):
     """How far each logprob, over the prompt and a sampled output, is from transformers' in float32."""
     params = SamplingParams(max_tokens=output, temperature=1.0, logprobs=3, prompt_logprobs=3)
-    engine = local_engine(Settings(model=str(model), max_model_len=512, **settings), device)
-    (records,) = engine.generate([EngineRequest("r", (Choice(tuple(prompt), params),))])["r"]
+    settings = Settings(model=str(model), max_model_len=512, enable_lora=adapter is not None, **settings)
+    opened = adapter and open_adapter("adapter", str(adapter), settings)
+    request = EngineRequest("r", (Choice(tuple(prompt), params),), adapter=opened)
+    (records,) = local_engine(settings, device).generate([request])["r"]
     tokens = [prompt[0], *(record.token_id for record in records)]
     assert tokens[: len(prompt)] == prompt
     with torch.no_grad():
-        twin = Path(model, "widened")
-        oracle = AutoModelForCausalLM.from_pretrained(twin if twin.exists() else model, dtype=torch.float32)
+        oracle = adapters.oracle(model, adapter) if adapter else adapters.base_of(model)
         expected = oracle(torch.tensor([tokens])).logits[0].log_softmax(-1)
     return torch.tensor(
         [

@@ -7,7 +7,8 @@ import threading
 import time
 from multiprocessing.connection import Client, Listener
 
-NCCL_UINT8 = 1
+NCCL_UINT8, NCCL_FLOAT32, NCCL_SUM = 1, 7, 0
+_ID_BYTES = 128
 _open = threading.local()
 
 
@@ -16,7 +17,7 @@ def get_version():
 
 
 def get_unique_id():
-    return f"\0seriatim-test-{os.getpid()}-{secrets.token_hex(8)}".encode()
+    return f"\0seriatim-test-{os.getpid()}-{secrets.token_hex(8)}".encode().ljust(_ID_BYTES)
 
 
 def groupStart():
@@ -55,10 +56,10 @@ class NcclCommunicator:
         self.rank = rank
         self._aborted = False
         if rank:
-            self._peers = [_connect(unique_id.decode())]
+            self._peers = [_connect(unique_id.decode().rstrip())]
             self._peers[0].send(rank)
         else:
-            with Listener(unique_id.decode(), backlog=size) as listener:
+            with Listener(unique_id.decode().rstrip(), backlog=size) as listener:
                 self._peers = sorted(
                     (listener.accept() for _ in range(size - 1)), key=lambda peer: peer.recv()
                 )
@@ -68,10 +69,36 @@ class NcclCommunicator:
         stream.enqueue(lambda: self._exchange(source, target, count))
 
     def send(self, source, count, dtype, peer, stream):
-        _open.sends[peer] = source, count, self, stream
+        if hasattr(_open, "sends"):
+            _open.sends[peer] = source, count, self, stream
+        else:
+            stream.enqueue(lambda: self._link(peer).send_bytes(ctypes.string_at(source, count)))
 
     def recv(self, target, count, dtype, peer, stream):
-        _open.receives[peer] = target, count
+        def receive():
+            message = self._receive(self._link(peer))
+            assert len(message) == count, "the two ends differ in a message's size"
+            ctypes.memmove(target, message, count)
+
+        if hasattr(_open, "receives"):
+            _open.receives[peer] = target, count
+        else:
+            stream.enqueue(receive)
+
+    def broadcast(self, source, target, count, dtype, root, stream):
+        """Only between two ranks."""
+        if self.rank == root:
+            self.send(source, count, dtype, 1 - root, stream)
+        else:
+            self.recv(target, count, dtype, root, stream)
+
+    def allReduce(self, source, target, count, dtype, operation, stream):
+        """Only of zeros."""
+        stream.enqueue(lambda: self.gathered(b"0"))
+
+    def _link(self, peer):
+        assert 0 in (self.rank, peer)
+        return self._peers[max(0, peer - 1)]
 
     def _exchange(self, source, target, count):
         whole = self.gathered(ctypes.string_at(source, count))

@@ -8,12 +8,25 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
-from tests.support import checkpoints
+from tests.support import checkpoints, families
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-FAMILIES = ("qwen2.5-vl", "qwen2.5-vl, as first published", "idefics3", "smolvlm")
+FAMILIES = (
+    "qwen2.5-vl",
+    "qwen2.5-vl, as first published",
+    "idefics3",
+    "smolvlm",
+    "qwen3-vl",
+    "qwen3-vl-moe",
+    "qwen3.5-vl",
+)
 IMAGE_TOKEN = checkpoints.TOKENIZER_SIZE
 _QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
+_QWEN_IDS = {
+    f"{name}_token_id": IMAGE_TOKEN + i
+    for i, name in enumerate(("image", "vision_start", "vision_end", "video"))
+}
+_QWEN_MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
 _IDEFICS_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 _IDEFICS_TOKENS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 _PARTS = "{% for p in m.content %}{{ 'MARKER' if p.type == 'image' else p.text }}{% endfor %}"
@@ -36,20 +49,40 @@ def _qwen(folder, is_old):
     config = transformers.Qwen2_5_VLConfig(
         text_config={**checkpoints.SHAPE, "rope_parameters": rope},
         vision_config={**tower, "patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]},
-        **{
-            f"{name}_token_id": IMAGE_TOKEN + i
-            for i, name in enumerate(("image", "vision_start", "vision_end", "video"))
-        },
+        **_QWEN_IDS,
     )
     checkpoints.draw_model(config, transformers.AutoModelForImageTextToText).save_pretrained(
         folder, save_original_format=is_old
     )
-    tokenizer = _tokenizer(_QWEN_TOKENS, _QWEN_CONTENT, "<|vision_start|><|image_pad|><|vision_end|>")
+    tokenizer = _tokenizer(_QWEN_TOKENS, _QWEN_CONTENT, _QWEN_MARKER)
     if is_old:
         _as_first_published(folder, tokenizer)
     else:
         Qwen2VLImageProcessorPil(patch_size=4, min_pixels=16, max_pixels=64**2).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def _qwen3(folder, family):
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "mrope_section": [4, 2, 2],
+        "mrope_interleaved": True,
+    }
+    text = checkpoints.SHAPE | {"head_dim": 16, "num_hidden_layers": 3, "rope_parameters": rope}
+    tower = {"depth": 3, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 72}
+    tower |= {"patch_size": 4, "num_position_embeddings": 25}
+    stacked = tower | {"deepstack_visual_indexes": [0, 2]}
+    delta_net = families.DELTA_NET | {"rope_parameters": rope | {"partial_rotary_factor": 0.5}}
+    kind, text, tower = {
+        "qwen3-vl": (transformers.Qwen3VLConfig, text, stacked),
+        "qwen3-vl-moe": (transformers.Qwen3VLMoeConfig, text | families.EXPERTS, stacked),
+        "qwen3.5-vl": (transformers.Qwen3_5Config, delta_net, tower),
+    }[family]
+    config = kind(text_config=text, vision_config=tower, **_QWEN_IDS)
+    checkpoints.draw_model(config, transformers.AutoModelForImageTextToText).save_pretrained(folder)
+    Qwen2VLImageProcessorPil(patch_size=4, min_pixels=16, max_pixels=64**2).save_pretrained(folder)
+    _tokenizer(_QWEN_TOKENS, _QWEN_CONTENT, _QWEN_MARKER).save_pretrained(folder)
 
 
 def _as_first_published(folder, tokenizer):
@@ -96,7 +129,9 @@ def _idefics(folder, is_smolvlm):
 
 def build(folder, family):
     torch.manual_seed(0)
-    if family.startswith("qwen"):
+    if family.startswith("qwen3"):
+        _qwen3(folder, family)
+    elif family.startswith("qwen"):
         _qwen(folder, "first published" in family)
     else:
         _idefics(folder, family == "smolvlm")
@@ -119,7 +154,7 @@ def expected_inputs(model, parts, **options):
         add_generation_prompt=True,
         tokenize=False,
     )
-    if config.model_type != "qwen2_5_vl":
+    if not config.model_type.startswith("qwen"):
         kind = SmolVLMImageProcessorPil if config.model_type == "smolvlm" else Idefics3ImageProcessorPil
         tower = config.vision_config
         per_tile = (tower.image_size // tower.patch_size // config.scale_factor) ** 2

@@ -96,6 +96,7 @@ REQUESTS = {
             "truncation": "auto",
             "template_date": "2030-01-02",
         },
+        "named logprobs": {**_TEXT, "logprob_token_ids": [5, 300, 70], "n": 2, "max_tokens": 6},
         "repeated prompt": {**_TEXT, "prompt": ["Once upon", "Once upon"], "max_tokens": 6},
         "salted": {**_TEXT, "cache_salt": "pepper"},
         "scored choices": {"prompt": [_LONG[:70], [7]], "echo": True, "logprobs": 1, "n": 2, "max_tokens": 5},
@@ -124,6 +125,17 @@ IMAGE_REQUESTS = {
     "image and schema": {**_SEE, "messages": showing(picture(2, 20, 50)), "guided_json": _NUMBERS},
     "image, long output": {**_SEE, "messages": showing(picture(3)), "ignore_eos": True, "max_tokens": 100},
     "image in a response": {**REQUESTS["response"], "input": input_showing(picture(1), "Go.")},
+}
+# For each family, a few that meet every path of the model.
+FAMILY_REQUESTS = {
+    name: REQUESTS[name]
+    for name in ("choices", "long greedy", "long output", "shared prefix", "scored choices")
+}
+# For a server that has the adapters "a", "b" and "c". The same prompts meet in the cache under each.
+ADAPTER_REQUESTS = FAMILY_REQUESTS | {
+    f"{name}, {adapter}": {**REQUESTS[name], "model": adapter}
+    for name in ("choices", "long greedy", "scored choices", "response")
+    for adapter in "abc"
 }
 # For models that have parsers.
 PARSED_REQUESTS = [
@@ -202,6 +214,10 @@ WINDOW_LAYOUTS = {
     "defaults": {},
     "preemption, small chunks": {"num_gpu_blocks_override": 30, "max_num_batched_tokens": 29},
     "blocks of 5, one thread, drafts": {**DRAFTS, "block_size": 5, "threads_per_worker": 1},
+}
+ADAPTER_LAYOUTS = {
+    "one slot, preemption": {"max_loras": 1, "max_num_batched_tokens": 37, **_TIGHT},
+    "graphs, two slots, room for rank 64, drafts": {**GPU, **DRAFTS, "max_loras": 2, "max_lora_rank": 64},
 }
 EXPERT_LAYOUTS = {
     f"{ranks} ranks, experts {'spread' if spread else 'split'}": {

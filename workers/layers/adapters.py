@@ -17,7 +17,7 @@ from seriatim.workers.protocol.tensors import AdapterFiles
 Units = list[list[LowRank | None]]  # For each of a site's units, each of its parts.
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])(?:\.default)?\.weight")
 # PEFT's names begin as the model's class has them, so they are compared from the layer on.
-_DECODER = re.compile(r"(?:(?:model|language_model|text_model)\.)*((?:layers\.(\d+)\.|per_layer_).*)")
+_DECODER = re.compile(r"(?:(?:model|language_model|text_model)\.)*((?:layers\.(\d+)\b|per_layer_).*)")
 _EXPERT = re.compile(r"(layers\.\d+)\.(?:\w+\.)?experts(?:\.(\d+)\.(gate|up|down)_proj|(?:\.base_layer)*)")
 
 

@@ -66,9 +66,8 @@ class AdapterFiles:
     alpha: float
     alpha_pattern: Mapping[str, float]
     is_rank_stabilised: bool
-    data: Any = field(
-        default=None, repr=False
-    )  # Once it is `put`: a reference to every tensor's bytes, by name.
+    # Once it is `put`: a reference to every tensor's bytes, by name.
+    data: Any = field(default=None, repr=False)
 
     def put(self, store: Callable[[Any], Any]) -> "AdapterFiles":
         """With the bytes in a store as one object, so that the rest can go with a call."""

@@ -29,9 +29,8 @@ class Drafts:
         self._states = states
         self._sampler = sampler
         self._max_rows = config.max_draft_rows
-        self.max_tokens = (
-            self._max_rows
-        )  # Of all of a pass's drafts. Recurrent layers may have fewer spare slots.
+        # Of all of a pass's drafts. Recurrent layers may have fewer spare slots.
+        self.max_tokens = self._max_rows
         speculation = config.speculation
         self._longest = speculation.num_tokens if speculation else 0
         self._proposer = proposer_class(speculation.method)(speculation, target) if speculation else None

@@ -75,9 +75,8 @@ class GraphRunner:
 
     def launch(self, spans: Sequence[Span], has_drafts: bool = False) -> None:
         """Tokens are read from the sequences' history on the device, so the host need not know them yet."""
-        if (
-            has_drafts and self._replays and not self.recurrent
-        ):  # As so many decodes, a small graph can run them.
+        # As so many decodes, a small graph can run them.
+        if has_drafts and self._replays and not self.recurrent:
             spans = [
                 Span(seq_index, at, at + 1) for seq_index, start, stop in spans for at in range(start, stop)
             ]

@@ -23,9 +23,8 @@ class RecurrentStates:
     def __init__(self, model: CausalLM, device: Device) -> None:
         self._model = model
         self._table = IntBuffer(3 * model.config.max_num_batched_tokens, device)
-        self._drafted: list[
-            tuple[SequenceState, int, int]
-        ] = []  # With its certain length, and its first spare.
+        # Each with its certain length, and its first spare slot.
+        self._drafted: list[tuple[SequenceState, int, int]] = []
         self.slots = StateSlots()
         self.states: list[RecurrentState] = []
 
@@ -47,9 +46,8 @@ class RecurrentStates:
             if seq is None:
                 continue
             new_seq = seq.new_seq
-            own = (
-                new_seq.seq_index if new_seq.seq_index in self.slots.running else NO_SLOT
-            )  # As in a warm-up.
+            # A warm-up's sequences may have no slot.
+            own = new_seq.seq_index if new_seq.seq_index in self.slots.running else NO_SLOT
             is_first = start == new_seq.num_computed
             rows[0, 0] = (
                 own if not is_first else NO_SLOT if new_seq.first_state is None else new_seq.first_state

@@ -128,7 +128,7 @@ class ChoicesHandler(Handler, ABC):
             self._written_for = (self.reply.fingerprint,)
             self._stream_envelope = self._envelope()
             self._templates = {}
-            self.cursor.begin(self._resumable_fingerprint())
+            self.cursor.begin(self.resumable_fingerprint())
         chunks = []
         for delta in deltas:
             self._count(delta)
@@ -224,7 +224,7 @@ class ChoicesHandler(Handler, ABC):
         is_labelled = any(
             each.version.label != FIRST_VERSION.label for each in self.reply.stretches[delta.choice]
         )
-        if self.reply.is_mixed or (is_labelled and self.tells_labels):
+        if self.reply.is_mixed or self._fields.return_weight_versions or (is_labelled and self.tells_labels):
             fields["weight_versions"] = self._weight_versions(delta.choice)
         if self._model.routes:
             fields["routed_experts"] = routed_experts(self._experts[delta.choice], *self._model.routes)

@@ -150,9 +150,13 @@ class Handler:
     def system_fingerprint(self, engine_fingerprint: str) -> str:
         return self._model.system_fingerprint(engine_fingerprint, self.reply.request.adapter_key)
 
-    def _resumable_fingerprint(self) -> str:
+    def resumable_fingerprint(self) -> str:
         """For events' ids. No weights could repeat a stream that two versions have made."""
         return "mixed" if self.reply.is_mixed else self._fingerprint()
+
+    def _versions_if_mixed(self) -> Json:
+        """For a reply of one choice."""
+        return {"weight_versions": self._weight_versions(0)} if self.reply.is_mixed else {}
 
     def _weight_versions(self, choice: int) -> list[Json]:
         """Which weights made which of the choice's tokens so far."""

@@ -208,6 +208,7 @@ class SamplingFields(Fields):
     prompt_logprobs: Int | None = Field(None, ge=-1)
     logprob_token_ids: Items[TokenId] = Field([], max_length=MAX_LOGPROB_TOKEN_IDS)
     routed_experts_prompt_start: TokenCount = Field(0, ge=0)
+    return_weight_versions: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: JsonSchema | None = None

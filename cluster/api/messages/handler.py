@@ -68,7 +68,7 @@ class MessagesHandler(DialogueHandler):
     async def stream(self, events: Events) -> AsyncGenerator[list[Event], None]:
         async with aclosing(self._batches(events)) as batches:
             async for batch in batches:
-                self.cursor.begin(self._resumable_fingerprint())
+                self.cursor.begin(self.resumable_fingerprint())
                 unsent = [
                     Event(event_id, event)
                     for event in batch
@@ -100,6 +100,7 @@ class MessagesHandler(DialogueHandler):
         ending = {
             "stop_reason": reason,
             "stop_sequence": delta.stop_reason if reason == "stop_sequence" else None,
+            **self._versions_if_mixed(),
         }
         yield {"type": "message_delta", "delta": ending, "usage": self._usage()}
         yield {"type": "message_stop"}

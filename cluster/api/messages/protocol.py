@@ -17,6 +17,7 @@ from seriatim.cluster.api.inputs.fields import (
     ModelRequest,
     Phrase,
     TokenCount,
+    WeightVersionSpan,
 )
 from seriatim.cluster.api.inputs.messages import UNSUPPORTED_IN_PROMPTS, Effort, PromptOptions
 from seriatim.cluster.api.inputs.tools import MAX_TOOLS, FunctionName
@@ -284,6 +285,7 @@ class MessageReply(BaseModel):
     stop_reason: StopReason | None
     stop_sequence: str | None
     usage: MessageUsage
+    weight_versions: list[WeightVersionSpan] | None = None
 
 
 class EventDelta(BaseModel):
@@ -296,6 +298,7 @@ class EventDelta(BaseModel):
     partial_json: str | None = None
     stop_reason: StopReason | None = None
     stop_sequence: str | None = None
+    weight_versions: list[WeightVersionSpan] | None = None
 
 
 class MessageEvent(BaseModel):

@@ -152,7 +152,7 @@ class ResponseHandler(DialogueHandler):
             "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
             "total_tokens": prompt_tokens + num_tokens,
         }
-        return self.log.finish(self._finish_reason, usage)
+        return self.log.finish(self._finish_reason, {"usage": usage, **self._versions_if_mixed()})
 
     def _events(self, delta: Delta) -> Iterator[Json]:
         self._count(delta)

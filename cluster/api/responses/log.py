@@ -88,12 +88,12 @@ class ResponseLog:
         kinds = ["in_progress"] if self.num_events else ["created", "in_progress"]
         return [self._change(kind, status="in_progress", system_fingerprint=fingerprint) for kind in kinds]
 
-    def finish(self, finish_reason: str, usage: Json) -> Json:
+    def finish(self, finish_reason: str, fields: Json) -> Json:
         """OpenAI has no reason for a choice that the server ended, and its clients take no other."""
         if finish_reason not in CUT_SHORT:
-            return self._change("completed", status="completed", usage=usage, completed_at=int(time.time()))
+            return self._change("completed", status="completed", completed_at=int(time.time()), **fields)
         details = {"reason": "max_output_tokens" if finish_reason == "length" else None}
-        return self._change("incomplete", status="incomplete", usage=usage, incomplete_details=details)
+        return self._change("incomplete", status="incomplete", incomplete_details=details, **fields)
 
     def fail(self, message: str, status: int = 500) -> Json:
         code = "invalid_prompt" if status < 500 else "server_error"

@@ -15,6 +15,7 @@ from seriatim.cluster.api.inputs.fields import (
     Items,
     JsonSchema,
     TokenCount,
+    WeightVersionSpan,
     text_or_image,
 )
 from seriatim.cluster.api.inputs.history import plain_part
@@ -238,6 +239,7 @@ class Response(_Open):
     seed: int
     template_date: str
     system_fingerprint: str | None
+    weight_versions: list[WeightVersionSpan] | None = None
 
     @property
     def output_text(self) -> str:

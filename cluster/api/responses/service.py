@@ -71,7 +71,7 @@ class ResponsesService:
             batches = self._stored_events(handler.context.tenant, handler.log.id, -1)
         async with aclosing(batches):
             async for batch in batches:
-                handler.cursor.begin(self._service.model.system_fingerprint(handler.reply.fingerprint or ""))
+                handler.cursor.begin(handler.resumable_fingerprint())
                 events = []
                 for data in batch:
                     if data["type"] == "error" or (

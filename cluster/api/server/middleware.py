@@ -6,12 +6,14 @@ from contextlib import ExitStack
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from seriatim.cluster.api.common.service import Service, as_request_error
+from seriatim.cluster.api.control.service import ROUTES
 from seriatim.cluster.api.server.http import check_size, error_body, is_anthropic, json_reply
 from seriatim.cluster.api.server.uploads import Uploads
 from seriatim.cluster.protocol.errors import CLIENT_LEFT
 from seriatim.cluster.runtime.log import logger, request_id, set_request_id
 
 _OPEN = ("/health", "/ping")
+_NO_WORK = ("/cancel", *(route.path for route in ROUTES))
 
 
 def _plain(scope: Scope) -> Scope:
@@ -72,8 +74,8 @@ class RequestMiddleware:
         scope["tenant"] = self._service.keys.tenant_of(*given)
         if (length := headers.get(b"content-length", b"")).isdigit():
             check_size(int(length[:30]))
-        # A full server must still let a background response be cancelled, deleted or polled.
-        adds_work = scope["method"] == "POST" and not scope["path"].endswith("/cancel")
+        # A full server must still let a background response be cancelled, deleted or polled, and a pause end.
+        adds_work = scope["method"] == "POST" and not scope["path"].endswith(_NO_WORK)
         if adds_work or b"stream" in scope["query_string"]:
             stack.enter_context(self._service.limiter.entered(scope["tenant"]))
 

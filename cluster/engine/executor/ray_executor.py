@@ -126,9 +126,8 @@ class RayExecutor(Executor):
         if self.config.spec.vision and self._settings.max_images:
             beside_rank_0 = PlacementGroupSchedulingStrategy(self._placement, 0)
             self._encoder = EncoderClient(self.config, self._settings, places[0].gpu, beside_rank_0)
-            if (
-                self.config.device == "cuda"
-            ):  # Or the worker would take the tower's memory for part of its own.
+            # Or the worker would take the tower's memory for part of its own.
+            if self.config.device == "cuda":
                 await self._encoder.identity()
         loaded = await self._load(places, weights)
         if len({rank.fingerprint for rank in loaded}) > 1:

@@ -51,13 +51,9 @@ class _Outline:
 
     budget: int
     later: deque[Sequence]  # The running sequences that have yet to be visited. Only they can be preempted.
-    num_decodes: (
-        int  # How many more it may take. A pipeline has a plan for each stage, so each takes a share.
-    )
+    num_decodes: int  # How many more it may take. A pipeline's plans in flight each take a share.
     shares: dict[Sequence, int] = field(default_factory=dict)
-    behind: set[RequestState] = field(
-        default_factory=set
-    )  # They have a prompt that the plan leaves unfinished.
+    behind: set[RequestState] = field(default_factory=set)  # The plan leaves a prompt of theirs unfinished.
     blocked: set[object] = field(default_factory=set)  # Traffic classes whose next sequence lacks blocks.
     new_seqs: list[NewSequenceData] = field(default_factory=list)
     is_crowded: bool = False  # A running sequence lacked blocks, so a newcomer would only lose its own.
@@ -263,6 +259,11 @@ class Scheduler:
             each: key for each in order if each.seq_index is None and (key := each.request.adapter_key)
         }
         ready = self._adapters.arrange(waiting.values())
+        if self._quarantine.current and not ready.issuperset(waiting.values()):
+            # Those that have the slots do not run during a quarantine, so they would never give one up.
+            for sequence in [each for each in self.running.values() if each.request.adapter]:
+                self.preempt(sequence)
+            ready = self._adapters.arrange(waiting.values())
         return [each for each in order if each not in waiting or waiting[each] in ready]
 
     def _wants(self, order: list[Sequence]) -> dict[Sequence, int]:

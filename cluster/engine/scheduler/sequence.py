@@ -54,9 +54,8 @@ class Sequence:
         self.epoch = 0
         self.seq_index: int | None = None
         self.tables: list[BlockTable] = []
-        self.snapshots: dict[
-            int, int
-        ] = {}  # Of recurrent state, that it reads or has yet to fill, by blocks.
+        # Of recurrent state, that it reads or has yet to fill, by blocks.
+        self.snapshots: dict[int, int] = {}
         self.num_admitted_tokens = 0
         self.num_computed = 0
         self.num_in_flight = 0  # Slots reserved by plans that are not committed yet.

@@ -71,11 +71,11 @@ def test_a_relative_folder_is_anchored_and_keeps_its_name(tmp_path, monkeypatch)
 
 
 def test_idle_vllm_flags_give_a_notice():
-    arguments = parse("--trust-remote-code org/m --swap-space 4 --kv-cache-dtype auto")
+    arguments = parse("--trust-remote-code org/m --swap-space 4 --load-format auto")
     assert [notice.split()[0] for notice in arguments.notices] == [
         "--trust-remote-code",
         "--swap-space",
-        "--kv-cache-dtype",
+        "--load-format",
     ]
     assert flags.read_settings(arguments) == settings("org/m")
 
@@ -83,8 +83,8 @@ def test_idle_vllm_flags_give_a_notice():
 @pytest.mark.parametrize(
     ("flag", "problem", "remedy"),
     [
-        ("--enable-lora --max-loras 4", "not supported: --enable-lora, --max-loras", "Merge the adapter"),
-        ("-pp 2", "not supported: --pipeline-parallel-size 2", "--tensor-parallel-size"),
+        ("--lora-dtype float16", "not supported: --lora-dtype float16", "the model's dtype"),
+        ("-dcp 2", "not supported: --decode-context-parallel-size 2", "--tensor-parallel-size"),
         ("-dpl 4 --headless", "--data-parallel-size-local, --headless", "--address"),
         ("--max-model-length 5", "unsupported: --max-model-length", "Did you mean --max-model-len?"),
         ("--frobnicate", "unsupported: --frobnicate", "Leave it out"),

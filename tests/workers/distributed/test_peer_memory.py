@@ -37,12 +37,13 @@ def together():
 
 
 def test_one_launch_puts_every_ranks_columns_in_their_places(together):
+    # The third's rows are not whole vectors, so NCCL takes it.
     shapes = [
         (1, 8),
         (3, 3000),
         (1, 12),
         (5, 16),
-    ]  # The third's rows are not whole vectors, so NCCL takes it.
+    ]
 
     def columns(rank, shape):
         return np.random.default_rng([rank, *shape]).integers(-(2**15), 2**15, shape, np.int16)

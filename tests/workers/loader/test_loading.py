@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from seriatim.cluster.config.checkpoint import open_checkpoint
 from seriatim.cluster.config.settings import Settings
 from seriatim.kernels.reference.backend import ReferenceKernels
-from seriatim.workers.config.cache_size import Room, count_blocks
+from seriatim.workers.config.cache_size import Footprint, Room, block_bytes, count_blocks
 from seriatim.workers.distributed.sharding import shard
 from seriatim.workers.errors import StartupError
 from seriatim.workers.loader.reader import WeightReader
@@ -36,7 +36,7 @@ def config_of(folder, **settings):
         ({"architectures": None, "model_type": "mamba"}, "mamba"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"quantization_config": {"quant_method": "gguf"}}, "quant_method 'gguf'"),
-        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "longrope"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "default", "mrope_section": [1]}}, "mrope_section"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -96,7 +96,9 @@ def test_a_containers_limit_bounds_the_free_memory(tmp_path):
 
 def test_cache_bytes_become_blocks(tiny):
     config = config_of(tiny, kv_cache_memory_bytes="1M", max_model_len=64)
-    assert count_blocks(config, 3, Room(10**9)) == 2**20 // (2 * 2 * 3 * 12 * 16 * 2)
+    assert count_blocks(config, Footprint(block_bytes(config, 3)), Room(10**9)) == 2**20 // (
+        2 * 2 * 3 * 12 * 16 * 2
+    )
 
 
 @pytest.mark.parametrize(("stored", "served"), [("float32", "bfloat16"), ("float16", "float16")])

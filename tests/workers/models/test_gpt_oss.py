@@ -176,9 +176,8 @@ def test_120b_at_four_ranks_has_an_owner_for_every_tensor_and_fits(config):
         room = Room(int(config.gpu_memory_utilization * 80e9) - held_bytes(runner, {}))
         runner.allocate_cache(count_blocks(config, runner.model.footprint, room))
         assert 0.89 * 80e9 < held_bytes(runner, {}) <= 0.9 * 80e9
-        assert (
-            runner.num_blocks > 32 * config.min_cache_blocks
-        )  # Every sequence can hold the longest context.
+        # Every sequence can hold the longest context.
+        assert runner.num_blocks > 32 * config.min_cache_blocks
 
     for name, shape in PUBLISHED.items():
         copies = 4 if "norm" in name or "router" in name else 1

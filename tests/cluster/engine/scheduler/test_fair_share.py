@@ -26,7 +26,7 @@ def request(name, length=6, n=1, prompts=1, max_tokens=200, tenant="", priority=
 
 class Engine:
     def __init__(self, max_num_seqs=32, budget=64, num_blocks=2000):
-        spec = SimpleNamespace(vocab_size=VOCAB, table_windows=(None,), vision=None)
+        spec = SimpleNamespace(vocab_size=VOCAB, table_windows=(None,), vision=None, values_per_state=0)
         config = WorkerConfig(None, spec, "float32", 1000, max_num_seqs, budget, block_size=4)
         self.scheduler = Scheduler(config, num_blocks, "fp")
         self._runner = FakeRunner(config)

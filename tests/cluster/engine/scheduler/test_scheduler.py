@@ -15,7 +15,7 @@ from tests.simulator.model import VOCAB, FakeRunner, solo
 
 
 def make(num_blocks=100, caching=True, windows=(None,), spare=None, **settings):
-    spec = SimpleNamespace(vocab_size=VOCAB, table_windows=windows, vision=None)
+    spec = SimpleNamespace(vocab_size=VOCAB, table_windows=windows, vision=None, values_per_state=0)
     config = WorkerConfig(None, spec, "float32", 40, **{"block_size": 4, **settings})
     num_blocks = num_blocks if spare is None else config.min_cache_blocks + spare
     return Scheduler(config, num_blocks, "fp", caching), FakeRunner(config)
