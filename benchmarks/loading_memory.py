@@ -1,12 +1,14 @@
 """A rank's peak memory while it loads, against its share of the checkpoint. Linux only.
 
-python benchmarks/loading_memory.py [--model NAME_OR_FOLDER] [--layers N]
+python benchmarks/loading_memory.py [--model NAME_OR_FOLDER] [--quantization fp8] [--seeded NAME ...] [--layers N]
 
-With no model, it writes seeded checkpoints at real shapes. Few layers are the harder case.
+With no model, it writes seeded checkpoints at real shapes. Few layers are the harder case. With
+--quantization fp8, the share is that of the checkpoint as it would be in FP8.
 """
 
 import argparse
 import dataclasses
+import math
 import multiprocessing
 import re
 import tempfile
@@ -19,15 +21,16 @@ from torch import Tensor
 
 from seriatim.cluster.cli.gpu_check.models import MODELS, worker_config
 from seriatim.cluster.cli.gpu_check.seeded_weights import SeededWeights
+from seriatim.cluster.config.quantization import read_quantized_spec
 from seriatim.kernels.cpu.backend import CpuKernels
 from seriatim.kernels.interface import Kernels
 from seriatim.kernels.reference.backend import ReferenceKernels
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.config.source import ModelSource, read_json
 from seriatim.workers.distributed.collectives import SingleRank
+from seriatim.workers.loader.quantization.fp8_on_load import Fp8OnLoad, is_rounded
 from seriatim.workers.loader.reader import WeightReader, Weights
 from seriatim.workers.models.causal_lm import CausalLM
-from seriatim.workers.models.read_spec import read_spec
 
 
 class _Written(SeededWeights):
@@ -54,9 +57,10 @@ def _load(weights: Weights, spec: ModelSpec, kernels: Kernels, ranks: int = 1, s
 def _checkpoints(arguments: argparse.Namespace) -> Iterator[tuple[str, ModelSpec, list[Path]]]:
     if arguments.model:
         source = ModelSource(arguments.model).pinned()
-        yield arguments.model, read_spec(read_json(source.require("config.json"))), source.weight_files()
+        spec = read_quantized_spec(source, read_json(source.require("config.json")), arguments.quantization)
+        yield arguments.model, spec, source.weight_files()
         return
-    for name in ("gpt-oss-20b", "qwen2.5-7b-gptq"):
+    for name in arguments.seeded:
         spec = dataclasses.replace(MODELS[name], num_layers=arguments.layers)
         with tempfile.TemporaryDirectory() as folder:
             _load(_Written(spec, Path(folder)), spec, ReferenceKernels())
@@ -74,12 +78,19 @@ def _peak(spec: ModelSpec, files: list[Path], ranks: int, spread: bool) -> float
     before = _status_bytes("VmRSS")
     weights = WeightReader(files, torch.bfloat16)
     _load(weights, spec, kernels, ranks, spread)
-    return (_status_bytes("VmHWM") - before) / (weights.num_bytes / ranks)
+    peak = _status_bytes("VmHWM") - before
+    whole = weights.num_bytes
+    if isinstance(spec.quantization, Fp8OnLoad):  # Each weight that it rounds loses one of its two bytes.
+        matrices = ((name, each.shape) for name, each in weights.sources.items() if len(each.shape) > 1)
+        whole -= sum(math.prod(shape) for name, shape in matrices if is_rounded(name) and "embed" not in name)
+    return peak / (whole / ranks)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model")
+    parser.add_argument("--quantization", help="For --model.")
+    parser.add_argument("--seeded", nargs="+", choices=MODELS, default=["gpt-oss-20b", "qwen2.5-7b-gptq"])
     parser.add_argument("--layers", type=int, default=6)
     arguments = parser.parse_args()
     print("| Checkpoint | 1 rank | 4 ranks | 4 ranks, experts spread |\n|---|---|---|---|")

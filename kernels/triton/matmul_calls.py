@@ -222,6 +222,8 @@ class MatmulCalls(Launcher):
             UNROLL=tile.unroll,
             RAGGED=weight.in_features % turn != 0,
             SYNCHRONOUS=self.chip.capability == 90,
+            # Shared memory holds only one such program, and left alone ptxas would spill to fit two.
+            maxnreg=255 if kernel_of(weight) == "eight-bit" and tile.rows > 64 else None,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )

@@ -41,6 +41,10 @@ class _SomeRows:
         return self.stored[rows.start : rows.stop]
 
 
+def is_rounded(layer: str) -> bool:
+    return _KEPT.isdisjoint(layer.split("."))
+
+
 def to_fp8(matrix: Rows, name: str) -> Quantized:
     """Each output's largest weight becomes E4M3's largest number, and the others round to the nearest."""
     codes = torch.empty(matrix.shape, dtype=FP8)
@@ -72,7 +76,7 @@ class Fp8OnLoad(QuantizationMethod):
         return 8
 
     def read_linear(self, weights: Weights, name: str, shape: Shape, rows: range) -> Matrix | None:
-        if _KEPT.intersection(name.split(".")):
+        if not is_rounded(name):
             return None
         return to_fp8(_SomeRows(weights.take(f"{name}.weight", shape), rows), name)
 
