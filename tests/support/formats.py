@@ -38,7 +38,7 @@ BASES = {
     "stacked": lambda: transformers.GraniteMoeConfig(**checkpoints.SHAPE, num_local_experts=4),
 }
 # One of three fused projections stays as it is, so that layer's cannot be fused.
-IGNORED = ["lm_head", "re:.*mlp.gate$", "re:.*router", "model.layers.0.self_attn.k_proj"]
+IGNORED = ["lm_head", "re:.*gate$", "re:.*router", "model.layers.0.self_attn.k_proj"]
 _ANY_LINEAR = torch.nn.Linear(1, 1)
 
 
@@ -82,12 +82,16 @@ def compress(weight, used):
     return tensors, dequantize(codes, scales, args=args, global_scale=factor)
 
 
+def _is_matrix(name, weight):
+    return weight.dim() > 1 and name.endswith(".weight") and not re.search("embed|conv", name)
+
+
 def _rewrite(folder, convert, config):
     """`convert(module, weight)` gives a linear layer's tensors and their value."""
 
     def convert_linear(name, weight):
         module = name.removesuffix(".weight")
-        if weight.dim() == 1 or "embed" in name or not is_match(module, _ANY_LINEAR, "Linear", IGNORED):
+        if not _is_matrix(name, weight) or not is_match(module, _ANY_LINEAR, "Linear", IGNORED):
             return None
         tensors, widened = convert(module, weight)
         return {f"{module}.{key}": tensor for key, tensor in tensors.items()}, widened
@@ -224,7 +228,9 @@ def write(source, folder, name):
         return {}
 
     def convert(name, weight):
-        is_kept = weight.dim() == 1 or re.search(r"embed|lm_head|\.gate\.|router", name)
+        if name.endswith("_proj"):  # gpt-oss stacks its experts as [experts, in, out].
+            return {name: weight}, compress(weight.float().mT.contiguous(), scheme("FP8_DYNAMIC"))[1].mT
+        is_kept = not _is_matrix(name, weight) or re.search(r"lm_head|[._]gate\.|router", name)
         return None if is_kept else ({name: weight}, compress(weight.float(), scheme("FP8_DYNAMIC"))[1])
 
     quantized.rewrite(folder, convert, None)

@@ -3,6 +3,7 @@
 import functools
 import json
 import platform
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,19 @@ def test_the_triton_kernels_agree_too(written, base, name):
     with simulated_gpu.installed():
         found = errors(folder, PROMPT[:9], Gpu(torch.float32), 2, dtype="float32", max_num_seqs=8, **settings)
     assert found.max() < 1e-4
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        *product(("deepseek-v3", "glm-4.5", "phi3", "qwen3.5-moe", "gemma4, experts"), ("fp8, blocks", formats.ON_LOAD)),
+        ("gpt-oss", formats.ON_LOAD),
+    ],
+)
+def test_other_families_agree_in_fp8(checkpoint, tmp_path, family, name):
+    settings = formats.write(checkpoint(family), tmp_path / "model", name)
+    assert errors(tmp_path / "model", PROMPT[:35], output=2, dtype="float32", **settings).max() < 1e-4
 
 
 @every_model(quick=[("experts", "compressed, mixed")])
