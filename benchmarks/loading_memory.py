@@ -72,8 +72,9 @@ def _status_bytes(key: str) -> int:
 
 
 def _peak(spec: ModelSpec, files: list[Path], ranks: int, spread: bool) -> float:
-    """Of the last rank, over what the interpreter held before. Mapped pages of the files count too."""
+    """Of the last rank, over what the interpreter and the compiler held before. Mapped pages of the files count too."""
     kernels = CpuKernels()
+    kernels.pack_linear(torch.zeros(1, 1, dtype=torch.bfloat16))  # Numba takes 50 MB for its first kernel.
     Path("/proc/self/clear_refs").write_text("5")
     before = _status_bytes("VmRSS")
     weights = WeightReader(files, torch.bfloat16)

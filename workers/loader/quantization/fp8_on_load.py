@@ -4,6 +4,7 @@ Each output has a scale of its own, so a rank needs only its own rows, and no la
 step is a maximum or one correctly rounded operation, so no CPU does either.
 """
 
+import ctypes
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -41,18 +42,26 @@ class _SomeRows:
         return self.stored[rows.start : rows.stop]
 
 
+def _return_free_memory() -> None:
+    """glibc would keep the gaps that rounding earlier layers has left in its heap, about 100 MB of them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def is_rounded(layer: str) -> bool:
     return _KEPT.isdisjoint(layer.split("."))
 
 
 def to_fp8(matrix: Rows, name: str) -> Quantized:
     """Each output's largest weight becomes E4M3's largest number, and the others round to the nearest."""
+    _return_free_memory()
     codes = torch.empty(matrix.shape, dtype=FP8)
     scales = torch.empty(matrix.shape[0], 1)
     for first, rows in in_chunks(matrix):
         own = slice(first, first + len(rows))
         values = rows.to("cpu", torch.float32, copy=True)
-        scales[own] = (rows.abs().amax(1, keepdim=True).cpu().float() / _LARGEST).clamp(min=_SMALLEST_SCALE)
+        largest = torch.maximum(values.amax(1, keepdim=True), -values.amin(1, keepdim=True))
+        scales[own] = (largest / _LARGEST).clamp(min=_SMALLEST_SCALE)
         codes[own] = values.div_(scales[own]).clamp_(-_LARGEST, _LARGEST)
     if not scales.isfinite().all():
         raise StartupError(f"--quantization fp8 cannot round {name}, which has a weight that is not finite")
