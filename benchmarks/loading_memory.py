@@ -1,6 +1,6 @@
 """A rank's peak memory while it loads, against its share of the checkpoint. Linux only.
 
-python benchmarks/loading_memory.py [--model NAME_OR_FOLDER] [--quantization fp8] [--seeded NAME ...] [--layers N]
+python benchmarks/loading_memory.py [--model NAME] [--quantization fp8] [--seeded NAME ...] [--layers N]
 
 With no model, it writes seeded checkpoints at real shapes. Few layers are the harder case. With
 --quantization fp8, the share is that of the checkpoint as it would be in FP8.
@@ -72,7 +72,7 @@ def _status_bytes(key: str) -> int:
 
 
 def _peak(spec: ModelSpec, files: list[Path], ranks: int, spread: bool) -> float:
-    """Of the last rank, over what the interpreter and the compiler held before. Mapped pages of the files count too."""
+    """Of the last rank, over what Python and Numba held before. Mapped pages of the files count too."""
     kernels = CpuKernels()
     kernels.pack_linear(torch.zeros(1, 1, dtype=torch.bfloat16))  # Numba takes 50 MB for its first kernel.
     Path("/proc/self/clear_refs").write_text("5")

@@ -98,7 +98,9 @@ def main() -> None:
         twin = _engine(SHAPES[model], kernels)
         for name in arguments.formats:
             spec = dataclasses.replace(SHAPES[model], quantization=read_quantization(FORMATS[name].config))
-            print(f"| {model} | {name} | {_row(_engine(spec, kernels), twin, arguments.rounds)} |", flush=True)
+            print(
+                f"| {model} | {name} | {_row(_engine(spec, kernels), twin, arguments.rounds)} |", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -82,7 +82,10 @@ def test_the_triton_kernels_agree_too(written, base, name):
 @pytest.mark.parametrize(
     ("family", "name"),
     [
-        *product(("deepseek-v3", "glm-4.5", "phi3", "qwen3.5-moe", "gemma4, experts"), ("fp8, blocks", formats.ON_LOAD)),
+        *product(
+            ("deepseek-v3", "glm-4.5", "phi3", "qwen3.5-moe", "gemma4, experts"),
+            ("fp8, blocks", formats.ON_LOAD),
+        ),
         ("gpt-oss", formats.ON_LOAD),
     ],
 )
