@@ -35,9 +35,8 @@ def main() -> None:
             concurrency=arguments.actors,
             max_model_len=512,
         )
-        for row in sorted(
-            answers.take_all(), key=lambda row: row["country"]
-        ):  # Or answers.write_parquet(...)
+        # Or answers.write_parquet(...)
+        for row in sorted(answers.take_all(), key=lambda row: row["country"]):
             print(f"{row['country']}: {row['generated_text']!r}")
 
 

@@ -4,11 +4,13 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 # cuda, or cpu for a demo.
 device: cuda
-# The ranks of one engine. Each takes a GPU.
+# The ranks of one engine, or of each of its stages. Each takes a GPU.
 tensorParallelSize: 1
+# The stages that share an engine's layers, for a model that no one node holds.
+pipelineParallelSize: 1
 # Engines, each with a copy of the model. With autoscaling, the fewest.
 replicas: 1
-# Any other setting of docs/settings.md, such as max_model_len.
+# Any other setting of docs/settings.md, such as max_model_len, or enable_lora and lora_modules.
 settings:
   enable_log_requests: true
 
@@ -77,7 +79,7 @@ faultTolerance:
     key: password
 
 workers:
-  # It must divide tensorParallelSize. With 0, one pod holds a whole engine.
+  # It must divide tensorParallelSize. With 0, one pod holds a whole stage.
   ranksPerPod: 0
   cpusPerRank: 4
   memoryPerRankGi: 16

@@ -11,6 +11,7 @@ from seriatim.cluster.config.settings import Settings
 CHARTS_OWN = frozenset(
     {"model", "device", "tensor_parallel_size", "data_parallel_size", "autoscaling_config", "api_key"}
     | {"max_replicas_per_node", "shutdown_timeout", "gpus_per_worker", "ingress_on_head"}
+    | {"pipeline_parallel_size"}
 )
 _DECIMAL = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 

@@ -4,6 +4,7 @@
   "model" .Values.model
   "device" .Values.device
   "tensor_parallel_size" .Values.tensorParallelSize
+  "pipeline_parallel_size" (.Values.pipelineParallelSize | default 1)
   "data_parallel_size" .Values.replicas
   "max_replicas_per_node" 1) -}}
 {{- $_ := set $args "shutdown_timeout" .Values.upgrade.drainSeconds -}}

@@ -15,8 +15,9 @@
 {{- end -}}
 {{- include "seriatim.checkExposure" . -}}
 
-{{- $fewestPods := mul .Values.replicas (div $degree $ranks) -}}
-{{- $mostPods := mul (ternary $scaling.maxReplicas .Values.replicas $scaling.enabled) (div $degree $ranks) -}}
+{{- $podsPerEngine := mul (.Values.pipelineParallelSize | default 1) (div $degree $ranks) -}}
+{{- $fewestPods := mul .Values.replicas $podsPerEngine -}}
+{{- $mostPods := mul (ternary $scaling.maxReplicas .Values.replicas $scaling.enabled) $podsPerEngine -}}
 {{- $cpus := mul $ranks $workers.cpusPerRank -}}
 {{- $limits := dict "memory" (printf "%dGi" (mul $ranks $workers.memoryPerRankGi)) -}}
 {{- if $isGpu }}{{ $_ := set $limits $workers.gpuResourceName $ranks }}{{ end -}}

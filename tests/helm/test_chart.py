@@ -78,6 +78,19 @@ def test_pods_are_counted_and_sized_from_the_degree_and_the_replicas():
     )
 
 
+def test_each_stage_has_a_pod_and_adapters_are_settings():
+    adapters = {"enable_lora": True, "lora_modules": ["sql=org/sql-lora", {"name": "b", "path": "/cache/b"}]}
+    service = render(tensorParallelSize=8, pipelineParallelSize=3, settings=adapters)["RayService"]
+    (group,) = service["spec"]["rayClusterConfig"]["workerGroupSpecs"]
+    assert (group["replicas"], group["rayStartParams"]["num-gpus"]) == (3, "8")
+    settings = settings_of(serve_config(service))
+    assert settings.workers_per_engine == 24
+    assert [(each.name, each.path) for each in settings.lora_modules] == [
+        ("sql", "org/sql-lora"),
+        ("b", "/cache/b"),
+    ]
+
+
 def test_what_kuberay_cannot_change_in_place_makes_a_new_cluster():
     def head(**values):
         return cluster_of(**values)["headGroupSpec"]

@@ -12,6 +12,7 @@ from tests.support import quantized
 from tests.support.families import LATER_FAMILIES
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+OLMO2 = "allenai/OLMo-2-0425-1B-Instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 EOS = 2

@@ -1,4 +1,7 @@
-"""Granite, and SmolLM2 as AutoGPTQ quantises it, through real actors. All are left to `make test-long`."""
+"""Granite, OLMo 2, and SmolLM2 as AutoGPTQ quantises it, through real actors.
+
+All are left to `make test-long`.
+"""
 
 import shutil
 from unittest import mock
@@ -60,6 +63,14 @@ def test_granite_gives_the_same_bytes(cluster, granite, granite_answers, ranks, 
     check_every_way(
         cluster, granite, granite_answers, tensor_parallel_size=ranks, enable_expert_parallel=spread
     )
+
+
+def test_olmo_2_agrees_with_transformers_and_gives_the_same_bytes_in_two_stages(cluster):
+    model = snapshot_download(checkpoints.OLMO2, allow_patterns=["*.json", "*.safetensors"])
+    found = errors(model, AutoTokenizer.from_pretrained(model).encode(PASSAGE), dtype="float32").mean()
+    print(f"mean error {found:.6f}")
+    assert found < 1e-4
+    check_every_way(cluster, model, plain_answers(model), pipeline_parallel_size=2)
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["in order", "desc_act"])

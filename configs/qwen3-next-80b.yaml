@@ -1,0 +1,18 @@
+# Qwen3-Next-80B on four GPUs of 80 GB:  serve deploy configs/qwen3-next-80b.yaml
+# `args` takes the settings in docs/settings.md.
+http_options:
+  host: 127.0.0.1 # Left out, Serve listens on every interface.
+  port: 8000
+
+applications:
+  - name: default
+    route_prefix: /
+    import_path: seriatim.cluster:build_app
+    logging_config:
+      enable_access_log: false
+    args:
+      model: Qwen/Qwen3-Next-80B-A3B-Instruct
+      device: cuda # Wait for a GPU node, if the cluster has none yet.
+      tensor_parallel_size: 4
+      enable_expert_parallel: true
+      max_model_len: 128K
