@@ -1,6 +1,6 @@
 """Estimates a step's time on an H100 from its compiled kernels, and what each optimisation is worth.
 
-python benchmarks/cost_model.py [--model NAME] [--kernels]
+python benchmarks/cost_model.py [--model NAME] [--kernels] [--fp8-cache] [--adapters]
 
 It needs no GPU, and nothing that it prints is a measurement. Launches, programs, registers, spills and loop
 lengths come from the compiler, and bytes from the shapes. The rates in `H100` are assumptions. A kernel takes
@@ -27,6 +27,7 @@ from seriatim.kernels.triton import attention, four_bit, linear
 from seriatim.kernels.triton.backend import TritonKernels
 from seriatim.kernels.triton.launcher import Launch, cdiv
 from seriatim.workers.config.model import ModelSpec
+from seriatim.workers.config.worker import LoraLimits
 from seriatim.workers.runner.graph_shapes import PassShape
 
 CHIP = CHIPS[90]
@@ -46,6 +47,7 @@ class H100:
     TILE_START_US = 1.5  # To fill a tile's pipeline and store it, unless the next tile overlaps that.
     NCCL_US = 9
     PEER_US = 3
+    RECURRENT_TOKEN_US = 0.6  # One turn of a loop over tokens, which waits for the turn before it.
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Work:
     bytes: float
     flops: float = 0
     instructions: float = 0
+    least_us: float = 0
 
 
 def kernels_for(design: Design) -> TritonKernels:
@@ -100,9 +103,11 @@ def matmul_work(launch: Launch, code: MachineCode, spec: ModelSpec) -> Work:
     weight_bytes = size(values["weight"]) + size(values.get("scales")) + size(values.get("row_scales"))
     row_tiles: float = cdiv(rows, values["ROWS"])
     if values.get("starts") is not None:
+        count = len(values["starts"]) - 1  # Experts, or latent attention's heads, which are all busy.
         experts = experts_of(spec)
-        busy = busy_experts(experts.count, experts.per_token, rows // experts.per_token)
-        weight_bytes *= busy / experts.count
+        is_routed = count == experts.count and values["depth"] > spec.options.get("kv_lora_rank", 0)
+        busy = busy_experts(count, experts.per_token, rows // experts.per_token) if is_routed else count
+        weight_bytes *= busy / count
         row_tiles = max(busy, rows / values["ROWS"] + busy / 2)
     tiles = row_tiles * cdiv(values["num_columns"], values["COLUMNS"])
     is_quantized = values.get("scales") is not None
@@ -128,7 +133,8 @@ def attention_work(launch: Launch, code: MachineCode, workload: Workload, design
     values = launch.values
     window = values["WINDOW"] or math.inf
     kv_tile = attention.KV_TILE.value
-    token_bytes = 2 * values["KV_HEADS"] * values["HEAD_DIM"] * 2
+    width = values["LEAD"] + values["HEAD_DIM"]
+    token_bytes = (1 if values["LEAD"] else 2 * values["KV_HEADS"]) * width * values["keys"].element_size()
     loop = code.matrix_loop()
     if launch.name == "decode_splits":
         streams = values["max_tokens"]
@@ -140,11 +146,30 @@ def attention_work(launch: Launch, code: MachineCode, workload: Workload, design
     else:
         programs = cdiv(workload.prompt * values["GROUP"], values["ROWS"]) * values["KV_HEADS"]
         turns = programs * (min(workload.prompt / 2, window) / kv_tile + 0.5)
-        moved = workload.prompt * token_bytes * (1 + values["GROUP"])
+        moved = workload.prompt * token_bytes + size(values["queries"]) + size(values["out"])
         edge_turns = programs * (2 if values["WINDOW"] else 1) if design.edge_masks else turns
         length = len(loop) - skippable(loop) * max(0, 1 - edge_turns / turns)
     flops = 4 * turns * values["ROWS"] * kv_tile * values["DIMS"]
     return Work(programs, moved, flops, turns * length * values["num_warps"])
+
+
+def recurrent_work(launch: Launch, workload: Workload) -> Work:
+    """Each sequence's state is read and written once. A prompt's tokens follow one another."""
+    values = launch.values
+    states = 2 * (workload.streams + bool(workload.prompt)) * size(values["states"][0])
+    moved = states + sum(size(values.get(name)) for name in ("x", "mixed", "out"))
+    return Work(launch.num_programs, moved, least_us=workload.prompt * H100.RECURRENT_TOKEN_US)
+
+
+def adapter_work(launch: Launch) -> Work:
+    """With every slot in use, at the highest rank."""
+    values = launch.values
+    weights = values.get("a", values.get("b"))
+    units = min(len(weights), values["num_rows"])
+    rows = size(values.get("x")) + 2 * size(values.get("out")) + size(values["partials"])
+    return Work(
+        launch.num_programs, rows + units * size(weights[0]), 2 * values["num_rows"] * weights[0].numel()
+    )
 
 
 def work_of(launch: Launch, code: MachineCode, spec: ModelSpec, workload: Workload, design: Design) -> Work:
@@ -152,6 +177,10 @@ def work_of(launch: Launch, code: MachineCode, spec: ModelSpec, workload: Worklo
         return matmul_work(launch, code, spec)
     if launch.name in ("prefill", "decode_splits"):
         return attention_work(launch, code, workload, design)
+    if launch.name in ("convolve", "delta_rule"):
+        return recurrent_work(launch, workload)
+    if launch.name in ("lora_shrink", "lora_expand"):
+        return adapter_work(launch)
     looked_up = ("table", "cos", "sin", "keys", "values", "block_tables", "sums", "mixes")  # Little is read.
     moved = sum(size(value) for name, value in launch.values.items() if name not in looked_up)
     return Work(launch.num_programs, moved)
@@ -170,7 +199,7 @@ def microseconds(launch: Launch, work: Work) -> float:
         tensor += issue
     if launch.name == "linear":
         tensor += waves * H100.TILE_START_US
-    return fixed + max(memory, tensor, issue)
+    return fixed + max(memory, tensor, issue, work.least_us)
 
 
 @cache
@@ -187,8 +216,8 @@ class Estimate:
     kernels: dict[str, dict[str, Any]]
 
 
-def estimate(spec: ModelSpec, workload: Workload, ranks: int, design: Design) -> Estimate:
-    model = OfflineModel(spec, kernels_for(design), spec.num_layers, ranks)
+def estimate(spec: ModelSpec, workload: Workload, ranks: int, design: Design, **settings: Any) -> Estimate:
+    model = OfflineModel(spec, kernels_for(design), ranks, **settings)
     model.ranks.uses_peer_memory = design.peer_gathers
     shape = PassShape(workload.streams + workload.prompt, workload.streams, int(workload.prompt > 0))
     built = build(model.kernels, lambda: model.forward(shape))
@@ -237,11 +266,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", choices=MODELS, default="qwen3-8b", help="Whose shapes to use.")
     parser.add_argument("--kernels", action="store_true", help="Show each workload's kernels too.")
+    parser.add_argument("--fp8-cache", action="store_true", help="As with --kv-cache-dtype fp8.")
+    parser.add_argument("--adapters", action="store_true", help="With 8 adapters of rank 16 in use.")
     arguments = parser.parse_args()
+    settings = {"fp8_cache": arguments.fp8_cache, "lora": LoraLimits(8, 16) if arguments.adapters else None}
     spec = MODELS[arguments.model]
     table = Table()
     today: Callable[[Workload, int], Estimate] = cache(
-        lambda work, ranks: estimate(spec, work, ranks, Design())
+        lambda work, ranks: estimate(spec, work, ranks, Design(), **settings)
     )
     print(f"Estimates for {arguments.model} on an H100, whose {CHIP.multiprocessors} SMs share the programs.")
     for workload in workloads(spec):
@@ -249,7 +281,7 @@ def main() -> None:
         table.print({"workload": str(workload), "launches": step.launches, "estimated_ms": step.ms})
     for name, workload, ranks in changes(spec):
         with_it = today(workload, ranks)
-        without = estimate(spec, workload, ranks, replace(Design(), **{name: False}))
+        without = estimate(spec, workload, ranks, replace(Design(), **{name: False}), **settings)
         table.print(
             {
                 "optimisation": name.replace("_", " "),

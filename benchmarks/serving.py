@@ -1,14 +1,16 @@
 """A real server for the length of a benchmark, and timing it."""
 
 import asyncio
+import json
 import re
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -20,6 +22,7 @@ from seriatim.cluster.cli.target import Target
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP = Workload(clients=2, input_tokens=8, output_tokens=4, requests=2)
 Report = dict[str, Any]
+_SETTLING_TOKENS = 12
 _CATCH_UP_S = 2  # For Ray's housekeeping, after a pause.
 
 
@@ -63,6 +66,48 @@ def measure(
     if not whole or (report["cached_tokens"] > len(prompts)) != cached:
         sys.exit(f"the round is void, since tokens are missing or the cache did the unexpected: {report}")
     return report
+
+
+class Pause(NamedTuple):
+    """What streams saw of a call."""
+
+    longest_s: float  # Between two tokens, from the call's start until a little after its end.
+    step_s: float  # The median gap before it.
+    call_s: float
+
+
+async def pause_during(url: str, call: Callable[[], object], streams: int = 1) -> Pause:
+    """The streams have short prompts, and are still short when the call is made."""
+    arrivals: list[float] = []
+    prompts = Workload(streams, 4, 0, streams).prompts(None)
+    body = {"prompt": prompts, "max_tokens": 1500, "ignore_eos": True, "stream": True}
+
+    async def wait_for_more(count: int) -> None:
+        wanted = len(arrivals) + count
+        while len(arrivals) < wanted:
+            if reading.done():
+                sys.exit(f"the round is void, since the streams ended early: {reading.exception()}")
+            await asyncio.sleep(0.005)
+
+    async def read() -> None:
+        async with (
+            Target(url).session() as session,
+            session.post(f"{url}/v1/completions", json=body) as reply,
+        ):
+            async for line in reply.content:
+                if line.startswith(b"data: {") and json.loads(line[6:])["choices"][0]["index"] == 0:
+                    arrivals.append(time.perf_counter())
+
+    reading = asyncio.create_task(read())
+    await wait_for_more(_SETTLING_TOKENS)
+    before = len(arrivals) - 1
+    started = time.perf_counter()
+    await asyncio.to_thread(call)
+    call_s = time.perf_counter() - started
+    await wait_for_more(_SETTLING_TOKENS // 2)
+    reading.cancel()
+    gaps = [later - earlier for earlier, later in pairwise(arrivals)]
+    return Pause(max(gaps[before:]), statistics.median(gaps[:before]), call_s)
 
 
 def ratio(numerators: Iterable[float], denominators: Iterable[float]) -> str:

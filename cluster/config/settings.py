@@ -79,7 +79,7 @@ class Settings(BaseModel):
     )
     quantization: Annotated[Text, AfterValidator(method_named)] | None = Field(
         None,
-        description="The format that the weights must have: one that [Models](models.md) lists. By "
+        description="The format that the weights must have, of [those served](quantization.md). By "
         "default, the checkpoint's own. `fp8` also quantises a 16-bit checkpoint as it loads.",
     )
     chat_template: Text | None = Field(

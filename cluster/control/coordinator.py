@@ -64,6 +64,7 @@ class Coordinator:
             each.name: open_adapter(each.name, each.path, settings, put) for each in settings.lora_modules
         }
         self._members = Members(deployment_id, settings.health_timeout_s, ServerState(adapters=adapters))
+        self._members.on_inherited = lambda: self._background.start(self._read_adapters_again())
         self._open_update: dict[str, TensorData] | None = None
         self._update_failure: str | None = None
 
@@ -165,6 +166,22 @@ class Coordinator:
                 f"lora_name: there is no adapter {name[:200]!r}", "lora_name", 404, "model_not_found"
             )
         await self._members.change(adapters=adapters)
+
+    @in_turn
+    async def _read_adapters_again(self) -> None:
+        """A lost coordinator's copies went with it. Files that have changed since cannot take their place."""
+        adapters = dict(self._members.state.adapters)
+        for name, lost in adapters.items():
+            try:
+                found = await asyncio.to_thread(open_adapter, name, lost.path, self._settings, self._put)
+            except RequestError:
+                found = None
+            if found and found.key == lost.key:
+                adapters[name] = found
+            else:
+                logger.warning("The adapter %r was lost with a coordinator; load it again", name)
+        if adapters:
+            await self._members.change(adapters=adapters)
 
     def _check_name(self, name: str, may_replace: bool) -> None:
         if name in self._settings.model_names:

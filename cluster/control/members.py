@@ -25,6 +25,9 @@ class Members:
 
     def __init__(self, deployment_id: str, lease_s: float, state: ServerState) -> None:
         self.state = state
+        self.on_inherited: Callable[[], object] = lambda: (
+            None
+        )  # When it takes over a lost coordinator's state.
         self._deployment_id = deployment_id
         self._lease_s = lease_s
         self._beat_s = beat_s(lease_s)
@@ -53,6 +56,7 @@ class Members:
             if report.state is None:
                 return "forgotten"
             self.state = replace(report.state, proposal=None, revision=report.known + 1)
+            self.on_inherited()
         if report.applied >= 0:
             _, last = self._reports.get(report.name, (0, report))
             latest = max(report, last, key=lambda each: each.applied)  # Calls may overtake each other.

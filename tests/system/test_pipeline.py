@@ -7,6 +7,7 @@ from tests.support.on_ray import App, descendants, in_mid_stream, second_node, w
 from tests.system import matrix
 
 LIMITS = {"max_model_len": 2000, "num_gpu_blocks_override": 2000}
+STAGES = {"pipeline_parallel_size": 2, "threads_per_worker": 1, "cpus_per_worker": 1}
 LONG = {"prompt": [5], "max_tokens": 1500, "ignore_eos": True, "seed": 1, "logprobs": 0}
 
 
@@ -16,7 +17,7 @@ def test_a_stream_keeps_its_bytes_when_either_stage_is_killed(cluster, tiny, tmp
     wait_until(lambda: not descendants("ray::Worker"), "earlier tests' workers are gone")
     with (
         second_node(cluster.address, tmp_path) as node,
-        App(cluster, "stages", tiny, pipeline_parallel_size=2, threads_per_worker=1, **LIMITS) as app,
+        App(cluster, "stages", tiny, **STAGES, **LIMITS) as app,
     ):
         requests = matrix.REQUESTS
         replies = app.ask_together(list(requests.values()), stream=True)

@@ -215,3 +215,18 @@ def test_an_update_at_two_ranks_with_spread_experts(cluster, checkpoint, tmp_pat
         reload(app, checkpoints.build(tmp_path, "qwen3-moe", seed=1))
         check_serves(app, tmp_path)
         assert "--allow-runtime-lora-updating" in app.post({}, "/v1/load_lora_adapter").text
+
+
+@pytest.mark.long
+def test_a_new_coordinator_knows_the_state_and_has_the_adapters(cluster, tiny, other, tmp_path):
+    settings = adapters.three(tmp_path, tiny) | LIMITS
+    body = REQUESTS["choices"] | {"model": "b"}
+    with App(cluster, "orphaned", tiny, weight_transfer_config={}, **settings) as app:
+        reload(app, other, weight_version="step 1")
+        (coordinator,) = descendants("ray::ServeReplica:orphaned:Coordinator")
+        coordinator.kill()
+        wait_until(lambda: app.get("/weight_info").json() == {"weight_version": "step 1"}, "it is replaced")
+        call(app, "/resume")  # It waits for the changes before it.
+        assert matrix.essence(app.ask(body)) == matrix.essence(InProcess(other, **settings).ask(body))
+        reload(app, tiny)
+        check_serves(app, tiny)

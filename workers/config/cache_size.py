@@ -40,11 +40,6 @@ def gibibytes(size: int) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def block_bytes(config: WorkerConfig, num_kv_heads: int) -> int:
-    per_token = sum(each.values_per_token(num_kv_heads) for each in config.spec.cache_layout.tensors)
-    return per_token * config.block_size * config.cache_element_bytes
-
-
 def count_blocks(config: WorkerConfig, footprint: Footprint, room: Room) -> int:
     """The number of usable blocks. One sequence of the longest length must fit, or it could never finish."""
     needed = config.min_cache_blocks

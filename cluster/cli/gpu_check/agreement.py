@@ -1,7 +1,7 @@
 """Each kernel against the reference, and the same bits from every tile and from prefill and decode."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from seriatim.cluster.cli.gpu_check import inputs
+from seriatim.cluster.cli.gpu_check.inputs import Side
+from seriatim.cluster.cli.gpu_check.layer_checks import LAYER_CHECKS, TWICE_COMPUTED
 from seriatim.cluster.cli.gpu_check.models import all_scaled, expert_model, experts_of, linear_shapes, scaled
 from seriatim.cluster.cli.gpu_check.report import Report
 from seriatim.kernels.expert_tree import EXPERT_RANGES
@@ -18,7 +20,6 @@ from seriatim.kernels.reference.backend import ReferenceKernels
 from seriatim.kernels.triton.matmul_calls import kernel_of
 from seriatim.kernels.triton.tile_set import Matmul
 from seriatim.workers.config.model import ModelSpec
-from seriatim.workers.devices.base import Device
 from seriatim.workers.devices.gpu import Gpu
 from seriatim.workers.devices.host import Host
 from seriatim.workers.grammar.masks import mask_words
@@ -32,23 +33,6 @@ _SAMPLERS: list[dict[str, Any]] = [
     {"temperature": 1.0, "top_p": 0.8, "frequency_penalty": 0.5, "presence_penalty": -0.3},
     {"temperature": 2.0, "min_p": 0.05, "vocab_limit": 190},
 ]
-
-
-@dataclass(frozen=True)
-class Side:
-    """One back end's run of a check. Both sides draw the same numbers, rounded to the model's dtype."""
-
-    device: Device
-    spec: ModelSpec
-    dtype: torch.dtype
-
-    @property
-    def kernels(self) -> Kernels:
-        return self.device.kernels
-
-    def draw(self, *shape: int, dtype: torch.dtype | None = None, scale: float = 1) -> Tensor:
-        drawn = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))) * scale
-        return drawn.to(self.dtype).to(self.kernels.device, dtype or self.kernels.activation_dtype)
 
 
 def linear(side: Side) -> Iterator[Tensor]:
@@ -190,7 +174,7 @@ def _against_reference(check: Callable[[Side], Iterator[Tensor]], ours: Side) ->
     results = [torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor) for tensor in check(ours)]
     expected = check(Side(Host(ReferenceKernels()), ours.spec, ours.dtype))
     worst = max(_error(*pair) for pair in zip(results, expected, strict=True))
-    if check in (attention, windowed_attention) and not same_bits(results[1], results[2]):
+    if check in (attention, windowed_attention, *TWICE_COMPUTED) and not same_bits(results[1], results[2]):
         return False, "prefill and decode give different bits"
     return worst <= 1, f"the largest error is {worst:.2f} of the limit"
 
@@ -216,7 +200,16 @@ def _check_dtype(spec: ModelSpec, dtype: str, quantized_kinds: tuple[str, ...], 
     gpu = Gpu(getattr(torch, dtype))
     ours = Side(gpu, spec, getattr(torch, dtype))
     kinds = (dtype, *quantized_kinds)
-    computations = (linear, rowwise, attention, windowed_attention, quantized, experts, sampler)
+    computations = (
+        linear,
+        rowwise,
+        attention,
+        windowed_attention,
+        quantized,
+        experts,
+        sampler,
+        *LAYER_CHECKS,
+    )
     with gpu.kernels.compiling():
         for kind in kinds:
             _tile_results(gpu, spec, kind)

@@ -19,6 +19,9 @@ _MODELS = (
     "qwen2.5-7b-gptq",
     *DENSE_MODELS,
     "qwen3-30b-a3b-fp8-block",
+    "qwen3.5-9b",
+    "deepseek-v3-6-layers",
+    "gemma-4-31b-12-layers",
     "toy",
     "toy-experts",
 )

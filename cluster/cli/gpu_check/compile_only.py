@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from seriatim.cluster.cli.gpu_check.faults import TENSOR_CORES, machine_faults, source_faults
+from seriatim.cluster.cli.gpu_check.inputs import Side
+from seriatim.cluster.cli.gpu_check.layer_checks import LAYER_CHECKS, NUM_ADAPTERS, RANK
 from seriatim.cluster.cli.gpu_check.machine_code import disassemble
-from seriatim.cluster.cli.gpu_check.models import is_toy
+from seriatim.cluster.cli.gpu_check.models import is_toy, layers_of_every_kind
 from seriatim.cluster.cli.gpu_check.offline import (
     CHIPS,
     MOST_ROWS,
@@ -25,6 +27,8 @@ from seriatim.kernels.triton.backend import TritonKernels
 from seriatim.kernels.triton.launcher import Launch
 from seriatim.kernels.triton.tiles import Chip
 from seriatim.workers.config.model import ModelSpec
+from seriatim.workers.config.worker import LoraLimits
+from seriatim.workers.devices.host import Host
 from seriatim.workers.runner.graph_shapes import PassShape
 from seriatim.workers.startup.tuning.trial import MatmulTrial
 
@@ -48,13 +52,15 @@ _TUNED_FOR = 90
 
 
 def _launch_the_rest(model: OfflineModel, spec: ModelSpec) -> None:
-    """The tiles that timing may choose, and the kernels of several ranks and of unfused weights."""
+    """The tiles that timing may choose, and the kernels of other layouts, weights and families."""
     kernels = model.kernels
     for matmul, weights in list(kernels.matmuls.items()):
         trial = MatmulTrial(kernels, matmul, list(weights.values()))
         for tile in kernels.tiles.candidates(matmul):
             trial.launch(tile, trial.weights[0])
     _launch_inexact(kernels)
+    for check in LAYER_CHECKS:
+        list(check(Side(Host(kernels), spec, kernels.activation_dtype)))
     row = ints(1, spec.hidden_size).to(kernels.activation_dtype)
     AbsentPeers(kernels, 4).gather_columns(row, row.repeat(1, 4))
     kernels.silu_and_mul(row.repeat(1, 2), row)
@@ -95,12 +101,15 @@ def _inspect(
 
 def _check(spec: ModelSpec, dtype: str, chip: Chip, ptx_dir: Path | None, report: Report) -> None:
     kernels = absent_kernels(chip, dtype)
+    spec = replace(spec, num_layers=layers_of_every_kind(spec, 2))
     model = OfflineModel(spec, kernels)
+    with_options = OfflineModel(spec, kernels, fp8_cache=True, lora=LoraLimits(NUM_ADAPTERS, RANK))
 
     def steps(shapes: Sequence[PassShape]) -> dict[str, tuple[Launch, Any]]:
         def work() -> None:
             for shape in shapes:
                 model.sample(model.forward(shape))
+                with_options.forward(shape)
 
         return {compiled.hash: (launch, compiled) for launch, compiled in build(kernels, work)}
 

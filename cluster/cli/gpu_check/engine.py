@@ -72,6 +72,8 @@ def has_room(engine: LocalEngine, workload: Workload, steps: int) -> bool:
         + workload.streams
         + 2 * ((config.spec.widest_window or 0) + config.block_size)
     )
+    if (recurrent := engine.runner.recurrent) and workload.streams >= len(recurrent.slots.running):
+        return False
     return workload.streams * each + workload.prompt <= engine.scheduler.pool.num_blocks * config.block_size
 
 

@@ -7,7 +7,15 @@ from seriatim.cluster.cli.gpu_check.machine_code import MachineCode
 from seriatim.kernels.triton.tiles import Chip
 
 TENSOR_CORES = re.compile(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)")
-_MATMULS = ("linear", "persistent_linear", "grouped_linear", "prefill", "decode_splits")
+_MATMULS = (
+    "linear",
+    "persistent_linear",
+    "grouped_linear",
+    "prefill",
+    "decode_splits",
+    "lora_shrink",
+    "lora_expand",
+)
 _FIRST_ACCESS = re.compile(r"griddepcontrol\.wait|\b(?:ld|st|atom|red)\.(?:\w+\.)*global|cp\.async|\bret;")
 
 

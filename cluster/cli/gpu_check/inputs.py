@@ -1,7 +1,7 @@
 """Random inputs for single kernels, on whichever device a back end uses."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -24,6 +24,28 @@ QUANTIZED_KINDS = (
     *("fp8", "inexact fp8", "fp8 by row", "int8", "inexact int8", "int8 by row"),
     *("asymmetric int8", "inexact asymmetric int8"),
 )
+
+
+def drawn(*shape: int) -> Tensor:
+    """On the host, and the same for the same shape."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+@dataclass(frozen=True)
+class Side:
+    """One back end's run of a check. Both sides draw the same numbers, rounded to the model's dtype."""
+
+    device: Device
+    spec: ModelSpec
+    dtype: torch.dtype
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.device.kernels
+
+    def draw(self, *shape: int, dtype: torch.dtype | None = None, scale: float = 1) -> Tensor:
+        rounded = (drawn(*shape) * scale).to(self.dtype)
+        return rounded.to(self.kernels.device, dtype or self.kernels.activation_dtype)
 
 
 def ints(kernels: Kernels, values: Sequence[int]) -> Tensor:
@@ -52,24 +74,26 @@ def matrix(kind: str, columns: int, depth: int, seed: int = 0) -> Tensor | Quant
 def _quantized(kind: str, columns: int, depth: int, seeded: torch.Generator) -> Quantized:
     encoding = Encoding(kind.removeprefix("inexact ").removesuffix(" by row"))
 
-    def drawn(low: int, high: int, width: int) -> Tensor:
+    def integers(low: int, high: int, width: int) -> Tensor:
         return torch.randint(low, high, (columns, width), generator=seeded, dtype=torch.uint8)
 
-    codes = drawn(0, 256, depth) if encoding.bits == 8 else drawn(0, 256, depth // 2).view(torch.int32)
+    codes = integers(0, 256, depth) if encoding.bits == 8 else integers(0, 256, depth // 2).view(torch.int32)
     if encoding is Encoding.MXFP4:
-        return Quantized(encoding, codes, drawn(119, 122, depth // MXFP4_GROUP), MXFP4_GROUP)
+        return Quantized(encoding, codes, integers(119, 122, depth // MXFP4_GROUP), MXFP4_GROUP)
     if encoding is Encoding.NVFP4:
         row_scales = (torch.rand(columns, generator=seeded) + 1) / 400
-        return Quantized(encoding, codes, drawn(48, 64, depth // NVFP4_GROUP), NVFP4_GROUP, None, row_scales)
+        return Quantized(
+            encoding, codes, integers(48, 64, depth // NVFP4_GROUP), NVFP4_GROUP, None, row_scales
+        )
     group_size = depth if kind.endswith("by row") else 128
     groups = -(-depth // group_size)
     divisor = {Encoding.INT4: 400, Encoding.FP8: 40}.get(encoding, 6400)
     factors = (torch.rand(columns, groups, generator=seeded) + 1) / divisor
     scales = (factors if kind.startswith("inexact") else factors.bfloat16()).half().float()
     if encoding is Encoding.INT4:
-        scales = int4_scales(scales, drawn(0, 16, groups).int())
+        scales = int4_scales(scales, integers(0, 16, groups).int())
     elif encoding is Encoding.ASYMMETRIC_INT8:
-        scales = int8_scales(scales, drawn(0, 256, groups))
+        scales = int8_scales(scales, integers(0, 256, groups))
     return Quantized(encoding, codes & 0xBF if encoding is Encoding.FP8 else codes, scales, group_size)
 
 
@@ -80,13 +104,18 @@ def routing(kernels: Kernels, tokens: int, k: int, num_experts: int) -> Routing:
     return Routing(num_experts, 0, ids.view(tokens, k), weights, pairs, starts)
 
 
+def block_tables(kernels: Kernels, sequences: int, length: int) -> Tensor:
+    """They scatter so many sequences over a cache that just holds them."""
+    count = sequences * -(-length // BLOCK_SIZE)
+    return ints(kernels, [index * 7919 % count for index in range(count)]).view(sequences, -1)
+
+
 def paged(
     kernels: Kernels, spec: ModelSpec, dtype: torch.dtype, sequences: int, length: int
 ) -> tuple[KVCache, Tensor]:
-    """An unwritten cache for so many sequences, and block tables that scatter them over it."""
-    count = sequences * -(-length // BLOCK_SIZE)
-    tables = ints(kernels, [index * 7919 % count for index in range(count)]).view(sequences, -1)
-    return kernels.new_cache(count, BLOCK_SIZE, spec.num_kv_heads, spec.head_dim, dtype), tables
+    """An unwritten cache for so many sequences, and their block tables."""
+    tables = block_tables(kernels, sequences, length)
+    return kernels.new_cache(tables.numel(), BLOCK_SIZE, spec.num_kv_heads, spec.head_dim, dtype), tables
 
 
 def batch(kernels: Kernels, tables: Tensor, spans: Sequence[range]) -> AttentionMetadata:

@@ -1,8 +1,10 @@
 """The models whose shapes the sections use, and the sizes of their work."""
 
+from dataclasses import replace
 from typing import Any
 
 from seriatim.cluster.cli.gpu_check.formats import DENSE_MODELS, FORMATS
+from seriatim.workers.config.cache import AttentionCache, CacheSpec, RecurrentCache
 from seriatim.workers.config.model import ExpertSpec, ModelSpec
 from seriatim.workers.config.source import ModelSource
 from seriatim.workers.config.worker import WorkerConfig
@@ -59,6 +61,43 @@ _QWEN3_30B_A3B_FP8 = _QWEN3_8B | {
     "norm_topk_prob": True,
     "quantization_config": FORMATS["fp8-block"].config,
 }
+_QWEN35_9B = _QWEN3_8B | {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+}
+# These two are cut to what one GPU holds with room to spare.
+_DEEPSEEK_V3 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 128,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "max_position_embeddings": 40960,
+    "quantization_config": FORMATS["fp8-block"].config,
+}
+_GEMMA4_31B = {
+    "architectures": ["Gemma4ForCausalLM"],
+    "model_type": "gemma4_text",
+    "hidden_size": 5376,
+    "intermediate_size": 21504,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "num_global_key_value_heads": 4,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 1024,
+    "final_logit_softcapping": 30.0,
+}
 # Small enough for Triton's interpreter, which is how the check's own code is tested.
 _SMALL = {
     "vocab_size": 200,
@@ -77,6 +116,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "qwen2.5-7b-gptq": _QWEN25_7B_GPTQ,
     **{name: _QWEN3_8B | {"quantization_config": config} for name, config in DENSE_MODELS.items()},
     "qwen3-30b-a3b-fp8-block": _QWEN3_30B_A3B_FP8,
+    "qwen3.5-9b": _QWEN35_9B,
+    "deepseek-v3-6-layers": _DEEPSEEK_V3,
+    "gemma-4-31b-12-layers": _GEMMA4_31B,
     "toy": _QWEN3_8B | _SMALL | {"num_hidden_layers": 1},
     "toy-experts": _GPT_OSS_20B | _SMALL | _FEW_EXPERTS,
 }
@@ -124,18 +166,51 @@ def busy_experts(count: int, per_token: int, tokens: int) -> float:
     return count * (1 - (1 - per_token / count) ** tokens)
 
 
+def has_plain_layers(spec: ModelSpec) -> bool:
+    """Whether `linear_shapes` has the shapes of every layer."""
+    return {replace(cache, window=None) for cache in spec.caches} == {AttentionCache(spec.head_dim)}
+
+
+def _attention_weights(spec: ModelSpec, cache: CacheSpec) -> int:
+    """Or those of the layer that stands in its place."""
+    hidden = spec.hidden_size
+    if isinstance(cache, RecurrentCache):
+        return hidden * (2 * cache.key_heads * cache.key_size + 3 * cache.value_heads * cache.value_size)
+    if not isinstance(cache, AttentionCache):
+        return 2 * hidden * spec.num_heads * spec.head_dim
+    if latent := cache.latent_dim:
+        rank, plain, value = (spec.options[key] for key in ("q_lora_rank", "qk_nope_head_dim", "v_head_dim"))
+        per_head: int = rank * (plain + spec.head_dim) + latent * (plain + value) + hidden * value
+        return hidden * (cache.head_dim + int(rank)) + spec.num_heads * per_head
+    gates = spec.num_heads if spec.cache_layout.states else 0
+    return (
+        hidden * cache.head_dim * (2 * spec.num_heads + 2 * (cache.num_kv_heads or spec.num_kv_heads) + gates)
+    )
+
+
+def _mlp_width(spec: ModelSpec, layer: int, tokens: int) -> float:
+    if (experts := spec.experts_of(layer)) is None:
+        return spec.intermediate_size
+    return experts.shared_size + experts.intermediate_size * busy_experts(
+        experts.count, experts.per_token, tokens
+    )
+
+
 def step_bytes(spec: ModelSpec, tokens: int) -> float:
     """The weights that a step reads. It skips most of the embedding."""
-    sizes = {name: columns * depth for name, (columns, depth) in linear_shapes(spec).items()}
-    attention: float = sizes["qkv"] + sizes["output"]
-    mlp: float = sizes["gate_up"] + sizes["down"]
-    if experts := spec.experts:
-        mlp *= busy_experts(experts.count, experts.per_token, tokens)
+    layers = range(spec.num_layers)
+    attention = sum(_attention_weights(spec, spec.caches[layer]) for layer in layers)
+    mlp = 3 * spec.hidden_size * sum(_mlp_width(spec, layer, tokens) for layer in layers)
     method = method_of(spec)
     weight_bytes = method.bits_per_weight / 8 if method else 2
-    attention *= 2 if method and method.method == "mxfp4" else weight_bytes
-    mlp *= weight_bytes
-    return 2 * sizes["logits"] + spec.num_layers * (attention + mlp)
+    attention_bytes = 2 if method and method.method == "mxfp4" else weight_bytes
+    return 2 * spec.vocab_size * spec.hidden_size + attention * attention_bytes + mlp * weight_bytes
+
+
+def layers_of_every_kind(spec: ModelSpec, at_least: int) -> int:
+    """How many of the first layers it takes to meet them all."""
+    kinds = [(spec.caches[layer], spec.experts_of(layer)) for layer in range(spec.num_layers)]
+    return max(min(at_least, spec.num_layers), 1 + max(map(kinds.index, kinds)))
 
 
 def worker_config(spec: ModelSpec, dtype: str = "bfloat16", **settings: Any) -> WorkerConfig:

@@ -5,7 +5,6 @@ is built is exactly what a worker builds.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from seriatim.cluster.cli.gpu_check.models import worker_config
 from seriatim.cluster.cli.gpu_check.seeded_weights import SeededWeights
 from seriatim.kernels.interface import AttentionMetadata, Logprobs
+from seriatim.kernels.lora import Groups
 from seriatim.kernels.triton.backend import TritonKernels
 from seriatim.kernels.triton.launcher import Launch
 from seriatim.kernels.triton.peer_gather import PeerGather
@@ -25,6 +25,7 @@ from seriatim.workers.devices.host import Host
 from seriatim.workers.distributed.collectives import Communicator
 from seriatim.workers.distributed.peer_memory import suits_peer_memory
 from seriatim.workers.grammar.masks import mask_words
+from seriatim.workers.layers.context import AdapterRows
 from seriatim.workers.models.causal_lm import CausalLM
 from seriatim.workers.runner.graph_shapes import PassShape
 from seriatim.workers.runner.sequence_states import SequenceStates
@@ -103,29 +104,34 @@ def build(kernels: TritonKernels, work: Callable[[], object]) -> list[tuple[Laun
 
 
 class OfflineModel:
-    """Rank 0's share of a model's first layers."""
+    """Rank 0's share of a model. `settings` are fields of `WorkerConfig`."""
 
-    def __init__(self, spec: ModelSpec, kernels: TritonKernels, layers: int = 2, ranks: int = 1) -> None:
-        spec = replace(spec, num_layers=layers)
+    def __init__(self, spec: ModelSpec, kernels: TritonKernels, ranks: int = 1, **settings: Any) -> None:
         dtype = str(kernels.activation_dtype).removeprefix("torch.")
-        config = worker_config(spec, dtype, max_num_batched_tokens=MOST_TOKENS, max_num_seqs=MOST_ROWS)
+        config = worker_config(
+            spec, dtype, max_num_batched_tokens=MOST_TOKENS, max_num_seqs=MOST_ROWS, **settings
+        )
         self.kernels = kernels
         self.ranks = AbsentPeers(kernels, ranks)
         self._model = CausalLM(config, SeededWeights(config, META), kernels, self.ranks)
         self._states = SequenceStates(config, Host(kernels))
         self._caches = self._model.new_caches(1 << 16)
+        self._recurrent = self._model.new_states(MOST_ROWS)
 
     def forward(self, shape: PassShape) -> Tensor:
         """Returns each sequence's logits."""
         tokens = ints(shape.tokens)
         sequences = shape.decodes + shape.prompts
+        counts = (ints(2), shape.decodes, shape.prompts)
         batches = [
             AttentionMetadata(
-                tokens, tokens, ints(sequences + 1), table, ints(2), shape.decodes, shape.prompts
+                tokens, tokens, ints(sequences + 1), table, *counts, None, ints(shape.tokens, 3)
             )
             for table in self._states.block_tables
         ]
-        self._model.forward(tokens, batches, self._caches)
+        lora = self._model.config.lora
+        adapters = AdapterRows(tokens, Groups(ints(lora.num_slots + 1), tokens)) if lora else None
+        self._model.forward(tokens, batches, self._caches, states=self._recurrent, adapters=adapters)
         return self._model.logits(ints(sequences))
 
     def sample(self, logits: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The same-bytes matrix, on four of the model's layers: every layout against a plain engine."""
+"""The same-bytes matrix, on a few of the model's layers: every layout against a plain engine."""
 
 import gc
 import hashlib
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from seriatim.cluster.cli.gpu_check.engine import LenientStartup
-from seriatim.cluster.cli.gpu_check.models import all_scaled, scaled, worker_config
+from seriatim.cluster.cli.gpu_check.models import all_scaled, layers_of_every_kind, scaled, worker_config
 from seriatim.cluster.cli.gpu_check.ranks import ALONE, on_ranks
 from seriatim.cluster.cli.gpu_check.report import Report
 from seriatim.cluster.cli.gpu_check.seeded_weights import SeededWeights
@@ -18,6 +18,7 @@ from seriatim.cluster.engine.local import LocalEngine
 from seriatim.cluster.engine.scheduler.scheduler import Progress
 from seriatim.cluster.protocol.request import Choice, EngineRequest
 from seriatim.workers.config.model import ModelSpec
+from seriatim.workers.config.worker import LoraLimits
 from seriatim.workers.protocol.sampling_params import SamplingParams
 from seriatim.workers.runner.model_runner import ModelRunner
 from seriatim.workers.startup.base import Group
@@ -29,6 +30,7 @@ class Layout:
 
     settings: dict[str, Any] = field(default_factory=dict)
     dtype: str = "bfloat16"
+    fp8_cache: bool = False
     ranks: int = 1
     shares_a_gpu: bool = False
     preempts: bool = False
@@ -61,6 +63,8 @@ _LAYOUTS = {
     "4 GPUs over NCCL, experts spread": Layout(_NCCL | _SPREAD, ranks=4),
     "2 ranks on one GPU": Layout(ranks=2, shares_a_gpu=True),
     "3 ranks on one GPU, experts spread": Layout(_SPREAD, ranks=3, shares_a_gpu=True),
+    "LoRA on": Layout({"lora": LoraLimits(8, 16)}),
+    "FP8 cache": Layout(fp8_cache=True),
     "float16": Layout(dtype="float16"),
 }
 _SAMPLERS: list[dict[str, Any]] = [
@@ -104,6 +108,7 @@ def _start(group: Group, spec: ModelSpec, layout: Layout) -> LenientStartup:
         "max_num_seqs": scaled(spec, 32),
         "max_num_batched_tokens": scaled(spec, 2048),
         "num_blocks": 2048,
+        "fp8_cache": layout.fp8_cache,
         "gpus_per_worker": 1 / layout.ranks if layout.shares_a_gpu else 1,
     }
     config = worker_config(spec, layout.dtype, **(defaults | layout.settings))
@@ -162,8 +167,8 @@ def _compare(name: str, by_rank: list[Replies], plain: Replies, report: Report) 
 
 
 def run(spec: ModelSpec, report: Report) -> None:
-    spec = replace(spec, num_layers=min(spec.num_layers, 4))
-    plain: dict[str, Replies] = {}
+    spec = replace(spec, num_layers=layers_of_every_kind(spec, 4))
+    plain: dict[tuple[str, bool], Replies] = {}
     for name, layout in _LAYOUTS.items():
         if layout.settings.get("expert_parallel") and not spec.experts:
             continue
@@ -171,6 +176,6 @@ def run(spec: ModelSpec, report: Report) -> None:
             report.row(layout=name, result="not run: too few GPUs", fingerprint=None, digest=None)
             continue
         with report.attempt(name):
-            if layout.dtype not in plain:
-                (plain[layout.dtype],) = _run_layout(spec, replace(_PLAIN, dtype=layout.dtype))
-            _compare(name, _run_layout(spec, layout), plain[layout.dtype], report)
+            if (types := (layout.dtype, layout.fp8_cache)) not in plain:
+                (plain[types],) = _run_layout(spec, replace(_PLAIN, dtype=types[0], fp8_cache=types[1]))
+            _compare(name, _run_layout(spec, layout), plain[types], report)

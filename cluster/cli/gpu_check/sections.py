@@ -30,15 +30,16 @@ class Section(NamedTuple):
 MACHINE = Section("machine.run", 60)
 # The headline comes first. What one leaves passes to the next, and all but the last fit in ten minutes.
 SECTIONS = {
-    "step_time": Section("step_time.run", 230),
+    "step_time": Section("step_time.run", 215),
     "torch_baseline": Section("torch_baseline.run", 25),
-    "profile": Section("profile.run", 40),
-    "agreement": Section("agreement.run", 70),
+    "profile": Section("profile.run", 30),
+    "agreement": Section("agreement.run", 80),
     "races": Section("races.run", 25),
     "same_bytes": Section("same_bytes.run", 90, starts_ranks=True),
     "nccl_graph": Section("gathers.run", 20, starts_ranks=True),
     "kernel_speed": Section("kernel_speed.run", 40),
     "expert_speed": Section("expert_speed.run", 30),
+    "layer_speed": Section("layer_speed.run", 20),
     "vllm_baseline": Section("vllm_baseline.run", 420),
 }
 EXTRA_SECTIONS = {

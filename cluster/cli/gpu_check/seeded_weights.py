@@ -35,9 +35,8 @@ class SeededWeights:
         }
         self._is_eight_bit = bool(method and method.bits_per_weight >= 8)
         is_fp8 = torch.float8_e4m3fn in self._code_types.values()
-        self._scale = (
-            2**-5 if is_fp8 else 2**-12 if self._is_eight_bit else 2**-9
-        )  # For weights of a real size.
+        # For weights of a real size.
+        self._scale = 2**-5 if is_fp8 else 2**-12 if self._is_eight_bit else 2**-9
         draw = np.random.default_rng(0)
         length = 10_007 if is_toy(config.spec) else 1_000_003
         self._normal = torch.from_numpy(draw.standard_normal(length, np.float32)).to(self._device)

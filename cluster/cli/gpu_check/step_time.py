@@ -18,7 +18,7 @@ from seriatim.cluster.cli.gpu_check.workloads import (
 )
 from seriatim.cluster.engine.local import LocalEngine
 from seriatim.cluster.protocol.request import Choice, EngineRequest
-from seriatim.workers.config.cache_size import block_bytes
+from seriatim.workers.config.cache import AttentionCache
 from seriatim.workers.config.model import ModelSpec
 from seriatim.workers.config.worker import WorkerConfig
 from seriatim.workers.devices.gpu import Gpu
@@ -59,9 +59,15 @@ def _host_ms(step: Callable[[], object], count: int) -> float:
 
 def _read_bytes(config: WorkerConfig, workload: Workload) -> float:
     spec = config.spec
-    token_bytes = block_bytes(config, spec.num_kv_heads) / config.block_size / len(spec.cache_layout.tensors)
-    seen = sum(min(workload.context, window or workload.context) for window in spec.windows)
-    return step_bytes(spec, workload.streams + workload.prompt) + workload.streams * seen * token_bytes
+    values = 4 * spec.values_per_state  # In float32, read and written.
+    for cache in spec.caches[: spec.num_layers]:
+        if isinstance(cache, AttentionCache):
+            seen = min(workload.context, cache.window or workload.context)
+            values += seen * cache.values_per_token(cache.num_kv_heads or spec.num_kv_heads)
+    return (
+        step_bytes(spec, workload.streams + workload.prompt)
+        + workload.streams * values * config.element_bytes
+    )
 
 
 def _time(engine: LocalEngine, workload: Workload, mode: str, bandwidth: float, report: Report) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seriatim.cluster.cli.gpu_check.models import experts_of, linear_shapes
+from seriatim.cluster.cli.gpu_check.models import experts_of, has_plain_layers, linear_shapes
 from seriatim.cluster.cli.gpu_check.report import Report
 from seriatim.cluster.cli.gpu_check.workloads import Workload, workloads
 from seriatim.workers.config.model import ModelSpec
@@ -107,6 +107,9 @@ class _Model:
 
 
 def run(spec: ModelSpec, report: Report) -> None:
+    if not has_plain_layers(spec):
+        report.note("Not run: it has only plain attention, with one size of head.")
+        return
     gpu = Gpu(torch.bfloat16)
     model = _Model(gpu, spec)
     for workload in workloads(spec):

@@ -73,7 +73,12 @@ def test_the_sections_fit_in_ten_minutes_and_the_headline_is_first():
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "dtype"),
-    [("qwen3-8b", "bfloat16"), ("gpt-oss-20b", "bfloat16"), ("qwen2.5-7b-gptq", "float16")],
+    [
+        ("qwen3-8b", "bfloat16"),
+        ("gpt-oss-20b", "bfloat16"),
+        ("qwen2.5-7b-gptq", "float16"),
+        *((name, "bfloat16") for name in ("qwen3.5-9b", "deepseek-v3-6-layers", "gemma-4-31b-12-layers")),
+    ],
 )
 @pytest.mark.parametrize("target", [80, 89, 90, 100])
 def test_every_kernel_builds_with_no_fault(check, model, dtype, target):
@@ -108,8 +113,8 @@ def test_the_build_leaves_out_no_kernel(check, tmp_path):
     functions = re.findall(r"@triton\.jit.*\ndef ([a-z]\w+)", sources)
     kernels = {name for name in functions if not re.search(rf"(?<!def )(?<![\w.]){name}\(", sources)}
     assert {path.name.split("-")[2] for path in (tmp_path / "ptx").iterdir()} == kernels
-    (prefill,) = (row for row in rows(results, "compile_only") if row["kernel"] == "prefill")
-    assert prefill["tensor_cores"] == "wgmma.mma_async"
+    prefills = [row for row in rows(results, "compile_only") if row["kernel"] == "prefill"]
+    assert "wgmma.mma_async" in {row["tensor_cores"] for row in prefills}
 
 
 def test_the_build_finds_each_fault_in_tritons_output():
@@ -166,7 +171,7 @@ def test_every_layout_gives_one_digest(check, model):
     assert done.returncode == 0, done.stdout + done.stderr
     digests = [row["digest"] for row in rows(results, "same_bytes") if row["digest"]]
     assert len(digests) >= 8
-    assert len(set(digests)) == 2  # One for each dtype.
+    assert len(set(digests)) == 3  # One for each dtype, and one for the FP8 cache.
 
 
 def patched(module, assignment):

@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 from seriatim.cluster.config.checkpoint import open_checkpoint
 from seriatim.cluster.config.settings import Settings
 from seriatim.kernels.reference.backend import ReferenceKernels
-from seriatim.workers.config.cache_size import Footprint, Room, block_bytes, count_blocks
+from seriatim.workers.config.cache_size import Room, count_blocks
 from seriatim.workers.distributed.sharding import shard
+from seriatim.workers.distributed.stage import StageShare
 from seriatim.workers.errors import StartupError
 from seriatim.workers.loader.reader import WeightReader
 from seriatim.workers.models.causal_lm import CausalLM
@@ -96,7 +97,7 @@ def test_a_containers_limit_bounds_the_free_memory(tmp_path):
 
 def test_cache_bytes_become_blocks(tiny):
     config = config_of(tiny, kv_cache_memory_bytes="1M", max_model_len=64)
-    assert count_blocks(config, Footprint(block_bytes(config, 3)), Room(10**9)) == 2**20 // (
+    assert count_blocks(config, StageShare(config, 0, 0, 1).footprint, Room(10**9)) == 2**20 // (
         2 * 2 * 3 * 12 * 16 * 2
     )
 

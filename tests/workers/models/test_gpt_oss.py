@@ -12,10 +12,11 @@ import yaml
 from seriatim.cluster.config.checkpoint import open_checkpoint
 from seriatim.cluster.config.settings import Settings
 from seriatim.kernels.triton.backend import TritonKernels
-from seriatim.workers.config.cache_size import Room, block_bytes, count_blocks
+from seriatim.workers.config.cache_size import Room, count_blocks
 from seriatim.workers.devices.host import Host
 from seriatim.workers.distributed.collectives import SingleRank
 from seriatim.workers.distributed.sharding import shard
+from seriatim.workers.distributed.stage import StageShare
 from seriatim.workers.errors import StartupError
 from seriatim.workers.layers.rope import make_rope
 from seriatim.workers.runner.model_runner import ModelRunner
@@ -188,7 +189,11 @@ def test_120b_at_four_ranks_has_an_owner_for_every_tensor_and_fits(config):
 
 def test_windowed_layers_add_little_to_a_long_contexts_cache(config):
     full_layers = 18 * 131072 * 2 * 2 * 64 * 2
-    assert full_layers < config.min_cache_blocks * block_bytes(config, 2) < 1.07 * full_layers
+    assert (
+        full_layers
+        < config.min_cache_blocks * StageShare(config, 0, 0, 4).footprint.block_bytes
+        < 1.07 * full_layers
+    )
 
 
 def test_experts_are_not_spread_over_more_ranks_than_ranges(config):
