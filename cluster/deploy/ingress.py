@@ -19,7 +19,7 @@ from seriatim.cluster.api.control.service import ROUTES, Controls, Route
 from seriatim.cluster.api.endpoints import ENDPOINTS, Endpoint, Services
 from seriatim.cluster.api.inputs.context import RequestContext
 from seriatim.cluster.api.inputs.served_model import ServedModel
-from seriatim.cluster.api.responses.protocol import Response, ResponseEvent
+from seriatim.cluster.api.responses.protocol import ItemList, Response, ResponseEvent
 from seriatim.cluster.api.responses.service import ResponsesService
 from seriatim.cluster.api.server.control_routes import add_control_routes
 from seriatim.cluster.api.server.routes import build_routes
@@ -134,6 +134,13 @@ class Ingress:
         ) as events:
             async for _, event in events:
                 yield event
+
+    async def input_items(
+        self, response_id: str, after: str | None = None, limit: int = 20, order: str = "desc"
+    ) -> ItemList:
+        return _as_model(
+            ItemList, await self._responses.input_items("", str(response_id), after, limit, order)
+        )
 
     async def cancel_response(self, response_id: str) -> Response:
         return _as_model(Response, await self._responses.cancel("", str(response_id)))

@@ -93,6 +93,8 @@ def test_a_handle_makes_keeps_and_resumes_responses(app):
     whole = app.handle.responses.remote(ResponsesRequest(**body)).result()
     assert expected[2] == [(item.name, item.arguments) for item in whole.output] != []
     assert app.handle.retrieve_response.remote(whole.id).result() == whole
+    listed = app.handle.input_items.remote(whole.id).result().model_dump(exclude_unset=True)
+    assert listed == app.get(f"/v1/responses/{whole.id}/input_items").json()
 
     events = list(streaming.responses_stream.remote(body | {"background": True}))
     final = final_of([event.model_dump(exclude_unset=True) for event in events])
