@@ -1,7 +1,7 @@
 """Makes each change to a running server, one at a time and on every replica."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping
 from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -28,7 +28,7 @@ def refused_update(problem: str) -> RequestError:
 
 def in_turn(
     method: Callable[Concatenate[Any, _P], Awaitable[_T]],
-) -> Callable[Concatenate[Any, _P], Awaitable[_T | RequestError]]:
+) -> Callable[Concatenate[Any, _P], Coroutine[Any, Any, _T | RequestError]]:
     """A change runs alone, and to its end even if its caller leaves.
 
     A refusal is returned, so Serve logs none.

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from seriatim.kernels.interface import Routing, SwiGLU
+from seriatim.kernels.interface import Kernels, Routing, SwiGLU
 from seriatim.kernels.matrices import Linear
 from seriatim.kernels.triton.backend import TritonKernels
 from seriatim.kernels.triton.tile_set import Matmul
 from seriatim.kernels.triton.tiles import LinearTile
 
 
-def noise(kernels: TritonKernels, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+def noise(kernels: Kernels, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty(shape, dtype=dtype or kernels.activation_dtype, device=kernels.device).normal_()
 
 
