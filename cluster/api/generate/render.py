@@ -20,15 +20,9 @@ from seriatim.cluster.protocol.request import Choice
 # Each prompt of a list repeats the constraint and the other long fields.
 MAX_RENDERED_BYTES = 4 * MAX_BODY_BYTES
 # A seed that the request left out stays out, so that each call to generate draws its own.
-_AS_GIVEN = {
-    "n",
-    "seed",
-    "logprob_token_ids",
-    "routed_experts_prompt_start",
-    "logit_bias",
-    "allowed_token_ids",
-}
-_AS_GIVEN |= {"bad_words", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "skip_special_tokens"}
+_AS_GIVEN = {"n", "seed", "logit_bias", "allowed_token_ids", "bad_words", "stop", "stop_token_ids"}
+_AS_GIVEN |= {"min_tokens", "ignore_eos", "skip_special_tokens"}
+_AS_GIVEN |= {"logprob_token_ids", "routed_experts_prompt_start", "return_weight_versions"}
 _AS_RESOLVED = ["max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"]
 _AS_RESOLVED += ["presence_penalty", "frequency_penalty", "logprobs", "prompt_logprobs"]
 _DELIVERY = {"stream", "stream_options", "return_token_ids", "cache_salt", "priority", "deadline_s"}
