@@ -1,8 +1,11 @@
 import functools
+import gc
 import shutil
 from types import SimpleNamespace
 
+import psutil
 import pytest
+from fastapi.dependencies import models
 from hypothesis import HealthCheck, settings
 
 from seriatim.cluster import local_ray
@@ -15,6 +18,22 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def memory():
+    return SimpleNamespace(process=psutil.Process(), collected_at=0)
+
+
+@pytest.fixture(autouse=True)
+def freeing_engines(memory):
+    """FastAPI caches every route's function, and with it the engine behind. Together they fill a machine."""
+    yield
+    if memory.process.memory_info().rss > memory.collected_at + (256 << 20):
+        for cached in vars(models).values():
+            getattr(cached, "cache_clear", lambda: None)()
+        gc.collect()
+        memory.collected_at = memory.process.memory_info().rss
 
 
 @pytest.fixture(scope="session")

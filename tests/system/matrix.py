@@ -48,6 +48,7 @@ REQUESTS = {
             "max_tokens": 40,
         },
         "long output": {"prompt": [5], "logprobs": 1, "ignore_eos": True, "max_tokens": 150},
+        "two tokens": {**_TEXT, "allowed_token_ids": [66, 67], "max_tokens": 40},  # Drafts are often right.
         "shared prefix": {"prompt": [_LONG[:200], [*_LONG[:130], 9], _LONG[:128]], "logprobs": 0},
         "scored prompt": {"prompt": _LONG[:140], "echo": True, "logprobs": 2, "prompt_logprobs": 1},
         "score only": {"prompt": _LONG[:50], "echo": True, "logprobs": 1, "max_tokens": 0},
@@ -129,7 +130,7 @@ IMAGE_REQUESTS = {
 # For each family, a few that meet every path of the model.
 FAMILY_REQUESTS = {
     name: REQUESTS[name]
-    for name in ("choices", "long greedy", "long output", "shared prefix", "scored choices")
+    for name in ("choices", "long greedy", "long output", "two tokens", "shared prefix", "scored choices")
 }
 # For a server that has the adapters "a", "b" and "c". The same prompts meet in the cache under each.
 ADAPTER_REQUESTS = FAMILY_REQUESTS | {

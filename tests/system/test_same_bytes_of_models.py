@@ -55,7 +55,8 @@ def test_graphs(checkpoint, family):
     model = checkpoint(family)
     expected = baseline(model)
     with simulated_gpu.installed(cpu_kernels=True):
-        assert together(InProcess(model, **matrix.SHARED, **matrix.GPU, **matrix.DRAFTS)) == expected
+        settings = matrix.GPU | matrix.DRAFTS | {"gpu_memory_utilization": 0.01}
+        assert together(InProcess(model, **matrix.SHARED, **settings)) == expected
         assert simulated_gpu.current().num_replays > 0
 
 

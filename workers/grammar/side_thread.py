@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -26,7 +27,7 @@ class SideThread:
         self._left_behind = {each: call for each, call in self._left_behind.items() if not call.done()}
         if owner in self._left_behind or len(self._left_behind) >= _MOST_LEFT_BEHIND:
             return False
-        self._current = thread, calls = self._current or _start()
+        self._current = thread, calls = self._current or _start(self)
         clock = time.pthread_getcpuclockid(thread.ident or 0)
         call = Future[None]()
         deadline = time.clock_gettime(clock) + seconds
@@ -43,15 +44,19 @@ class SideThread:
         return True
 
 
-def _start() -> tuple[threading.Thread, SimpleQueue[_Call | None]]:
+def _start(owner: SideThread) -> tuple[threading.Thread, SimpleQueue[_Call | None]]:
+    """The thread ends with its owner."""
+
     def serve() -> None:
         for work, call in iter(calls.get, None):
             try:
                 call.set_result(work())
             except Exception as error:
                 call.set_exception(error)
+            del work, call  # They refer to the owner.
 
     calls: SimpleQueue[_Call | None] = SimpleQueue()
     thread = threading.Thread(target=serve, name="masks", daemon=True)
     thread.start()
+    weakref.finalize(owner, calls.put, None)
     return thread, calls

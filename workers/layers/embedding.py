@@ -57,12 +57,14 @@ class OutputLayer:
         spec = loader.spec
         kernels = self._kernels = loader.kernels
         split = loader.sharding.vocab
-        head = tied = _read_table(loader, tied_name, spec.hidden_size)
+        tied = _read_table(loader, tied_name, spec.hidden_size) if spec.tied_embeddings else None
         stored = (f"{name}.{part}" for part in ("weight", "qweight", "weight_packed"))
-        if not spec.tied_embeddings or any(map(loader.weights.has, stored)):
+        if tied is None or any(map(loader.weights.has, stored)):
             # As in transformers, a stored head that differs is used even if the config says that it is tied.
             head = loader.read(name, (spec.vocab_size, spec.hidden_size), split[loader.rank])
-        is_tied = spec.tied_embeddings and (head is tied or _equal(head.weight, tied.weight))
+        else:
+            head = tied
+        is_tied = tied is not None and (head is tied or _equal(head.weight, tied.weight))
         self.weight = embedding.table if embedding and is_tied else loader.keeper.linear(head, False)
         self.cap = Elementwise(Kind.SOFTCAP, limit=spec.logit_cap) if spec.logit_cap else None
         make = partial(

@@ -184,6 +184,7 @@ class ModelRunner:
         self._graph_runner.launch(spans)
         if stages.rank + 1 < stages.size:
             stages.send(residual, stages.rank + 1)
+            self.device.download()()  # Nothing else here waits for a GPU, so a stuck send would go unseen.
 
     def _settle(self) -> None:
         for seq, stop in self._unsettled:

@@ -22,7 +22,9 @@ def random_prompt():
 @pytest.mark.parametrize("family", checkpoints.FAMILIES | checkpoints.QUANTIZED)
 @pytest.mark.parametrize("device", [None, Host(ReferenceKernels())], ids=["cpu", "reference"])
 def test_each_family_agrees_in_float32(checkpoint, family, device):
-    assert errors(checkpoint(family), random_prompt(), device, dtype="float32").max() < 1e-4
+    # At one position of that model, transformers in float32 is itself 8e-5 from float64.
+    limit = 2e-4 if family == "qwen3.5-moe" else 1e-4
+    assert errors(checkpoint(family), random_prompt(), device, dtype="float32").max() < limit
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,9 @@ class Manifest:
     def ignore(self, name):
         assert name not in PUBLISHED
 
+    def ignore_under(self, prefixes):
+        assert not any(name.startswith(prefixes) for name in PUBLISHED)
+
     def check_nothing_left(self):
         assert not self.left
 
