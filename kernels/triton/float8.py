@@ -9,7 +9,9 @@ def from_cache(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """A code's bits, at their places in a float16, are 2^-8 of its value."""
     if stored.dtype == tl.int8:
         halves = (stored.to(tl.int16) << 7 & -0x4080).to(tl.int16).to(tl.float16, bitcast=True)
-        values = (halves.to(tl.float32) * 256.0).to(dtype)
+        # The compiler orders a product's K by the width of the load that it traces an operand to, and decode
+        # would then differ from prefill. It traces through no reduction, even of one element.
+        values = (tl.max(tl.expand_dims(halves.to(tl.float32), -1), -1) * 256.0).to(dtype)
     else:
         values = stored
     return values
