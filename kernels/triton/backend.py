@@ -95,10 +95,11 @@ class TritonKernels(MatmulCalls, ExpertCalls, LayerCalls, SamplerCalls):
         query_gains, key_gains, eps = (norm.query, norm.key, norm.eps) if norm else (None, None, 0.0)
         stored = _stored(cache) if qkv.shape[1] > queries.shape[1] else (None, None)
         half_tile = power_of_two(cache.head_dim // 2)
-        tokens = max(1, min(_ROPE_TOKENS, _ROPE_ELEMENTS // (power_of_two(group) * half_tile)))
+        group_tile = min(power_of_two(group), max(1, _ROPE_ELEMENTS // half_tile))
+        tokens = max(1, min(_ROPE_TOKENS, _ROPE_ELEMENTS // (group_tile * half_tile)))
         self.launch(
             rowwise.rope_and_cache,
-            (cdiv(len(qkv), tokens), cache.num_kv_heads),
+            (cdiv(len(qkv), tokens), cache.num_kv_heads, cdiv(group, group_tile)),
             *(qkv, query_gains, key_gains, rope.cos, rope.sin, rope.rows_for(batch)),
             *(batch.seq_indices, batch.positions, batch.block_tables, *stored, queries),
             *(eps, len(qkv), row_stride(qkv), row_stride(queries), row_stride(batch.block_tables)),
@@ -108,7 +109,7 @@ class TritonKernels(MatmulCalls, ExpertCalls, LayerCalls, SamplerCalls):
             TURNED=rope.cos.shape[1],
             BLOCK_SIZE=cache.block_size,
             TOKENS=tokens,
-            GROUP_TILE=power_of_two(group),
+            GROUP_TILE=group_tile,
             HALF_TILE=half_tile,
             num_warps=8,
         )

@@ -180,7 +180,7 @@ def rope_and_cache(
     HALF_TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program takes TOKENS tokens of one KV head, and the query heads that share it.
+    """A program takes TOKENS tokens of one KV head, and GROUP_TILE of the query heads that share it.
 
     With no `keys` nothing is stored, and with no `values` the cache is latent.
     """
@@ -191,8 +191,9 @@ def rope_and_cache(
 
     pairs = tl.arange(0, TOKENS * GROUP_TILE)[:, None]
     query_tokens = (first + pairs // GROUP_TILE).to(tl.int64)
-    columns = (kv_head * GROUP + pairs % GROUP_TILE) * 2 * HALF
-    live_queries = (query_tokens < num_tokens) & (pairs % GROUP_TILE < GROUP) & (dims < HALF)
+    members = tl.program_id(2) * GROUP_TILE + pairs % GROUP_TILE
+    columns = (kv_head * GROUP + members) * 2 * HALF
+    live_queries = (query_tokens < num_tokens) & (members < GROUP) & (dims < HALF)
     rows = tl.load(rope_rows + query_tokens, query_tokens < num_tokens, 0)
     heads = qkv + query_tokens * qkv_stride + columns
     query_a, query_b = _rotated(heads, rows, live_queries, query_gains, eps, cos, sin, HALF, TURNED)
@@ -200,7 +201,7 @@ def rope_and_cache(
 
     if keys is not None:
         tokens = (first + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-        live = (tokens < num_tokens) & (dims < HALF)
+        live = (tokens < tl.where(tl.program_id(2) == 0, num_tokens, 0)) & (dims < HALF)
         at = tl.load(positions + tokens, tokens < num_tokens, 0)
         seq_index = tl.load(seq_indices + tokens, tokens < num_tokens, 0).to(tl.int64)
         block = tl.load(block_tables + seq_index * table_stride + at // BLOCK_SIZE, tokens < num_tokens, 0)

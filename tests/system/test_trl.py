@@ -44,12 +44,12 @@ def test_grpo_trains_through_a_rollout_function(server, tiny, tmp_path):
             "logprobs": [each["logprobs"]["token_logprobs"] for each in choices],
         }
 
-    options = GRPOConfig(tmp_path, max_steps=20, learning_rate=3e-3, **COMMON)
+    options = GRPOConfig(tmp_path, max_steps=30, learning_rate=3e-3, lr_scheduler_type="constant", **COMMON)
     prompts = Dataset.from_dict({"prompt": ["The tide", "Hello there"] * 20})
     trainer = GRPOTrainer(str(tiny), reward, options, prompts, rollout_func=roll_out)
     trainer.train()
     rewards = [line["reward"] for line in trainer.state.log_history if "reward" in line]
-    assert len(set(fingerprints)) == 20
+    assert len(set(fingerprints)) == 30
     assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.15
     body = {"method": "reload_weights", "kwargs": {}}
     assert server.post(body, "/collective_rpc").status_code == 200
@@ -74,6 +74,7 @@ class _FlashAttention:
 
 def test_asynchronous_grpo_trains_an_adapter(server, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(async_grpo_trainer, "_flash_attn", _FlashAttention)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "CPU")  # It asks, for its metrics.
     options = AsyncGRPOConfig(
         str(tmp_path),
         max_steps=4,

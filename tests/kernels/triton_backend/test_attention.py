@@ -76,6 +76,7 @@ class Problem:
         ((1, 40), (7, 1, 80), torch.float16, False),
         ((1, 33), (8, 1, 128), torch.bfloat16, True),
         ((1, 9), (20, 1, 2), torch.float32, False),
+        ((1, 3), (66, 1, 256), torch.bfloat16, False),  # More heads than one program rotates.
     ],
     ids=str,
 )
