@@ -11,6 +11,7 @@ import asyncio
 import statistics
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -50,9 +51,9 @@ async def _tokens_per_s(url: str, names: list[str]) -> float:
     return report["total_tokens_per_s"]
 
 
-def _load(url: str, folder: Path) -> None:
+def _load(client: httpx.Client, folder: Path) -> None:
     body = {"lora_name": folder.name, "lora_path": str(folder)}
-    httpx.post(f"{url}/v1/load_lora_adapter", json=body, timeout=600, trust_env=False).raise_for_status()
+    client.post("/v1/load_lora_adapter", json=body).raise_for_status()
 
 
 def main() -> None:
@@ -63,10 +64,16 @@ def main() -> None:
     names = [f"adapter-{number}" for number in range(_NUM_ADAPTERS)]
     with tempfile.TemporaryDirectory() as root:
         _write_adapters(arguments.model, folders := [Path(root, name) for name in names])
-        with server(arguments.model, _FLAGS) as (url, process):
+        with (
+            server(arguments.model, _FLAGS) as (url, process),
+            httpx.Client(base_url=url, timeout=600, trust_env=False) as client,
+        ):
             measure(url, WARM_UP)
             wait_until_quiet(process)
-            pauses = [asyncio.run(pause_during(url, partial(_load, url, each), 32)) for each in folders]
+            pauses, idle = [], []
+            for each in folders:
+                pauses.append(asyncio.run(pause_during(url, partial(_load, client, each), 32)))
+                idle.append(asyncio.run(pause_during(url, partial(time.sleep, pauses[-1].call_s), 32)))
             sides = (names, [arguments.model])
             rates = [
                 [asyncio.run(_tokens_per_s(url, side)) for side in sides] for _ in range(arguments.rounds)
@@ -76,6 +83,9 @@ def main() -> None:
         "Tokens/s of 32 clients over 8 adapters, against the base model": rates,
         "Longest gap of 32 streams while an adapter loads, in ms, against a step": [
             (1000 * each.longest_s, 1000 * each.step_s) for each in pauses
+        ],
+        "The same, against the longest gap in as long a time with no load": [
+            (1000 * each.longest_s, 1000 * other.longest_s) for each, other in zip(pauses, idle, strict=True)
         ],
     }.items():
         ours, others = zip(*pairs, strict=True)

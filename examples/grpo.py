@@ -40,8 +40,9 @@ class TransformersModel(torch.nn.Module):
 
 
 def reward_of(choice: Any, total: int) -> float:
+    """Half for ending on the right number, and half for stopping."""
     numbers = re.findall(r"\d+", choice.text)
-    return float(choice.finish_reason == "stop" and numbers[-1:] == [str(total)])
+    return ((numbers[-1:] == [str(total)]) + (choice.finish_reason == "stop")) / 2
 
 
 def roll_out(handle: Handle, step: int) -> tuple[list[Any], Tensor]:
@@ -77,13 +78,13 @@ def train_step(model: torch.nn.Module, choices: list[Any], rewards: Tensor) -> f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--tensor-parallel-size", type=int, default=1)
     parser.add_argument("--trainer", choices=["seriatim", "transformers"], default="seriatim")
     parser.add_argument("--out", help="a folder for the trained checkpoint")
     arguments = parser.parse_args()
     model = Model.from_pretrained(MODEL) if arguments.trainer == "seriatim" else TransformersModel()
-    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0, fused=True)
+    optimiser = torch.optim.AdamW(model.parameters(), lr=4e-5, weight_decay=0, fused=True)
     settings = {"model": MODEL, "max_model_len": 64, "num_gpu_blocks_override": 256}
     settings |= {"tensor_parallel_size": arguments.tensor_parallel_size, "weight_transfer_config": {}}
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -10,7 +11,7 @@ from ray.exceptions import RayError
 
 from seriatim.cluster.config.settings import Settings
 from seriatim.cluster.control.members import Answer, Members
-from seriatim.cluster.control.sources import Put, open_adapter, read_folder
+from seriatim.cluster.control.sources import Put, lower_priority, open_adapter, read_folder
 from seriatim.cluster.protocol.errors import RequestError, bad_field, unavailable
 from seriatim.cluster.protocol.state import MEMORY_TAGS, Adapter, PauseMode, Report, ServerState, Weights
 from seriatim.cluster.runtime.background import Background
@@ -60,6 +61,7 @@ class Coordinator:
         self._put = put
         self._turn = asyncio.Lock()
         self._background = Background()
+        self._reader = ThreadPoolExecutor(1, "adapters", lower_priority)
         adapters = {
             each.name: open_adapter(each.name, each.path, settings, put) for each in settings.lora_modules
         }
@@ -151,7 +153,7 @@ class Coordinator:
     async def read_adapter(self, name: str, path: str, may_replace: bool) -> Adapter:
         """`add_adapter` then gives it the name, once an engine has found that it fits."""
         self._check_name(name, may_replace)
-        return await asyncio.to_thread(open_adapter, name, path, self._settings, self._put)
+        return await self._open_adapter(name, path)
 
     @in_turn
     async def add_adapter(self, adapter: Adapter, may_replace: bool) -> None:
@@ -173,7 +175,7 @@ class Coordinator:
         adapters = dict(self._members.state.adapters)
         for name, lost in adapters.items():
             try:
-                found = await asyncio.to_thread(open_adapter, name, lost.path, self._settings, self._put)
+                found = await self._open_adapter(name, lost.path)
             except RequestError:
                 found = None
             if found and found.key == lost.key:
@@ -182,6 +184,11 @@ class Coordinator:
                 logger.warning("The adapter %r was lost with a coordinator; load it again", name)
         if adapters:
             await self._members.change(adapters=adapters)
+
+    async def _open_adapter(self, name: str, path: str) -> Adapter:
+        return await asyncio.wrap_future(
+            self._reader.submit(open_adapter, name, path, self._settings, self._put)
+        )
 
     def _check_name(self, name: str, may_replace: bool) -> None:
         if name in self._settings.model_names:

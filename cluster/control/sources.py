@@ -1,8 +1,10 @@
 """Reads new weights and adapters, from files or from a trainer's tensors."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,12 @@ from seriatim.workers.protocol.tensors import STORED_TYPES, TensorData, WeightSe
 Put = Callable[[Any], Any]  # Stores a value, and returns what `fetched` turns back into it.
 _READERS = 4
 _TYPE_NAMED = {name: stored for stored, (name, _) in STORED_TYPES.items()}
+
+
+def lower_priority() -> None:
+    """For a thread that reads while a CPU's steps want every core."""
+    with suppress(OSError):  # Some sandboxes refuse it.
+        os.nice(10)
 
 
 def open_adapter(name: str, path: str, settings: Settings, put: Put = lambda value: value) -> Adapter:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -36,14 +36,16 @@ def local_name(name: str) -> str | None:
 class AdapterFitter:
     """Takes an adapter's modules for one site after another. A module that no site takes is an error."""
 
-    def __init__(self, files: AdapterFiles, tensors: Mapping[str, Tensor], config: WorkerConfig) -> None:
+    def __init__(
+        self, files: AdapterFiles, tensors: Iterable[tuple[str, Tensor]], config: WorkerConfig
+    ) -> None:
         self._files = files
         self._max_rank = config.lora.max_rank if config.lora else 0
         self._num_layers = config.spec.num_layers
         self._modules: dict[str, Module] = {}
         self._experts: dict[str, list[tuple[str, str | None, str | None]]] = {}  # By layer.
         halves: dict[str, dict[str, Tensor]] = {}
-        for name, tensor in tensors.items():
+        for name, tensor in tensors:
             if (found := _TENSOR.fullmatch(name)) is None or tensor.dim() != 2:
                 raise StartupError(
                     f"its tensor {name} is not a lora_A or lora_B matrix, and only those are supported"
@@ -60,7 +62,7 @@ class AdapterFitter:
                 self._experts.setdefault(expert[1], []).append((key, expert[2], expert[3]))
         self._left = set(self._modules)
 
-    def fit(self, sites: Sequence[LoraSite], own_layers: range) -> list[Units]:
+    def fit(self, sites: Iterable[LoraSite], own_layers: range) -> list[Units]:
         """A site that the adapter leaves alone gets no units."""
         fitted = [
             [[self._dense(site, part) for part in site.parts]]

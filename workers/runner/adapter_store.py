@@ -1,8 +1,10 @@
 """The LoRA adapters that one rank holds: many on the host, and a few in the slots that passes read."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +18,10 @@ from seriatim.workers.loader.reader import FLOATS, TYPES, LazyTensor
 from seriatim.workers.models.causal_lm import CausalLM
 from seriatim.workers.protocol.tensors import AdapterFiles
 from seriatim.workers.runner.staging import IntBuffer
+
+_T = TypeVar("_T")
+_WORK_S = 0.001
+_REST_S = 0.005
 
 
 class AdapterStore:
@@ -34,6 +40,7 @@ class AdapterStore:
         # A graph cannot leave kernels out, so there they are always launched, and return early.
         self._is_always_on = device.runs_ahead and self._num_slots > 0
         self._is_on = self._is_always_on
+        self._staged_at = -1.0
 
     def add(self, key: str, files: AdapterFiles) -> None:
         """It is packed on a spare thread, so that no step waits."""
@@ -68,6 +75,7 @@ class AdapterStore:
 
     def stage(self, slots: Sequence[int], lengths: Sequence[int]) -> None:
         """For a pass of spans with these slots and lengths."""
+        self._staged_at = time.monotonic()
         self._is_on = self._is_always_on or max(slots, default=-1) >= 0
         if self._is_on:
             by_token = np.repeat(slots, lengths)
@@ -89,9 +97,19 @@ class AdapterStore:
         for name, each in files.tensors.items():
             if TYPES.get(each.stored_type) not in FLOATS:
                 raise StartupError(f"its tensor {name} is of type {each.stored_type}, which is not supported")
-        tensors = {name: LazyTensor(each, dtype)[()] for name, each in files.with_data().items()}
-        fitted = AdapterFitter(files, tensors, self._config).fit(self._sites, self._own_layers)
+        tensors = ((name, LazyTensor(each, dtype)[()]) for name, each in files.with_data().items())
+        fitter = AdapterFitter(files, self._paced(tensors), self._config)
+        fitted = fitter.fit(self._paced(self._sites), self._own_layers)
         return [
             site.lora.packed(units) if units else None
-            for site, units in zip(self._sites, fitted, strict=True)
+            for site, units in self._paced(zip(self._sites, fitted, strict=True))
         ]
+
+    def _paced(self, items: Iterable[_T]) -> Iterator[_T]:
+        """Packing takes the interpreter's lock from the passes, so while they run it is spread over many."""
+        rested_at = time.thread_time()
+        for item in items:
+            yield item
+            if time.thread_time() - rested_at > _WORK_S and time.monotonic() - self._staged_at < 1:
+                time.sleep(_REST_S)
+                rested_at = time.thread_time()
