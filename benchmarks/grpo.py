@@ -73,7 +73,7 @@ def _draw(runs: dict[str, Steps], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--chart", type=Path, help="An .svg or .png file.")
     arguments = parser.parse_args()
     flags = ["--steps", str(arguments.steps)]

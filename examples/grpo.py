@@ -31,8 +31,9 @@ class TransformersModel(torch.nn.Module):
         self.inner = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, logprob_mask: Tensor) -> Tensor:
-        logits = self.inner(input_ids, attention_mask=attention_mask).logits[:, :-1]
-        logprobs = logits.log_softmax(-1).gather(2, input_ids[:, 1:, None])[..., 0]
+        with torch.autocast("cpu", torch.bfloat16):  # So that it rounds its weights as the server does.
+            logits = self.inner(input_ids, attention_mask=attention_mask).logits[:, :-1]
+        logprobs = logits.float().log_softmax(-1).gather(2, input_ids[:, 1:, None])[..., 0]
         return torch.nn.functional.pad(logprobs, (1, 0)) * logprob_mask
 
     def push(self, handle: Handle) -> None:
@@ -78,7 +79,7 @@ def train_step(model: torch.nn.Module, choices: list[Any], rewards: Tensor) -> f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--tensor-parallel-size", type=int, default=1)
     parser.add_argument("--trainer", choices=["seriatim", "transformers"], default="seriatim")
     parser.add_argument("--out", help="a folder for the trained checkpoint")

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.skipif(
     platform.machine() != "x86_64", reason="another architecture has its own fingerprint"
 )
 PINNED = json.loads(Path(__file__).with_name("pinned_bits.json").read_text())[str(NUMERICS_VERSION)]
+_LONG = {"mistral", "granite", "phi3", "qwen3.5", "qwen3.5-moe", "kimi-k2, no query latent", "qwen3-vl-moe"}
 WITHOUT_AVX_512 = {
     "NUMBA_CPU_NAME": "haswell",
     "NUMBA_CPU_FEATURES": "+avx,+avx2,+f16c,+fma",
@@ -44,7 +45,13 @@ def test_smollm2s_fingerprint_changes_only_with_what_it_covers(smollm2, monkeypa
     assert reply["system_fingerprint"] == PINNED["SmolLM2's fingerprint"]
 
 
-@pytest.mark.parametrize("family", [*checkpoints.FAMILIES, *checkpoints.QUANTIZED, *vision.FAMILIES])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(each, marks=pytest.mark.long) if each in _LONG else each
+        for each in (*checkpoints.FAMILIES, *checkpoints.QUANTIZED, *vision.FAMILIES)
+    ],
+)
 def test_every_family_and_weight_format(checkpoint, tmp_path, family):
     """A vision tower's bits are torch's, so those models are given only text."""
     model = pinned.with_pinned_weights(checkpoint(family), tmp_path / "model")
