@@ -21,16 +21,19 @@ run: $(INSTALLED)
 	exec $(BIN)/seriatim serve $(MODEL) $(ARGS)
 
 # The two halves share the cores, so a kernel's idle threads must sleep and not spin.
-test: lint $(FETCHED) test-triton-$(OLDEST_TRITON)
+test: lint $(FETCHED) build-triton-$(OLDEST_TRITON)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-long: $(FETCHED) test-triton-$(PINNED_TRITON)
+test-long: $(FETCHED) test-triton-$(OLDEST_TRITON) test-triton-$(PINNED_TRITON)
 	$(BIN)/pytest -m long --timeout 1800 $(ARGS)
 
-# Under that Triton, the kernels pass the interpreter and build for an H100.
-test-triton-%: $(INSTALLED)
-	test -d $(VENV)/triton-$* || $(BIN)/pip install --quiet --no-deps --target $(VENV)/triton-$* triton==$*
+# Under that Triton, the kernels pass the interpreter.
+test-triton-%: build-triton-%
 	PYTHONPATH=$(VENV)/triton-$* $(BIN)/pytest -q -n 2 tests/kernels -k "triton or interpreted"
+
+# Under that Triton, they build for an H100.
+build-triton-%: $(INSTALLED)
+	test -d $(VENV)/triton-$* || $(BIN)/pip install --quiet --no-deps --target $(VENV)/triton-$* triton==$*
 	PYTHONPATH=$(VENV)/triton-$* $(BIN)/seriatim check-gpu --compile-only --model toy-experts \
 		--targets 90 --dtypes bfloat16 --out $(VENV)/triton-$*/results.jsonl
 

@@ -15,6 +15,7 @@ def assembly(cpu):
     )
 
 
+@pytest.mark.long
 def test_for_aarch64_every_product_is_fused_multiply_adds_of_four_lanes():
     kernels = [each.split("\n", 1) for each in assembly("aarch64").split("KERNEL ")[1:]]
     assert {"linear", "attention", "add_rms_norm", "rope_and_cache", "sample", "route"} <= dict(

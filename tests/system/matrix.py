@@ -266,6 +266,11 @@ def check(client, expected, settings, requests=REQUESTS):
     _, again = (client.ask(REQUESTS["long greedy"]) for _ in range(2))
     cached = again["usage"]["prompt_tokens_details"]["cached_tokens"]
     assert cached >= 256 if settings.get("enable_prefix_caching", True) else cached == 0
-    assert (client.num_preemptions() > 0) == ("num_gpu_blocks_override" in settings)
+    if "num_gpu_blocks_override" in settings:
+        assert client.num_preemptions() > 0
+    elif (
+        "max_num_seqs" not in settings
+    ):  # Fair shares may preempt for a place, as the order of arrival has it.
+        assert client.num_preemptions() == 0
     if "speculative_config" in settings:
         assert 0 < client.drafts().num_accepted < client.drafts().num_drafted

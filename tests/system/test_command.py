@@ -252,8 +252,9 @@ def test_serve_deploy_takes_the_cpu_demo(cluster, smollm2, tmp_path, source):
         serve.delete("default")
 
 
-def test_a_wheel_serves_from_outside_the_checkout(tiny, tmp_path):
-    """The new environment borrows this one's dependencies, but not its editable Seriatim."""
+@pytest.fixture
+def installed(tmp_path):
+    """The Python of a new environment, which borrows this one's dependencies but has Seriatim's wheel."""
     venv.create(tmp_path / "env", symlinks=True)
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
@@ -264,8 +265,25 @@ def test_a_wheel_serves_from_outside_the_checkout(tiny, tmp_path):
         [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel], check=True
     )
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    find = [python, "-c", "import seriatim.workers.runner.model_runner as runner; print(runner.__file__)"]
-    assert subprocess.check_output(find, cwd=tmp_path, text=True).startswith(str(packages))
+    return python
+
+
+def test_a_wheel_has_every_module(installed, tmp_path):
+    find = [installed, "-c", "import seriatim.workers.runner.model_runner as runner; print(runner.__file__)"]
+    (package,) = (tmp_path / "env").glob("lib/*/site-packages/seriatim")
+    assert subprocess.check_output(find, cwd=tmp_path, text=True).startswith(str(package))
+    for part, folder in {
+        "cluster": "cluster",
+        "workers": "workers",
+        "kernels": "kernels",
+        "public": "",
+    }.items():
+        sources = [each.relative_to(ROOT / part) for each in (ROOT / part).rglob("*.py")]
+        assert sources and [each for each in sources if not (package / folder / each).exists()] == []
+
+
+@pytest.mark.long
+def test_a_wheel_serves_from_outside_the_checkout(installed, tiny, tmp_path):
     with Server(
         tmp_path,
         tiny,
@@ -273,7 +291,7 @@ def test_a_wheel_serves_from_outside_the_checkout(tiny, tmp_path):
         0,
         "--shutdown-timeout",
         0,
-        command=python.with_name("seriatim"),
+        command=installed.with_name("seriatim"),
         env=users_environment(),
     ) as server:
         assert server.ready().ask({"prompt": "a", "ignore_eos": True})["usage"]["completion_tokens"] == 16

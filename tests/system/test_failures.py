@@ -118,7 +118,7 @@ def test_a_prompt_goes_back_to_the_engine_that_holds_it(app):
         pytest.param("ray::OrderedOutput", "suspend", marks=pytest.mark.long),
         ("ray::Worker", "kill"),
         ("ray::Worker", "suspend"),
-        (ENGINE, "kill"),
+        pytest.param(ENGINE, "kill", marks=pytest.mark.long),
         pytest.param(ENGINE, "suspend", marks=pytest.mark.long),
     ],
 )

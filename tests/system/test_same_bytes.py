@@ -113,9 +113,10 @@ def test_every_family_and_dtype(checkpoint, family, dtype):
     ("family", "layout"),
     [
         *(("gpt-oss, MXFP4", layout) for layout in matrix.WINDOW_LAYOUTS),
+        ("qwen3-moe", "preemption, small chunks"),
         *(
-            (family, "preemption, small chunks")
-            for family in ("qwen3-moe", "granite-moe", "qwen2, GPTQ with desc_act")
+            pytest.param(family, "preemption, small chunks", marks=pytest.mark.long)
+            for family in ("granite-moe", "qwen2, GPTQ with desc_act")
         ),
     ],
 )
