@@ -58,7 +58,7 @@ def _draw(runs: dict[str, Steps], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 3), layout="constrained")
-    titles = {"reward": "Mean reward", "gap": "Largest gap between trainer's and server's logprobs"}
+    titles = {"reward": "Mean reward", "gap": "Largest logprob gap to the server"}
     for axes, (key, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
         for name, steps in runs.items():
             axes.plot(range(1, len(steps) + 1), [step[key] for step in steps], marker=".", label=name)

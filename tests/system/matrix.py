@@ -110,6 +110,7 @@ _SEE = {**_COMMON, **_CHAT, "max_tokens": 12}
 # For vision models. "other image" and "other options" begin with the same tokens as "image".
 IMAGE_REQUESTS = {
     "long greedy": REQUESTS["long greedy"],
+    "two tokens": REQUESTS["two tokens"],
     "image": {**_SEE, "messages": showing(picture(0), _STORY), "n": 3},
     "other image": {**_SEE, "messages": showing(picture(1), _STORY)},
     "other options": {

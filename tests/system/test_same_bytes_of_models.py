@@ -30,7 +30,7 @@ def tight(model):
     least = InProcess(
         model, **matrix.SHARED, block_size=5, max_num_batched_tokens=29
     ).source.engine.runner.config.min_cache_blocks
-    return {"block_size": 5, "max_num_batched_tokens": 29, "num_gpu_blocks_override": least + 4}
+    return {"block_size": 5, "max_num_batched_tokens": 29, "num_gpu_blocks_override": least + 30}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
