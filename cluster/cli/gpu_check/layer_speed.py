@@ -63,7 +63,10 @@ def _delta_rule(side: Side, sequences: int, count: int) -> Comparison:
 
 
 def _attention(side: Side, kind: str, sequences: int, length: int, count: int) -> Comparison:
-    """Torch gets bfloat16 keys and values in one piece, and a decode's heads as so many queries."""
+    """Torch gets bfloat16 keys and values in one piece, and a decode's heads as so many queries.
+
+    Its values are as wide as the keys, which for a latent cache is an eighth wider than ours.
+    """
     kernels = side.kernels
     shape, cache, tables = layer_checks.paged_as(side, kind, sequences, length)
     cache.keys.zero_()
@@ -74,7 +77,7 @@ def _attention(side: Side, kind: str, sequences: int, length: int, count: int) -
     )
     keys = noise(kernels, sequences, shape.kv_heads, length, shape.head_dim)
     heads = queries.view(sequences, shape.kv_heads if count == 1 else shape.heads, -1, shape.head_dim)
-    values = keys[..., : cache.value_dim].clone()
+    values = keys.clone()
     fused = partial(functional.scaled_dot_product_attention, is_causal=count > 1, enable_gqa=count > 1)
     return Comparison(
         f"{kind} attention, {'decode' if count == 1 else 'prefill'}, {sequences} × {length}",

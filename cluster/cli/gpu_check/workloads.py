@@ -30,7 +30,8 @@ def workloads(spec: ModelSpec) -> list[Workload]:
     context = scaled(spec, 1024)
     return [
         *(Workload(streams, context) for streams in all_scaled(spec, 4, 1, 64, 256)),
-        Workload(scaled(spec, 32), context, scaled(spec, 96)),
+        # Each plan in flight has a prompt, which would otherwise take a stream's place.
+        Workload(min(scaled(spec, 32), most_streams(spec) - 3), context, scaled(spec, 96)),
         Workload(0, 0, scaled(spec, 8192)),
     ]
 
