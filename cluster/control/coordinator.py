@@ -186,9 +186,8 @@ class Coordinator:
             await self._members.change(adapters=adapters)
 
     async def _open_adapter(self, name: str, path: str) -> Adapter:
-        return await asyncio.wrap_future(
-            self._reader.submit(open_adapter, name, path, self._settings, self._put)
-        )
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._reader, open_adapter, name, path, self._settings, self._put)
 
     def _check_name(self, name: str, may_replace: bool) -> None:
         if name in self._settings.model_names:

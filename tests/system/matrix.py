@@ -269,9 +269,7 @@ def check(client, expected, settings, requests=REQUESTS):
     assert cached >= 256 if settings.get("enable_prefix_caching", True) else cached == 0
     if "num_gpu_blocks_override" in settings:
         assert client.num_preemptions() > 0
-    elif (
-        "max_num_seqs" not in settings
-    ):  # Fair shares may preempt for a place, as the order of arrival has it.
+    elif "max_num_seqs" not in settings:  # With few places, fair shares may preempt for one.
         assert client.num_preemptions() == 0
     if "speculative_config" in settings:
         assert 0 < client.drafts().num_accepted < client.drafts().num_drafted

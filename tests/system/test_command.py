@@ -272,14 +272,10 @@ def test_a_wheel_has_every_module(installed, tmp_path):
     find = [installed, "-c", "import seriatim.workers.runner.model_runner as runner; print(runner.__file__)"]
     (package,) = (tmp_path / "env").glob("lib/*/site-packages/seriatim")
     assert subprocess.check_output(find, cwd=tmp_path, text=True).startswith(str(package))
-    for part, folder in {
-        "cluster": "cluster",
-        "workers": "workers",
-        "kernels": "kernels",
-        "public": "",
-    }.items():
+    for part in ("cluster", "workers", "kernels", "public"):
+        folder = package if part == "public" else package / part
         sources = [each.relative_to(ROOT / part) for each in (ROOT / part).rglob("*.py")]
-        assert sources and [each for each in sources if not (package / folder / each).exists()] == []
+        assert sources and [each for each in sources if not (folder / each).exists()] == []
 
 
 @pytest.mark.long

@@ -50,6 +50,8 @@ class AdapterStore:
         """None while it is being packed, and then what is wrong with it, which may be nothing."""
         if not (wait or self._held[key].done()):
             return None
+        if wait:  # No pass runs meanwhile, so packing need not rest.
+            self._staged_at = -1.0
         error = self._held[key].exception()
         return "" if error is None else str(error) if isinstance(error, StartupError) else repr(error)
 

@@ -102,9 +102,8 @@ class TrainingPass:
     def adapt(self, files: AdapterFiles, tensors: Mapping[str, Tensor]) -> None:
         """Give every token this adapter."""
         sites = self.decoder.lora_sites
-        fitted = AdapterFitter(files, tensors.items(), self._config).fit(
-            sites, range(self._config.spec.num_layers)
-        )
+        fitter = AdapterFitter(files, tensors.items(), self._config)
+        fitted = fitter.fit(sites, range(self._config.spec.num_layers))
         for site, units in zip(sites, fitted, strict=True):
             self.kernels.adapters[id(site.lora)] = units
             with torch.no_grad():
